@@ -1,0 +1,77 @@
+//! `--tool NAME=COMMAND`: a tool that a shell command carries out.
+
+use std::{process::Stdio, str::FromStr, sync::Arc};
+
+use anyhow::{Context, bail, ensure};
+use cellhost::client::{Tool, ToolCall};
+use rustix::process::{Pid, Signal, kill_process_group};
+use serde_json::Value;
+use tokio::{io::AsyncWriteExt, process::Command, sync::Semaphore};
+use tokio_util::task::TaskTracker;
+
+use super::run::read_text;
+
+/// A script may fan out to a thousand calls, and each command takes a process and two pipes.
+const CONCURRENT_COMMANDS: usize = 64;
+
+#[derive(Clone)]
+pub struct CommandTool {
+    name: String,
+    command: String,
+}
+
+impl FromStr for CommandTool {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let parts = text.split_once('=').filter(|(name, command)| !name.is_empty() && !command.is_empty());
+        parts.map(|(name, command)| Self { name: name.into(), command: command.into() }).ok_or("expected NAME=COMMAND")
+    }
+}
+
+impl CommandTool {
+    /// `running` tracks each call until its command is dead.
+    pub fn into_tool(self, output_bytes: usize, running: TaskTracker) -> Tool {
+        let shared = Arc::new((self.clone(), Semaphore::new(CONCURRENT_COMMANDS)));
+        Tool::new(self.name, move |call| {
+            let shared = shared.clone();
+            running.track_future(async move {
+                let (tool, turns) = &*shared;
+                let _turn = turns.acquire().await?;
+                Ok(tool.call(call, output_bytes).await.map_err(|error| format!("{}: {error:#}", tool.name))?)
+            })
+        })
+    }
+
+    async fn call(&self, call: ToolCall, output_bytes: usize) -> anyhow::Result<Value> {
+        ensure!(!call.cancellation.is_cancelled(), "cancelled");
+        let mut shell = Command::new("sh");
+        shell.args(["-c", &self.command]).stdin(Stdio::piped()).stdout(Stdio::piped()).process_group(0);
+        let mut child = shell.spawn().context("starting sh")?;
+        let (mut stdin, stdout) = child.stdin.take().zip(child.stdout.take()).context("opening its pipes")?;
+        let input = format!("{}\n", call.input.unwrap_or_default());
+        // A command need not read its input.
+        tokio::spawn(async move { stdin.write_all(input.as_bytes()).await.is_ok() });
+
+        let finished = call.cancellation.run_until_cancelled(async {
+            let output =
+                read_text(stdout, "message size", output_bytes).await.context("reading the command's output")?;
+            anyhow::Ok((output, child.wait().await?))
+        });
+        let (output, status) = match finished.await {
+            Some(Ok(finished)) => finished,
+            unfinished => {
+                // The shell has not been reaped, so its group is still ours.
+                child.id().and_then(|id| Pid::from_raw(id as i32)).map(|group| kill_process_group(group, Signal::KILL));
+                child.wait().await?;
+                unfinished.transpose()?;
+                bail!("cancelled");
+            }
+        };
+        ensure!(status.success(), "the command failed with {status}");
+        if output.trim().is_empty() {
+            return Ok(Value::Null);
+        }
+        serde_json::from_str(&output).context("the command's output is not JSON")
+    }
+}

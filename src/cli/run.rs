@@ -1,0 +1,117 @@
+//! `cellhost run`.
+
+use std::{
+    net::{Ipv4Addr, SocketAddr},
+    path::{Path, PathBuf},
+    process::ExitCode,
+};
+
+use anyhow::{Context, ensure};
+use cellhost::client::{Client, Content, Execute, Observation, Session, State};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
+
+use super::{command_tool::CommandTool, settings::Settings};
+use crate::{
+    limits::Limit,
+    server::{Config, Server},
+};
+
+/// The status with which shells report a command that Ctrl-C ended.
+pub const INTERRUPTED: u8 = 130;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The script, or - for standard input
+    file: PathBuf,
+    /// A running server, such as http://127.0.0.1:50051. Without it, one is started for this run
+    #[arg(long, env = "CELLHOST_SERVER", value_name = "URL")]
+    server: Option<String>,
+    /// Lets the script call tools.NAME: the shell runs COMMAND, which reads JSON and writes JSON
+    #[arg(long = "tool", value_name = "NAME=COMMAND")]
+    tools: Vec<CommandTool>,
+    #[command(flatten)]
+    settings: Settings,
+}
+
+pub async fn main(args: Args) -> anyhow::Result<ExitCode> {
+    let config = args.settings.into_config()?;
+    let source = read_source(&args.file, config.limits.session.source_bytes)
+        .await
+        .with_context(|| format!("reading {}", args.file.display()))?;
+    let url = match args.server {
+        Some(url) => url,
+        None => start_embedded(&config).await?,
+    };
+    let commands = tokio_util::task::TaskTracker::new();
+    let mut session = Client::connect(&url).await?.session().fail_stalled_cells();
+    for tool in args.tools {
+        session = session.tool(tool.into_tool(config.limits.session.message_bytes, commands.clone()));
+    }
+    let session = session.open().await?;
+    let result = tokio::select! {
+        result = run(&session, source) => result,
+        _ = tokio::signal::ctrl_c() => Ok(ExitCode::from(INTERRUPTED)),
+    };
+    // Closing the session cancels the calls that are still running, which kills their commands.
+    drop(session);
+    commands.close();
+    commands.wait().await;
+    result
+}
+
+async fn run(session: &Session, source: String) -> anyhow::Result<ExitCode> {
+    let execute = Execute::new(source)
+        .observation(Observation::default().until_output().max_output_tokens(u64::MAX))
+        .on_notification(|text| async move { eprintln!("{text}") });
+    let (mut cell, mut stdout) = (session.execute(execute).await?, tokio::io::stdout());
+    loop {
+        let outcome = cell.wait().await?;
+        let mut lines = String::new();
+        for item in &outcome.content {
+            if let Content::Text(line) | Content::Image { url: line, .. } | Content::Audio { url: line, .. } = item {
+                lines.extend([line, "\n"]);
+            }
+        }
+        let printed = async { stdout.write_all(lines.as_bytes()).await.and(stdout.flush().await) };
+        match printed.await {
+            // The reader, such as `head`, has all that it wants.
+            Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => return Ok(ExitCode::SUCCESS),
+            printed => printed?,
+        }
+        match outcome.state {
+            State::Completed => return Ok(ExitCode::SUCCESS),
+            State::Failed(error) => {
+                eprintln!("{error}");
+                return Ok(ExitCode::FAILURE);
+            }
+            state => ensure!(!state.is_final(), "the cell ended as {state:?}"),
+        }
+    }
+}
+
+async fn read_source(path: &Path, limit: usize) -> anyhow::Result<String> {
+    let file: Box<dyn AsyncRead + Send + Unpin> =
+        if path == "-" { Box::new(tokio::io::stdin()) } else { Box::new(tokio::fs::File::open(path).await?) };
+    read_text(file, "source", limit).await
+}
+
+/// Reads UTF-8, with or without a byte-order mark, and stops as soon as it is past the limit.
+pub async fn read_text(
+    reader: impl AsyncRead + Unpin,
+    limit_name: &'static str,
+    bytes: usize,
+) -> anyhow::Result<String> {
+    let mut content = Vec::new();
+    reader.take((bytes as u64).saturating_add(1)).read_to_end(&mut content).await?;
+    ensure!(content.len() <= bytes, "it is larger than {}", Limit::Bytes(limit_name, bytes));
+    let text = String::from_utf8(content).context("it is not UTF-8 text")?;
+    Ok(text.strip_prefix('\u{FEFF}').map(Into::into).unwrap_or(text))
+}
+
+/// Returns the URL of a server that lives as long as this process.
+pub async fn start_embedded(config: &Config) -> anyhow::Result<String> {
+    let listener = config.bind(SocketAddr::from((Ipv4Addr::LOCALHOST, 0)))?;
+    let url = format!("http://{}", listener.local_addr()?);
+    tokio::spawn(Server::start(config).await?.serve_tcp(listener));
+    Ok(url)
+}

@@ -1,0 +1,130 @@
+//! The flags that every command with a server in it shares.
+
+use std::time::Duration;
+
+use anyhow::ensure;
+use bytesize::ByteSize;
+
+use crate::{
+    limits::{HostLimits, MIB, SessionLimits},
+    sandbox::kernel,
+    server::Config,
+};
+
+/// A stream's queue of replies must hold one message and more.
+const LARGEST_MESSAGE_BYTES: usize = 128 * MIB;
+
+#[derive(clap::Args)]
+pub struct Settings {
+    /// Listen beyond loopback although callers give no credentials
+    #[arg(long, env = "CELLHOST_ALLOW_UNAUTHENTICATED")]
+    allow_unauthenticated: bool,
+    /// Run cells even if the kernel cannot filter their system calls
+    #[arg(long, env = "CELLHOST_ALLOW_NO_SECCOMP")]
+    allow_no_seccomp: bool,
+    #[command(flatten)]
+    limits: Limits,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Limits")]
+struct Limits {
+    /// One gRPC message [default: 64MiB]
+    #[arg(long, env = "CELLHOST_MAX_MESSAGE_SIZE", value_name = "SIZE", value_parser = size)]
+    max_message_size: Option<usize>,
+    /// The source of a cell [default: 16MiB]
+    #[arg(long, env = "CELLHOST_MAX_SOURCE_SIZE", value_name = "SIZE", value_parser = size)]
+    max_source_size: Option<usize>,
+    /// Sessions of the host
+    #[arg(long, env = "CELLHOST_MAX_SESSIONS", value_name = "COUNT", value_parser = count, default_value = "100000")]
+    max_sessions: usize,
+    /// Open cells of the host
+    #[arg(long, env = "CELLHOST_MAX_CELLS", value_name = "COUNT", value_parser = count, default_value = "16384")]
+    max_cells: usize,
+    /// Open cells of a session [default: 1024]
+    #[arg(long, env = "CELLHOST_MAX_SESSION_CELLS", value_name = "COUNT", value_parser = count)]
+    max_session_cells: Option<usize>,
+    /// All memory of the host and its cells [default: 75% of the cgroup or machine]
+    #[arg(long, env = "CELLHOST_MAX_MEMORY", value_name = "SIZE", value_parser = size)]
+    max_memory: Option<usize>,
+    /// The heap of a cell [default: 512MiB]
+    #[arg(long, env = "CELLHOST_MAX_CELL_MEMORY", value_name = "SIZE", value_parser = size)]
+    max_cell_memory: Option<usize>,
+    /// The CPU time of a cell [default: 120s]
+    #[arg(long, env = "CELLHOST_MAX_CELL_CPU_TIME", value_name = "TIME", value_parser = time)]
+    max_cell_cpu_time: Option<Duration>,
+    /// The wall time of a cell in Run, or after a half-close [default: 300s]
+    #[arg(long, env = "CELLHOST_MAX_CELL_WALL_TIME", value_name = "TIME", value_parser = time)]
+    max_cell_wall_time: Option<Duration>,
+    /// The unread output of a cell; at most half a message [default: 32MiB]
+    #[arg(long, env = "CELLHOST_MAX_OUTPUT_SIZE", value_name = "SIZE", value_parser = size)]
+    max_output_size: Option<usize>,
+    /// Unanswered calls of a session that asks for no other number [default: 1024]
+    #[arg(long, env = "CELLHOST_DEFAULT_PENDING_CALLS", value_name = "COUNT", value_parser = count)]
+    default_pending_calls: Option<usize>,
+    /// The most unanswered calls that a session may ask for
+    #[arg(long, env = "CELLHOST_MAX_PENDING_CALLS", value_name = "COUNT", value_parser = count, default_value = "4096")]
+    max_pending_calls: usize,
+    /// The inputs of a session's unanswered calls [default: 128MiB]
+    #[arg(long, env = "CELLHOST_MAX_PENDING_SIZE", value_name = "SIZE", value_parser = size)]
+    max_pending_size: Option<usize>,
+    /// The store of a session; at most half a message [default: 32MiB]
+    #[arg(long, env = "CELLHOST_MAX_STORE_SIZE", value_name = "SIZE", value_parser = size)]
+    max_store_size: Option<usize>,
+}
+
+impl Settings {
+    pub fn into_config(self) -> anyhow::Result<Config> {
+        let Self { allow_unauthenticated, allow_no_seccomp, limits } = self;
+        Ok(Config { limits: limits.resolve()?, allow_unauthenticated, allow_no_seccomp })
+    }
+}
+
+impl Limits {
+    fn resolve(self) -> anyhow::Result<HostLimits> {
+        let default = SessionLimits::default();
+        let message_bytes = self.max_message_size.unwrap_or(default.message_bytes);
+        ensure!((MIB..=LARGEST_MESSAGE_BYTES).contains(&message_bytes), "--max-message-size must be from 1MiB to 128MiB");
+        let within_message = |flag: &str, asked: Option<usize>, default: usize| {
+            let half = message_bytes / 2;
+            ensure!(asked.is_none_or(|bytes| bytes <= half), "{flag} must be at most half of --max-message-size");
+            Ok(asked.unwrap_or(default.min(half)))
+        };
+        let session = SessionLimits {
+            message_bytes,
+            source_bytes: self.max_source_size.unwrap_or(default.source_bytes),
+            open_cells: self.max_session_cells.unwrap_or(default.open_cells),
+            memory_bytes: self.max_cell_memory.unwrap_or(default.memory_bytes),
+            cpu_time: self.max_cell_cpu_time.unwrap_or(default.cpu_time),
+            wall_time: self.max_cell_wall_time.unwrap_or(default.wall_time),
+            output_bytes: within_message("--max-output-size", self.max_output_size, default.output_bytes)?,
+            pending_calls: self.default_pending_calls.unwrap_or(default.pending_calls).min(self.max_pending_calls),
+            pending_bytes: self.max_pending_size.unwrap_or(default.pending_bytes),
+            store_bytes: within_message("--max-store-size", self.max_store_size, default.store_bytes)?,
+        };
+        Ok(HostLimits {
+            sessions: self.max_sessions,
+            open_cells: self.max_cells,
+            memory_bytes: self.max_memory.unwrap_or_else(|| kernel::available_memory() / 4 * 3),
+            pending_calls_ceiling: self.max_pending_calls,
+            session,
+        })
+    }
+}
+
+fn positive<T: Default + PartialEq>(value: T) -> Result<T, String> {
+    if value == T::default() { Err("must be above 0".into()) } else { Ok(value) }
+}
+
+pub fn count(text: &str) -> Result<usize, String> {
+    positive(text.parse().map_err(|_| "expected a whole number")?)
+}
+
+pub fn size(text: &str) -> Result<usize, String> {
+    let ByteSize(bytes) = text.parse().map_err(|_| "expected a size, such as 512MiB")?;
+    positive(bytes.try_into().unwrap_or(usize::MAX))
+}
+
+pub fn time(text: &str) -> Result<Duration, String> {
+    positive(humantime::parse_duration(text).map_err(|_| "expected a time, such as 30s or 5m")?)
+}

@@ -1,0 +1,223 @@
+//! What an observation of a cell returns.
+
+use std::time::Duration;
+
+use super::pb;
+
+/// The end of one observation.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Outcome {
+    /// Where the cell stands.
+    pub state: State,
+    /// The output since the previous outcome.
+    pub content: Vec<Content>,
+    /// How long the host took over this observation.
+    pub duration: Duration,
+    /// How long a finished cell's result waited for an observer.
+    pub buffered_for: Duration,
+    /// What the cell has used so far.
+    pub usage: Usage,
+}
+
+/// Where a cell stands.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum State {
+    /// The script ran to its end or called `exit()`.
+    Completed,
+    /// The script threw or passed a limit.
+    Failed(CellError),
+    /// The cell is still running.
+    Yielded,
+    /// The cell is waiting for these calls, whose handlers are running.
+    Pending(Vec<PendingCall>),
+    /// The caller stopped the cell.
+    Terminated,
+    /// The cell's final outcome has been returned before.
+    Missing,
+}
+
+/// A call that a cell is waiting for.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PendingCall {
+    /// As the call's handler got it.
+    pub invocation_id: String,
+    /// The tool's name.
+    pub name: String,
+    /// The tool's namespace, or nothing.
+    pub namespace: String,
+}
+
+/// Why a cell failed.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{message}")]
+#[non_exhaustive]
+pub struct CellError {
+    /// The cause, for programs.
+    pub kind: CellErrorKind,
+    /// The cause, for models and people. It may be empty.
+    pub message: String,
+}
+
+/// The causes of a cell's failure.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum CellErrorKind {
+    /// The source does not parse, or has an import. Nothing ran.
+    Syntax,
+    /// The script threw.
+    Exception,
+    /// The cell used too much memory.
+    MemoryLimit,
+    /// The cell used too much CPU time.
+    CpuLimit,
+    /// The cell ran for too long.
+    WallTimeLimit,
+    /// The cell left too much output unread.
+    OutputLimit,
+    /// Other cells filled the store first.
+    StoreLimit,
+    /// The script waits for a promise that nothing can settle.
+    Stalled,
+    /// The cell's process died.
+    Crashed,
+    /// The host could not make a process. Nothing ran.
+    Unavailable,
+    /// A cause that this client does not know.
+    Other,
+}
+
+/// One item of output.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Content {
+    /// From `text()`.
+    Text(String),
+    /// From `image()`.
+    #[non_exhaustive]
+    Image {
+        /// A `data:` URL.
+        url: String,
+        /// How closely a model should look at it.
+        detail: ImageDetail,
+    },
+    /// From `audio()`.
+    #[non_exhaustive]
+    Audio {
+        /// A `data:` URL.
+        url: String,
+    },
+}
+
+/// How closely a model should look at an image.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ImageDetail {
+    /// The model's provider decides.
+    Auto,
+    /// A small version is enough.
+    Low,
+    /// A large version.
+    High,
+    /// The image as it is.
+    Original,
+}
+
+/// What a cell has used.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct Usage {
+    /// CPU time.
+    pub cpu_time: Duration,
+    /// The most private memory that its process was seen to hold.
+    pub peak_memory_bytes: u64,
+    /// Calls sent to this client.
+    pub tool_calls: u64,
+    /// Notifications that found the session's pending limit used up by calls.
+    pub dropped_notifications: u64,
+}
+
+impl State {
+    /// Whether the cell is closed.
+    pub fn is_final(&self) -> bool {
+        !matches!(self, Self::Yielded | Self::Pending(_))
+    }
+}
+
+impl Outcome {
+    /// The text items, a line each.
+    pub fn text(&self) -> String {
+        let texts =
+            self.content.iter().filter_map(|item| if let Content::Text(text) = item { Some(&**text) } else { None });
+        texts.collect::<Vec<_>>().join("\n")
+    }
+
+    /// Puts the output of an earlier outcome before this one's.
+    pub(super) fn after(mut self, mut earlier: Vec<Content>) -> Self {
+        earlier.append(&mut self.content);
+        Self { content: earlier, ..self }
+    }
+
+    /// `None` if the state is unknown, since the caller could not tell whether the cell is open.
+    pub(super) fn from_wire(outcome: pb::Outcome) -> Option<Self> {
+        let time = |time: Option<prost_types::Duration>| time.and_then(|time| time.try_into().ok()).unwrap_or_default();
+        let pending = |call: pb::ToolCall| PendingCall {
+            invocation_id: call.invocation_id,
+            name: call.name,
+            namespace: call.namespace,
+        };
+        let state = match outcome.state() {
+            pb::CellState::Unspecified => return None,
+            pb::CellState::Completed => State::Completed,
+            pb::CellState::Failed => State::Failed(error(outcome.error.unwrap_or_default())),
+            pb::CellState::Yielded => State::Yielded,
+            pb::CellState::Pending => State::Pending(outcome.pending_calls.into_iter().map(pending).collect()),
+            pb::CellState::Terminated => State::Terminated,
+            pb::CellState::Missing => State::Missing,
+        };
+        let pb::Usage { cpu_time, peak_memory_bytes, tool_calls, dropped_notifications } =
+            outcome.usage.unwrap_or_default();
+        Some(Self {
+            state,
+            content: outcome.content.into_iter().filter_map(|content| content.item).map(content).collect(),
+            duration: time(outcome.duration),
+            buffered_for: time(outcome.buffered_for),
+            usage: Usage { cpu_time: time(cpu_time), peak_memory_bytes, tool_calls, dropped_notifications },
+        })
+    }
+}
+
+fn content(item: pb::content::Item) -> Content {
+    match item {
+        pb::content::Item::Text(text) => Content::Text(text),
+        pb::content::Item::Audio(audio) => Content::Audio { url: audio.url },
+        pb::content::Item::Image(image) => {
+            let detail = match image.detail() {
+                pb::ImageDetail::Unspecified | pb::ImageDetail::Auto => ImageDetail::Auto,
+                pb::ImageDetail::Low => ImageDetail::Low,
+                pb::ImageDetail::High => ImageDetail::High,
+                pb::ImageDetail::Original => ImageDetail::Original,
+            };
+            Content::Image { url: image.url, detail }
+        }
+    }
+}
+
+fn error(error: pb::CellError) -> CellError {
+    let kind = match error.kind() {
+        pb::CellErrorKind::Unspecified => CellErrorKind::Other,
+        pb::CellErrorKind::Syntax => CellErrorKind::Syntax,
+        pb::CellErrorKind::Exception => CellErrorKind::Exception,
+        pb::CellErrorKind::MemoryLimit => CellErrorKind::MemoryLimit,
+        pb::CellErrorKind::CpuLimit => CellErrorKind::CpuLimit,
+        pb::CellErrorKind::WallTimeLimit => CellErrorKind::WallTimeLimit,
+        pb::CellErrorKind::OutputLimit => CellErrorKind::OutputLimit,
+        pb::CellErrorKind::StoreLimit => CellErrorKind::StoreLimit,
+        pb::CellErrorKind::Stalled => CellErrorKind::Stalled,
+        pb::CellErrorKind::Crashed => CellErrorKind::Crashed,
+        pb::CellErrorKind::Unavailable => CellErrorKind::Unavailable,
+    };
+    CellError { kind, message: error.message }
+}

@@ -1,0 +1,139 @@
+//! A session: one stream, one store, and the cells that share it.
+
+use std::{collections::BTreeMap, fmt, sync::Arc};
+
+use tokio::sync::{mpsc, oneshot};
+use tokio_stream::{StreamExt, wrappers::ReceiverStream};
+use tonic::transport::Channel;
+use uuid::Uuid;
+
+use super::{
+    Cell, Error, Execute, Limits, Refusal, Tool,
+    connection::{Connection, Waiter},
+    error::Ending,
+    pb::{self, cell_service_client::CellServiceClient, session_request::Request, session_response::Response},
+    tables::Toolset,
+};
+
+const QUEUED_REQUESTS: usize = 64;
+/// The most that a host can be set to send.
+pub(super) const LARGEST_MESSAGE_BYTES: usize = 128 << 20;
+
+/// A session that has not been opened yet.
+#[derive(Debug)]
+#[must_use]
+pub struct SessionBuilder {
+    channel: Channel,
+    tools: Vec<Tool>,
+    open: pb::OpenRequest,
+}
+
+/// An open session. Dropping it ends its cells and cancels their calls.
+pub struct Session {
+    connection: Arc<Connection>,
+    tools: Toolset,
+}
+
+impl SessionBuilder {
+    pub(super) fn new(channel: Channel) -> Self {
+        Self { channel, tools: Vec::new(), open: pb::OpenRequest::default() }
+    }
+
+    /// Adds a tool for every cell that names none of its own.
+    pub fn tool(mut self, tool: Tool) -> Self {
+        self.tools.push(tool);
+        self
+    }
+
+    /// Asks for other limits than the host's.
+    pub fn limits(mut self, limits: Limits) -> Self {
+        self.open.limits = Some(limits.0);
+        self
+    }
+
+    /// Fills the store with JSON text by key, as [`Session::export_store`] returns it.
+    pub fn store(mut self, entries: impl IntoIterator<Item = (String, String)>) -> Self {
+        self.open.store.extend(entries);
+        self
+    }
+
+    /// Fails a cell at once when no timer or call is left to wake it. Otherwise it yields for ever.
+    pub fn fail_stalled_cells(mut self) -> Self {
+        self.open.fail_stalled_cells = true;
+        self
+    }
+
+    /// Opens the stream and waits until the host has accepted the settings.
+    pub async fn open(self) -> Result<Session, Error> {
+        let (definitions, tools) = split(self.tools);
+        let open = Request::Open(pb::OpenRequest { tools: definitions, ..self.open });
+        let first = tokio_stream::once(pb::SessionRequest { request_id: String::new(), request: Some(open) });
+        let (requests, queued) = mpsc::channel(QUEUED_REQUESTS);
+        let mut service = CellServiceClient::new(self.channel).max_decoding_message_size(LARGEST_MESSAGE_BYTES);
+        let refused = |status| Error::Refused(Refusal::from_status(&status));
+        let mut responses =
+            service.session(first.chain(ReceiverStream::new(queued))).await.map_err(refused)?.into_inner();
+        match responses.message().await.map_err(refused)?.and_then(|response| response.response) {
+            Some(Response::Opened(opened)) => {
+                Ok(Session { connection: Connection::start(requests, responses, &opened), tools })
+            }
+            Some(Response::Refused(refusal)) => Err(Error::Refused(Refusal::from_wire(refusal))),
+            _ => Err(Error::Protocol("its first reply was not `opened`".into())),
+        }
+    }
+}
+
+impl Session {
+    /// Starts a cell, and returns as soon as the host has accepted it.
+    pub async fn execute(&self, execute: Execute) -> Result<Cell, Error> {
+        let Execute { source, tool_call_id, tools, on_notification, observation } = execute;
+        let no_tools = tools.as_ref().is_some_and(Vec::is_empty);
+        let (definitions, tools) = tools.map_or_else(|| (Vec::new(), self.tools.clone()), split);
+        let execution_id = Uuid::new_v4().to_string();
+        let request = Request::Execute(pb::ExecuteRequest {
+            source: Some(source),
+            execution_id: execution_id.clone(),
+            tool_call_id,
+            tools: definitions,
+            no_tools,
+            yield_time_ms: observation.yield_time_ms,
+            max_output_tokens: observation.max_output_tokens,
+            yield_when: observation.yield_when(),
+        });
+        let turn = self.connection.reserve(request).await?;
+        let retired = self.connection.state.lock().tables.register(execution_id.clone(), tools, on_notification);
+        let ((cell_id, mut started), (outcome, first_outcome)) = (oneshot::channel(), oneshot::channel());
+        turn.send(Some(Waiter::Start { execution_id, cell_id, outcome }));
+        let id = self.connection.receive(&mut started).await?;
+        Ok(Cell::new(self.connection.clone(), id, observation, first_outcome, retired))
+    }
+
+    /// What finished cells have stored, as JSON text by key.
+    pub async fn export_store(&self) -> Result<BTreeMap<String, String>, Error> {
+        let (replier, mut reply) = oneshot::channel();
+        self.connection
+            .reserve(Request::ExportStore(pb::ExportStoreRequest {}))
+            .await?
+            .send(Some(Waiter::Store(replier)));
+        Ok(self.connection.receive(&mut reply).await?.store)
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        self.connection.end(Ending::closed());
+    }
+}
+
+impl fmt::Debug for Session {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Session").field("tools", &self.tools.values()).finish_non_exhaustive()
+    }
+}
+
+/// What the host is told of some tools, and what the client keeps.
+pub(super) fn split(tools: Vec<Tool>) -> (Vec<pb::Tool>, Toolset) {
+    let definitions = tools.iter().map(|tool| tool.definition.clone()).collect();
+    let key = |tool: &Tool| (tool.definition.namespace.clone(), tool.definition.name.clone());
+    (definitions, Arc::new(tools.into_iter().map(|tool| (key(&tool), tool)).collect()))
+}

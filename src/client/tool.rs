@@ -1,0 +1,116 @@
+//! A tool: what a script is told about it, and the handler that carries it out.
+
+use std::{fmt, pin::Pin, sync::Arc};
+
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use tokio_util::sync::CancellationToken;
+
+use super::pb;
+
+/// A tool's failure. The script's promise rejects with its text.
+pub type ToolError = Box<dyn std::error::Error + Send + Sync>;
+
+pub(super) type Boxed<T> = Pin<Box<dyn Future<Output = T> + Send>>;
+
+/// A function that scripts call as `tools.<name>(input)`.
+#[derive(Clone)]
+#[must_use]
+pub struct Tool {
+    pub(super) definition: pb::Tool,
+    pub(super) format: pb::ResultFormat,
+    handler: Arc<dyn Fn(ToolCall) -> Boxed<Result<Value, ToolError>> + Send + Sync>,
+}
+
+/// One call, as its handler gets it.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct ToolCall {
+    /// Unique to this call.
+    pub invocation_id: String,
+    /// The script's argument, if it passed one.
+    pub input: Option<Value>,
+    /// Cancelled when nobody waits for the result any more: the call was withdrawn, or its cell or session closed.
+    pub cancellation: CancellationToken,
+}
+
+impl ToolCall {
+    /// The input as a `T`. A missing input reads as `null`.
+    pub fn parse<T: DeserializeOwned>(&self) -> serde_json::Result<T> {
+        T::deserialize(self.input.as_ref().unwrap_or(&Value::Null))
+    }
+}
+
+impl Tool {
+    /// A tool whose calls run `handler`, each in a task of its own.
+    pub fn new<F>(name: impl Into<String>, handler: impl Fn(ToolCall) -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = Result<Value, ToolError>> + Send + 'static,
+    {
+        Self {
+            definition: pb::Tool { name: name.into(), kind: pb::ToolKind::Function.into(), ..Default::default() },
+            format: pb::ResultFormat::Json,
+            handler: Arc::new(move |call| Box::pin(handler(call))),
+        }
+    }
+
+    /// Scripts then call it as `tools.<namespace>__<name>`.
+    pub fn namespace(mut self, namespace: impl Into<String>) -> Self {
+        self.definition.namespace = namespace.into();
+        self
+    }
+
+    /// What scripts read in `ALL_TOOLS`.
+    pub fn description(mut self, description: impl Into<String>) -> Self {
+        self.definition.description = description.into();
+        self
+    }
+
+    /// A JSON Schema of the input.
+    pub fn input_schema(mut self, schema: &Value) -> Self {
+        self.definition.input_schema_json = schema.to_string();
+        self
+    }
+
+    /// A JSON Schema of the result.
+    pub fn output_schema(mut self, schema: &Value) -> Self {
+        self.definition.output_schema_json = schema.to_string();
+        self
+    }
+
+    /// Marks the input as free text, which the handler gets as a JSON string.
+    pub fn freeform(mut self) -> Self {
+        self.definition.set_kind(pb::ToolKind::Freeform);
+        self
+    }
+
+    /// Marks the results as MCP `CallToolResult`s, which `text()` prints without repeating themselves.
+    pub fn mcp_results(mut self) -> Self {
+        self.format = pb::ResultFormat::Mcp;
+        self
+    }
+
+    /// Runs the handler to its end, and returns its JSON or the text of its failure.
+    pub(super) async fn run(
+        &self,
+        invocation_id: String,
+        input_json: Option<String>,
+        cancellation: CancellationToken,
+    ) -> Result<String, String> {
+        let input = input_json.map(|json| serde_json::from_str(&json)).transpose();
+        let input = input.map_err(|error| format!("the tool's input is not JSON: {error}"))?;
+        let handler = self.handler.clone();
+        // In a task of its own, a handler's panic fails only its call.
+        let result = tokio::spawn(async move { handler(ToolCall { invocation_id, input, cancellation }).await }).await;
+        result
+            .map_err(|_| "the tool's handler panicked")?
+            .map(|value| value.to_string())
+            .map_err(|error| error.to_string())
+    }
+}
+
+impl fmt::Debug for Tool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Tool").field("name", &self.definition.name).finish_non_exhaustive()
+    }
+}

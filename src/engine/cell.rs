@@ -1,0 +1,62 @@
+//! The state of the cell that this process is running.
+
+use std::{
+    cell::RefCell,
+    collections::{BTreeMap, BTreeSet},
+    rc::Rc,
+    sync::Arc,
+    time::Duration,
+};
+
+use rquickjs::{Function, Persistent};
+
+use crate::sandbox::frame::{HostErrors, Job};
+
+pub type Callback = Persistent<Function<'static>>;
+
+#[derive(Default)]
+pub struct Cell {
+    pub source: Rc<String>,
+    pub tools: Arc<str>,
+    pub throws_strings: bool,
+    pub output_bytes: usize,
+    pub payload_bytes: usize,
+    pub store_bytes: usize,
+    pub store_room: usize,
+    /// True until the source has been parsed, which is when static imports are resolved.
+    pub compiling: bool,
+    pub calls_made: u64,
+    /// The functions that resolve and reject each open call.
+    pub calls: BTreeMap<u64, [Callback; 2]>,
+    pub timers_made: u64,
+    pub timers: BTreeMap<u64, (Duration, Callback)>,
+    pub timers_by_time: BTreeSet<(Duration, u64)>,
+}
+
+thread_local! {
+    static CELL: RefCell<Cell> = RefCell::default();
+}
+
+pub fn begin(job: Job) {
+    let Job { source, tools, host_errors, output_bytes, payload_bytes, store_bytes, store_room, memory_bytes: _ } = job;
+    CELL.set(Cell {
+        source: Rc::new(source),
+        tools,
+        throws_strings: host_errors == HostErrors::Strings,
+        output_bytes,
+        payload_bytes,
+        store_bytes,
+        store_room,
+        compiling: true,
+        ..Cell::default()
+    });
+}
+
+pub fn clear() {
+    CELL.take();
+}
+
+/// `access` must not run any JavaScript, which could come back here.
+pub fn with<R>(access: impl FnOnce(&mut Cell) -> R) -> R {
+    CELL.with_borrow_mut(access)
+}

@@ -1,0 +1,96 @@
+//! The globals for text, the store and control of the cell.
+
+use rquickjs::{Ctx, Object, Result, Value, function::Opt};
+
+use super::{
+    cell, channel,
+    convert::{coerce, or_undefined, throw, throw_instead, to_json, to_text},
+    define, finish, mcp,
+};
+use crate::{
+    content::{Content, ends},
+    limits::Limit,
+    sandbox::frame::{Answer, Report, store_cost},
+};
+
+pub fn install(globals: &Object<'_>) -> Result<()> {
+    define(globals, "text", text)?;
+    define(globals, "notify", notify)?;
+    define(globals, "store", store)?;
+    define(globals, "load", load)?;
+    define(globals, "yield_control", || channel::send(&Report::Yield))?;
+    define(globals, "exit", || -> () { finish(Ok(())) })
+}
+
+/// Sends an item at once, since the script may never pause again.
+pub fn emit(item: Content) {
+    let limit = cell::with(|cell| cell.output_bytes);
+    match item {
+        item if item.bytes() <= limit => channel::send(&Report::Output(item)),
+        Content::Text(text) => {
+            let (head, tail) = ends(&text, limit / 2, limit / 2);
+            channel::send(&Report::Output(Content::Text(head.into())));
+            channel::send(&Report::Omitted { bytes: text.len() - head.len() - tail.len() });
+            channel::send(&Report::Output(Content::Text(tail.into())));
+        }
+        media => channel::send(&Report::Omitted { bytes: media.bytes() }),
+    }
+}
+
+/// Why `text` cannot leave the cell in one message, if it cannot.
+pub fn too_large(what: &str, text: &str) -> Option<String> {
+    let limit = cell::with(|cell| cell.payload_bytes);
+    (text.len() > limit).then(|| format!("{what} is larger than {}", Limit::Bytes("message size", limit)))
+}
+
+fn text<'js>(ctx: Ctx<'js>, value: Opt<Value<'js>>) -> Result<()> {
+    let value = or_undefined(&ctx, value);
+    let text = to_text(&value)?;
+    emit(Content::Text(if mcp::is_result(&value)? { mcp::without_repeated_content(text) } else { text }));
+    Ok(())
+}
+
+fn notify<'js>(ctx: Ctx<'js>, value: Opt<Value<'js>>) -> Result<()> {
+    let text = to_text(&or_undefined(&ctx, value))?;
+    if text.trim().is_empty() {
+        return Err(throw(&ctx, "notify expects non-empty text"));
+    }
+    if let Some(problem) = too_large("the notification", &text) {
+        return Err(throw(&ctx, &problem));
+    }
+    channel::send(&Report::Notify(text));
+    Ok(())
+}
+
+fn store<'js>(ctx: Ctx<'js>, key: Opt<Value<'js>>, value: Opt<Value<'js>>) -> Result<()> {
+    let key = coerce(&or_undefined(&ctx, key)).map_err(|_| throw_instead(&ctx, "store key must be a string"))?;
+    let value = or_undefined(&ctx, value);
+    if value.is_undefined() {
+        return Err(throw(&ctx, &format!("Unable to store {key:?}. Only plain serializable objects can be stored.")));
+    }
+    let json = to_json(&value)?;
+    let cost = store_cost(&key, &json);
+    // Only the server knows what a write replaces, so it is asked once the room that is certain has gone.
+    let (limit, surely_fits) = cell::with(|cell| {
+        let surely_fits = cost <= cell.store_room;
+        cell.store_room = cell.store_room.saturating_sub(cost);
+        (cell.store_bytes, surely_fits)
+    });
+    let write = Report::Store { key, json, wants_answer: !surely_fits };
+    if surely_fits {
+        channel::send(&write);
+    } else if cost > limit || channel::ask(&write) != (Answer::Stored { fits: true }) {
+        return Err(throw(&ctx, &format!("store failed: the value would pass {}", Limit::Bytes("store", limit))));
+    }
+    Ok(())
+}
+
+fn load<'js>(ctx: Ctx<'js>, key: Opt<Value<'js>>) -> Result<Value<'js>> {
+    let key = coerce(&or_undefined(&ctx, key)).map_err(|_| throw_instead(&ctx, "load key must be a string"))?;
+    if key.len() <= cell::with(|cell| cell.store_bytes)
+        && let Answer::Loaded(Some(json)) = channel::ask(&Report::Load { key })
+    {
+        return ctx.json_parse(&*json);
+    }
+    Ok(Value::new_undefined(ctx))
+}

@@ -1,0 +1,57 @@
+// Runs once, in the zygote. What it exports, Rust calls.
+
+import { defineLazyGlobal, load } from "./define.js";
+import "./date.js";
+
+export { recordTrace } from "./stack.js";
+
+const { call, listTools, contentBlock } = import.meta.host;
+
+// These would reach past the clock's seam, or make errors that nothing can catch.
+for (const name of ["Atomics", "SharedArrayBuffer", "performance", "InternalError"]) {
+  Reflect.deleteProperty(globalThis, name);
+}
+
+/** @type {Record<string, (input: unknown) => Promise<unknown>>} */
+const tools = {};
+
+Object.assign(globalThis, {
+  tools,
+  /** @param {Iterable<unknown>} inputs */
+  as_settled: (inputs) => load("settled.js").asSettled(inputs),
+  /**
+   * @param {Iterable<unknown>} inputs
+   * @param {unknown} callback
+   */
+  stream_settled: (inputs, callback) => load("settled.js").streamSettled(inputs, callback),
+});
+defineLazyGlobal("ALL_TOOLS", listTools, true);
+
+/** @param {string} names One a line. */
+export function defineTools(names) {
+  // Without a prototype, a tool called `__proto__` is assigned like any other.
+  Object.setPrototypeOf(tools, null);
+  names.split("\n").forEach((name, index) => {
+    tools[name] = (input) => call(index, input);
+  });
+  Object.setPrototypeOf(tools, Object.prototype);
+}
+
+/** @param {Iterable<unknown>} blocks */
+export function forEachBlock(blocks) {
+  for (const block of blocks) contentBlock(block);
+}
+
+/** @type {WeakSet<object>} */
+const mcpResults = new WeakSet();
+const [addResult, hasResult] = [mcpResults.add.bind(mcpResults), mcpResults.has.bind(mcpResults)];
+
+/** @param {object} result */
+export function markMcpResult(result) {
+  addResult(result);
+}
+
+/** @param {object} value */
+export function isMcpResult(value) {
+  return hasResult(value) && !("toJSON" in value);
+}

@@ -1,0 +1,101 @@
+//! What runs inside a cell's process: QuickJS and the globals. It knows neither tokio nor tonic.
+//!
+//! The zygote builds one realm and takes an image of its heap. A process runs a cell in that realm,
+//! and may then restore the image and run another, which finds no trace of the first.
+
+mod cell;
+mod channel;
+mod convert;
+mod errors;
+mod event_loop;
+mod heap;
+mod helpers;
+mod mcp;
+mod media;
+mod modules;
+mod tools;
+mod world;
+
+use std::fs::File;
+
+use anyhow::anyhow;
+use rquickjs::{CatchResultExt, Context, Ctx, Function, Object, Runtime, Value, function::IntoJsFunc};
+
+use self::heap::Image;
+use crate::sandbox::frame::{Failure, FailureKind, Report};
+
+pub struct Engine {
+    context: Context,
+    image: Image,
+}
+
+impl Engine {
+    pub fn new() -> anyhow::Result<Self> {
+        world::load_zone();
+        let stack_bytes = errors::reserve_stack()?;
+        let runtime = Runtime::new_with_alloc(heap::Allocator::new()?)?;
+        runtime.set_max_stack_size(stack_bytes);
+        runtime.set_loader(modules::Imports, modules::Imports);
+        let context = Context::full(&runtime)?;
+        context.with(|ctx| {
+            heap::attach(&ctx);
+            install(&ctx).catch(&ctx).map_err(|error| anyhow!("building the realm: {error}"))
+        })?;
+        runtime.run_gc();
+        Ok(Self { context, image: Image::take() })
+    }
+
+    /// Runs the cells that the server sends, for as long as this process is as good as new.
+    pub fn serve(&self, socket: File) {
+        channel::open(socket);
+        std::panic::set_hook(Box::new(|panic| {
+            finish(Err(Failure::new(FailureKind::Crashed, format!("the engine failed: {panic}"))));
+        }));
+        loop {
+            let job = channel::next_job();
+            let result = self.context.with(|ctx| event_loop::run(&ctx, *job));
+            if !self.image.can_restore() {
+                finish(result);
+            }
+            channel::send(&Report::Done { result, reusable: true });
+            cell::clear();
+            // SAFETY: `run` has returned and the cell's state is dropped, so the only values that Rust
+            // still holds were made before the image was taken.
+            unsafe { self.image.restore() };
+        }
+    }
+}
+
+fn install(ctx: &Ctx<'_>) -> rquickjs::Result<()> {
+    let host = Object::new(ctx.clone())?;
+    helpers::install(&ctx.globals())?;
+    media::install(&ctx.globals())?;
+    event_loop::install(&ctx.globals())?;
+    errors::install(&host)?;
+    tools::install(&host)?;
+    world::install(&host)?;
+    modules::run_prelude(host)
+}
+
+/// Makes a Rust function a property of `target`.
+fn define<'js, P>(target: &Object<'js>, name: &str, function: impl IntoJsFunc<'js, P> + 'js) -> rquickjs::Result<()> {
+    let function = Function::new(target.ctx().clone(), function)?.with_name(name)?;
+    // Its closure is outside the heap image, so a script that deletes the property must not free it.
+    keep_forever(function.as_value());
+    target.set(name, function)
+}
+
+fn keep_forever(value: &Value<'_>) {
+    std::mem::forget(value.clone());
+}
+
+/// Ends the cell from anywhere, with nothing else running: no `catch`, `finally` or microtask.
+fn finish(result: Result<(), Failure>) -> ! {
+    channel::send_last(&Report::Done { result, reusable: false })
+}
+
+/// Leaves the process without running any clean-up, which the system call filter would not allow.
+pub fn quit() -> ! {
+    // SAFETY: `_exit` has no preconditions.
+    unsafe { libc::_exit(0) }
+}

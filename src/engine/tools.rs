@@ -1,0 +1,74 @@
+//! `tools` and `ALL_TOOLS`.
+
+use rquickjs::{Array, Ctx, Error, Function, Object, Persistent, Promise, Result, Value, object::Property};
+
+use super::{
+    cell, channel,
+    convert::{host_error, string, to_json},
+    define,
+    helpers::too_large,
+    mcp, media, modules,
+};
+use crate::sandbox::frame::{Answer, CallResult, Report};
+
+const TOO_MANY_PENDING: &str = "code-mode session has too many pending delegate calls";
+
+pub fn install(host: &Object<'_>) -> Result<()> {
+    define(host, "call", call)?;
+    define(host, "listTools", list)?;
+    define(host, "contentBlock", media::content_block)
+}
+
+/// Fills the global `tools` with this cell's functions.
+pub fn begin(ctx: &Ctx<'_>) -> Result<()> {
+    let names = cell::with(|cell| cell.tools.clone());
+    if names.is_empty() { Ok(()) } else { modules::prelude(ctx, "defineTools")?.call((names.trim_end(),)) }
+}
+
+fn call<'js>(ctx: Ctx<'js>, tool: usize, input: Value<'js>) -> Result<Promise<'js>> {
+    let input = (!input.is_undefined()).then(|| to_json(&input)).transpose()?;
+    let (promise, resolve, reject) = ctx.promise()?;
+    if let Some(problem) = input.as_deref().and_then(|json| too_large("the tool call failed: its input", json)) {
+        reject.call::<_, ()>((host_error(&ctx, &problem)?,))?;
+        return Ok(promise);
+    }
+    let settlers = [resolve, reject].map(|settler| Persistent::save(&ctx, settler));
+    let call = cell::with(|cell| {
+        cell.calls_made += 1;
+        cell.calls.insert(cell.calls_made, settlers);
+        cell.calls_made
+    });
+    channel::send(&Report::Call { call, tool, input });
+    Ok(promise)
+}
+
+pub fn settle<'js>(ctx: &Ctx<'js>, call: u64, result: CallResult) -> Result<()> {
+    let Some([resolve, reject]) = cell::with(|cell| cell.calls.remove(&call)) else { return Ok(()) };
+    let value = match result {
+        CallResult::Json(json) => ctx.json_parse(json),
+        CallResult::McpJson(json) => ctx.json_parse(json).and_then(|value| mcp::mark_result(&value).map(|()| value)),
+        CallResult::Error(message) => Err(ctx.throw(host_error(ctx, &message)?)),
+        CallResult::TooManyPending => Err(ctx.throw(host_error(ctx, TOO_MANY_PENDING)?)),
+    };
+    let (settler, value): (Function<'js>, _) = match value {
+        Ok(value) => (resolve.restore(ctx)?, value),
+        // Valid JSON can still be nested too deep for the engine.
+        Err(Error::Exception) => (reject.restore(ctx)?, ctx.catch()),
+        Err(error) => return Err(error),
+    };
+    settler.call((value,))
+}
+
+fn list(ctx: Ctx<'_>) -> Result<Array<'_>> {
+    let (entries, names) = (Array::new(ctx.clone())?, cell::with(|cell| cell.tools.clone()));
+    let Answer::Listings(listings) = channel::ask(&Report::ListTools) else { return Ok(entries) };
+    for (index, (name, listing)) in names.lines().zip(listings.iter()).enumerate() {
+        let entry = Object::new(ctx.clone())?;
+        let signature = listing.signature.as_deref().map(|signature| ("signature", signature));
+        for (key, text) in [("name", name), ("description", &listing.description)].into_iter().chain(signature) {
+            entry.prop(key, Property::from(string(&ctx, text)?).writable().enumerable().configurable())?;
+        }
+        entries.set(index, entry)?;
+    }
+    Ok(entries)
+}

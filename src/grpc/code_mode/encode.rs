@@ -1,0 +1,85 @@
+//! Turns the session's types into Codex's.
+
+use std::time::Duration;
+
+use crate::{
+    content::{Content, Detail, abridge},
+    grpc::{BUDGETED_ERROR_BYTES, codex as pb},
+    session::{Call, Outcome, State},
+    tools::ToolKind,
+};
+
+/// An outcome, and what a `WaitResponse` says beside it.
+pub struct Observed {
+    pub outcome: pb::ExecutionOutcome,
+    pub missing: bool,
+    pub held: Option<Duration>,
+}
+
+pub fn nanos(duration: Duration) -> u64 {
+    duration.as_nanos().try_into().unwrap_or(u64::MAX)
+}
+
+/// `asked_cell` is the id that the request gave, which is all that a missing cell has.
+pub fn outcome(asked_cell: String, outcome: Outcome) -> Observed {
+    use pb::execution_outcome::Outcome as Kind;
+    let Outcome { execution, state, mut output, budget, duration, usage: _ } = outcome;
+    let missing = execution.is_none();
+    let cell_id = execution.map_or(asked_cell, |execution| execution.cell.to_string());
+    let completed = |error_text| Kind::Completed(pb::ExecutionCompleted { error_text });
+    let (mut kind, held) = match state {
+        State::Finished { result, held } => (completed(result.err().map(|failure| failure.message)), Some(held)),
+        State::Missing => (completed(Some(format!("exec cell {cell_id} not found"))), None),
+        State::Yielded | State::Pending(_) => (Kind::Yielded(pb::Empty {}), None),
+        State::Terminated => (Kind::Terminated(pb::Empty {}), None),
+    };
+    if let (Some(_), Kind::Completed(pb::ExecutionCompleted { error_text: Some(error) })) = (budget, &mut kind) {
+        output.append(Content::Text(format!("Script error:\n{error}")));
+        *error = abridge(std::mem::take(error), BUDGETED_ERROR_BYTES, "…");
+    }
+    let outcome = pb::ExecutionOutcome {
+        cell_id,
+        content_items: output.render(budget).into_iter().map(content).collect(),
+        outcome: Some(kind),
+        code_mode_host_duration_ns: nanos(duration),
+    };
+    Observed { outcome, missing, held }
+}
+
+fn content(item: Content) -> pb::ContentItem {
+    use pb::content_item::Item;
+    let item = match item {
+        Content::Text(text) => Item::Text(pb::TextContent { text }),
+        Content::Audio { url } => Item::Audio(pb::AudioContent { audio_url: url }),
+        Content::Image { url, detail } => {
+            let detail = match detail {
+                Detail::Auto => pb::ImageDetail::Auto,
+                Detail::Low => pb::ImageDetail::Low,
+                Detail::High => pb::ImageDetail::High,
+                Detail::Original => pb::ImageDetail::Original,
+            };
+            Item::Image(pb::ImageContent { image_url: url, detail: Some(detail.into()) })
+        }
+    };
+    pb::ContentItem { item: Some(item) }
+}
+
+pub fn call(session_id: &str, call: &Call) -> pb::ToolCall {
+    let kind = match call.tool.kind {
+        ToolKind::Function => pb::ToolKind::Function,
+        ToolKind::Freeform => pb::ToolKind::Freeform,
+    };
+    pb::ToolCall {
+        session_id: session_id.into(),
+        execution_id: call.execution.id.to_string(),
+        cell_id: call.execution.cell.to_string(),
+        invocation_id: call.invocation.to_string(),
+        runtime_tool_call_id: format!("tool-{}", call.sequence),
+        tool_name: Some(pb::ToolName { name: call.tool.name.clone(), namespace: call.tool.namespace.clone() }),
+        tool_kind: kind.into(),
+        input_json: call.input.as_deref().map(Into::into),
+        sequence: call.sequence,
+        traceparent: None,
+        heartbeat: None,
+    }
+}

@@ -1,0 +1,30 @@
+//! One thin adapter for each service: wire types to core types, and refusals to statuses.
+
+pub mod cells;
+pub mod code_mode;
+mod codec;
+mod replies;
+mod status;
+
+/// The protos with their comments, for reflection.
+pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
+
+#[allow(clippy::all, reason = "generated")]
+pub mod v1 {
+    include!(concat!(env!("OUT_DIR"), "/server/cellhost.v1.rs"));
+}
+
+#[allow(clippy::all, reason = "generated")]
+pub mod codex {
+    include!(concat!(env!("OUT_DIR"), "/server/codex.code_mode.v1.rs"));
+}
+
+/// The longest error text in an outcome whose content has a budget.
+const BUDGETED_ERROR_BYTES: usize = 64 << 10;
+
+/// How long an observation lasts if its request does not say.
+const DEFAULT_YIELD_MS: u64 = 10_000;
+
+fn parse_uuid(field: &'static str, text: &str) -> Result<uuid::Uuid, crate::refusal::Refusal> {
+    uuid::Uuid::try_parse(text).map_err(|_| crate::refusal::Refusal::invalid(field, "is not a UUID"))
+}

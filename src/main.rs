@@ -1,0 +1,23 @@
+//! The cellhost server and its command line. `docs/architecture.md` is the map.
+
+mod cli;
+mod clock;
+mod content;
+#[allow(unsafe_code, reason = "it owns QuickJS's heap")]
+mod engine;
+mod grpc;
+mod json;
+mod limits;
+mod queue;
+mod quota;
+mod recent;
+mod refusal;
+#[allow(unsafe_code, reason = "it forks and confines processes")]
+mod sandbox;
+mod server;
+mod session;
+mod tools;
+
+fn main() -> std::process::ExitCode {
+    cli::main()
+}

@@ -1,0 +1,49 @@
+//! The reasons for which a request is not carried out.
+
+use crate::limits::{Limit, MAX_ID_BYTES};
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Refusal {
+    #[error("{field} {problem}")]
+    Invalid { field: String, problem: String },
+    #[error("{field} is larger than {limit}")]
+    TooLarge { field: String, limit: Limit },
+    #[error("{0} has been reached; end some work or raise the limit")]
+    Exhausted(Limit),
+    #[error("this {0} has been used before; choose a new one")]
+    IdReused(&'static str),
+    #[error("this {0} is unknown")]
+    Unknown(&'static str),
+    #[error("the cell already has an observer; wait for that outcome first")]
+    AlreadyObserved,
+    #[error("{0}")]
+    OutOfOrder(&'static str),
+}
+
+impl Refusal {
+    pub fn invalid(field: impl Into<String>, problem: impl ToString) -> Self {
+        Self::Invalid { field: field.into(), problem: problem.to_string() }
+    }
+
+    /// Names the message that holds the refused field.
+    pub fn within(mut self, parent: impl std::fmt::Display) -> Self {
+        if let Self::Invalid { field, .. } | Self::TooLarge { field, .. } = &mut self {
+            *field = format!("{parent}.{field}");
+        }
+        self
+    }
+}
+
+pub fn check_id(field: &'static str, id: &str) -> Result<(), Refusal> {
+    if id.is_empty() {
+        return Err(Refusal::invalid(field, "is required"));
+    }
+    check_optional_id(field, id)
+}
+
+pub fn check_optional_id(field: &'static str, id: &str) -> Result<(), Refusal> {
+    if id.len() > MAX_ID_BYTES {
+        return Err(Refusal::TooLarge { field: field.into(), limit: Limit::Bytes("id", MAX_ID_BYTES) });
+    }
+    Ok(())
+}

@@ -1,0 +1,139 @@
+//! What one running cell has used, and the limits that end it.
+
+use std::{
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use rustix::process::Pid;
+
+use super::{
+    child,
+    frame::{Failure, FailureKind},
+    kernel,
+};
+use crate::limits::{Limit, MIB};
+
+/// The page tables of a process and the pages of the zygote's that it has copied. Its resident size
+/// shows neither.
+pub const PROCESS_BYTES: usize = 256 << 10;
+
+/// What a process may hold besides its heap: its stack, and the allocator's slack.
+const BESIDES_HEAP_BYTES: usize = 32 * MIB;
+
+/// A cell that has used this much CPU gives way to shorter ones.
+const SHORT_CELL_CPU: Duration = Duration::from_millis(50);
+
+#[derive(Clone, Copy, Debug)]
+pub struct CellLimits {
+    pub memory_bytes: usize,
+    pub cpu_time: Duration,
+    pub frame_bytes: usize,
+}
+
+/// The figures of one cell. They outlive its process.
+#[derive(Debug, Default)]
+pub struct Meter {
+    cpu_nanos: AtomicU64,
+    peak_bytes: AtomicUsize,
+    held_bytes: AtomicUsize,
+}
+
+impl Meter {
+    pub fn cpu_time(&self) -> Duration {
+        Duration::from_nanos(self.cpu_nanos.load(Relaxed))
+    }
+
+    pub fn peak_bytes(&self) -> usize {
+        self.peak_bytes.load(Relaxed)
+    }
+
+    /// Records what the server holds for the cell, which counts when the largest cell is chosen.
+    pub fn set_held_bytes(&self, bytes: usize) {
+        self.held_bytes.store(bytes, Relaxed);
+    }
+}
+
+pub struct Account {
+    pub pid: Pid,
+    pub limits: CellLimits,
+    meter: Arc<Meter>,
+    /// What the process had used before this cell.
+    cpu_before: Duration,
+    /// What the process shares with the zygote.
+    inherited_bytes: usize,
+    demoted: AtomicBool,
+    verdict: OnceLock<Failure>,
+}
+
+pub struct Sample {
+    pub private_bytes: usize,
+    /// It ran since the last sample, or is waiting for a CPU.
+    pub busy: bool,
+}
+
+impl Account {
+    pub fn new(pid: Pid, limits: CellLimits, meter: Arc<Meter>, cpu_before: Duration, inherited_bytes: usize) -> Self {
+        meter.peak_bytes.store(PROCESS_BYTES, Relaxed);
+        let (demoted, verdict) = Default::default();
+        Self { pid, limits, meter, cpu_before, inherited_bytes, demoted, verdict }
+    }
+
+    /// Updates the meter's CPU time, and says whether it rose.
+    pub fn sample_cpu(&self) -> bool {
+        let used = kernel::cpu_time(self.pid).unwrap_or_default().saturating_sub(self.cpu_before).as_nanos() as u64;
+        self.meter.cpu_nanos.fetch_max(used, Relaxed) < used
+    }
+
+    /// Updates the meter's peak, and returns what the process holds now.
+    pub fn sample_memory(&self) -> usize {
+        let anonymous = kernel::memory(self.pid).unwrap_or_default().anonymous;
+        let private = anonymous.saturating_sub(self.inherited_bytes) + PROCESS_BYTES;
+        self.meter.peak_bytes.fetch_max(private, Relaxed);
+        private
+    }
+
+    /// Takes a sample and acts on it.
+    pub fn enforce(&self) -> Sample {
+        let busy = self.sample_cpu() || kernel::is_runnable(self.pid);
+        let sample = Sample { busy, private_bytes: self.sample_memory() };
+        let CellLimits { memory_bytes, cpu_time, frame_bytes } = self.limits;
+        // The engine stops itself at its heap limit. This catches one that does not, and must leave
+        // room for a frame in both its encoded and its decoded form.
+        let in_transit = 2 * frame_bytes.min(memory_bytes);
+        if sample.private_bytes > memory_bytes.saturating_add(in_transit + BESIDES_HEAP_BYTES) {
+            self.end(Failure::out_of_memory(memory_bytes));
+        } else if self.cpu_time() > cpu_time {
+            self.end(Failure::past(FailureKind::Cpu, Limit::Time("CPU time", cpu_time)));
+        } else if self.cpu_time() > SHORT_CELL_CPU && !self.demoted.swap(true, Relaxed) {
+            kernel::demote(self.pid);
+        }
+        sample
+    }
+
+    pub fn end(&self, failure: Failure) {
+        self.verdict.get_or_init(|| failure);
+        child::kill(self.pid);
+    }
+
+    /// Why the monitor ended the cell, if it did.
+    pub fn verdict(&self) -> Option<&Failure> {
+        self.verdict.get()
+    }
+
+    pub fn cpu_time(&self) -> Duration {
+        self.meter.cpu_time()
+    }
+
+    pub fn held_bytes(&self) -> usize {
+        self.meter.held_bytes.load(Relaxed)
+    }
+
+    /// Whether the process is as good as a new one for another cell.
+    pub fn is_unmarked(&self) -> bool {
+        self.cpu_time() <= SHORT_CELL_CPU && self.verdict().is_none()
+    }
+}

@@ -1,0 +1,223 @@
+//! The frames between the server and a cell's process: a little-endian length, then postcard.
+//!
+//! Nothing here knows the engine. Once a script has run, whatever the process sends is untrusted.
+
+use std::{sync::Arc, time::Duration};
+
+use bytes::{Buf, BytesMut};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+use crate::{content::Content, limits::Limit};
+
+const HEADER_BYTES: usize = 4;
+
+/// What an entry of the store costs besides its key and value.
+const STORE_ENTRY_BYTES: usize = 64;
+
+/// The first frame of a process, written before it has seen any script.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Hello {
+    /// Absent if the fork failed.
+    pub pid: Option<i32>,
+    pub confinement: Result<Layers, String>,
+}
+
+/// The optional layers of confinement that are in force.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Layers {
+    pub landlock: bool,
+    pub seccomp: bool,
+}
+
+/// From the server to a process.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub enum Input {
+    Run(Box<Job>),
+    Settle { call: u64, result: CallResult },
+    Wake { timer: u64 },
+    Answer(Answer),
+}
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub struct Job {
+    pub source: String,
+    /// One identifier a line.
+    pub tools: Arc<str>,
+    pub host_errors: HostErrors,
+    pub memory_bytes: usize,
+    pub output_bytes: usize,
+    /// The largest tool input, notification or stored value that fits a message.
+    pub payload_bytes: usize,
+    pub store_bytes: usize,
+    /// How much the cell may write to the store without asking.
+    pub store_room: usize,
+}
+
+/// What a failed tool or a misused helper throws.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum HostErrors {
+    Strings,
+    Errors,
+}
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub enum CallResult {
+    Json(String),
+    McpJson(String),
+    Error(String),
+    TooManyPending,
+}
+
+/// The reply to a [`Report`] on which the process is blocked.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub enum Answer {
+    Loaded(Option<Arc<str>>),
+    Stored { fits: bool },
+    Listings(Arc<[Listing]>),
+}
+
+/// A tool's entry in `ALL_TOOLS`, less its name.
+#[derive(Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Listing {
+    pub description: String,
+    pub signature: Option<String>,
+}
+
+/// From a process to the server.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub enum Report {
+    Output(Content),
+    /// Output that was too large to send.
+    Omitted {
+        bytes: usize,
+    },
+    Call {
+        call: u64,
+        tool: usize,
+        input: Option<String>,
+    },
+    Notify(String),
+    Yield,
+    /// The script cannot go on by itself, having handled `inputs` results and wake-ups.
+    Idle {
+        inputs: u64,
+        next_timer: Option<(u64, Duration)>,
+    },
+    Load {
+        key: String,
+    },
+    Store {
+        key: String,
+        json: String,
+        wants_answer: bool,
+    },
+    ListTools,
+    Done {
+        result: Result<(), Failure>,
+        reusable: bool,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Failure {
+    pub kind: FailureKind,
+    pub message: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum FailureKind {
+    Syntax,
+    Exception,
+    Memory,
+    Cpu,
+    WallTime,
+    Output,
+    Store,
+    Stalled,
+    Crashed,
+    Unavailable,
+}
+
+impl Failure {
+    pub fn new(kind: FailureKind, message: impl Into<String>) -> Self {
+        Self { kind, message: message.into() }
+    }
+
+    pub fn past(kind: FailureKind, limit: Limit) -> Self {
+        Self::new(kind, format!("the cell was stopped: it passed {limit}"))
+    }
+
+    pub fn out_of_memory(limit: usize) -> Self {
+        Self::past(FailureKind::Memory, Limit::Bytes("memory", limit))
+    }
+
+    /// Whether the script ended by its own doing, and was not cut short.
+    pub fn is_the_scripts_own(&self) -> bool {
+        matches!(self.kind, FailureKind::Syntax | FailureKind::Exception)
+    }
+
+    pub fn protocol(fault: impl std::fmt::Display) -> Self {
+        Self::new(FailureKind::Crashed, format!("the cell's process broke the protocol: {fault}"))
+    }
+}
+
+impl Input {
+    /// About how much memory the frame holds while it is queued.
+    pub fn bytes(&self) -> usize {
+        match self {
+            Self::Run(job) => job.source.len(),
+            Self::Settle {
+                result: CallResult::Json(text) | CallResult::McpJson(text) | CallResult::Error(text),
+                ..
+            } => text.len(),
+            // Answers share their data with the session.
+            Self::Settle { .. } | Self::Wake { .. } | Self::Answer(_) => 0,
+        }
+    }
+}
+
+/// What an entry counts towards the store's limit.
+pub fn store_cost(key: &str, json: &str) -> usize {
+    key.len() + json.len() + STORE_ENTRY_BYTES
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum FrameError {
+    #[error("a frame of {0} bytes is too large")]
+    TooLarge(usize),
+    #[error("a frame is malformed ({0})")]
+    Malformed(#[from] postcard::Error),
+}
+
+/// Appends one frame to `buffer`.
+pub fn encode(frame: &impl Serialize, buffer: &mut Vec<u8>) -> Result<(), FrameError> {
+    let size = postcard::serialize_with_flavor(frame, postcard::ser_flavors::Size::default())?;
+    let header = u32::try_from(size).map_err(|_| FrameError::TooLarge(size))?;
+    buffer.reserve(HEADER_BYTES + size);
+    buffer.extend(header.to_le_bytes());
+    postcard::to_io(frame, buffer)?;
+    Ok(())
+}
+
+pub enum Decoded<T> {
+    Frame(T),
+    /// At least this many more bytes are needed.
+    Missing(usize),
+}
+
+/// Takes one frame off the front of `buffer`, if it is all there.
+pub fn decode<T: DeserializeOwned>(buffer: &mut BytesMut, max_bytes: usize) -> Result<Decoded<T>, FrameError> {
+    let Some((header, rest)) = buffer.split_first_chunk::<HEADER_BYTES>() else {
+        return Ok(Decoded::Missing(HEADER_BYTES - buffer.len()));
+    };
+    let size = u32::from_le_bytes(*header) as usize;
+    if size > max_bytes {
+        return Err(FrameError::TooLarge(size));
+    }
+    let Some(body) = rest.get(..size) else {
+        return Ok(Decoded::Missing(size - rest.len()));
+    };
+    let frame = postcard::from_bytes(body)?;
+    buffer.advance(HEADER_BYTES + size);
+    Ok(Decoded::Frame(frame))
+}

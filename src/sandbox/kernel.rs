@@ -1,0 +1,107 @@
+//! What the kernel says of processes and of this machine's memory.
+
+use std::{
+    fs::{self, File},
+    io::Read,
+    path::Path,
+    time::Duration,
+};
+
+use rustix::process::Pid;
+
+/// The CPU time that a process has used.
+pub fn cpu_time(pid: Pid) -> Option<Duration> {
+    let mut clock = 0;
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: each call writes only to the local that it is given.
+    let read = unsafe {
+        libc::clock_getcpuclockid(pid.as_raw_nonzero().get(), &raw mut clock) == 0
+            && libc::clock_gettime(clock, &raw mut time) == 0
+    };
+    read.then(|| Duration::new(time.tv_sec as u64, time.tv_nsec as u32))
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Memory {
+    pub resident: usize,
+    /// The resident bytes that no file backs.
+    pub anonymous: usize,
+}
+
+pub fn memory(pid: Pid) -> Option<Memory> {
+    let mut buffer = [0; 160];
+    let mut pages = read_start(pid, "statm", &mut buffer)?.split(' ').skip(1).map(str::parse::<usize>);
+    let (resident, file_backed) = (pages.next()?.ok()?, pages.next()?.ok()?);
+    let page = rustix::param::page_size();
+    Some(Memory { resident: resident * page, anonymous: resident.saturating_sub(file_backed) * page })
+}
+
+pub fn is_runnable(pid: Pid) -> bool {
+    let mut buffer = [0; 160];
+    let after_name = read_start(pid, "stat", &mut buffer).and_then(|stat| stat.rsplit_once(") "));
+    after_name.is_some_and(|(_, state)| state.starts_with('R'))
+}
+
+fn read_start<'a>(pid: Pid, file: &str, buffer: &'a mut [u8]) -> Option<&'a str> {
+    let size = File::open(format!("/proc/{}/{file}", pid.as_raw_nonzero())).ok()?.read(buffer).ok()?;
+    str::from_utf8(&buffer[..size]).ok()
+}
+
+/// The memory of this machine, or the tightest limit of the cgroups that this process is in.
+pub fn available_memory() -> usize {
+    let machine = rustix::system::sysinfo();
+    let machine = (machine.totalram as usize).saturating_mul(machine.mem_unit as usize);
+    let memberships = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+    cgroup_limit(Path::new("/sys/fs/cgroup"), &memberships).map_or(machine, |limit| limit.min(machine))
+}
+
+fn cgroup_limit(root: &Path, memberships: &str) -> Option<usize> {
+    let limits = memberships.lines().filter_map(|line| {
+        let (controllers, group) = line.split_once(':')?.1.split_once(":/")?;
+        let (mount, file) = match controllers {
+            "" => (root.to_owned(), "memory.max"),
+            "memory" => (root.join("memory"), "memory.limit_in_bytes"),
+            _ => return None,
+        };
+        let limit_of = |group: &Path| fs::read_to_string(mount.join(group).join(file)).ok()?.trim().parse().ok();
+        Path::new(group).ancestors().filter_map(limit_of).min()
+    });
+    limits.min()
+}
+
+/// Gives back to the kernel the memory that this process has freed.
+pub fn release_free_memory() {
+    // SAFETY: `malloc_trim` takes the allocator's locks and touches only free memory.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
+
+/// Lets every ordinary process preempt this one, so that it runs on spare CPU.
+pub fn demote(pid: Pid) {
+    // SAFETY: the call only reads the parameters, and a failure leaves the process as it was.
+    unsafe {
+        libc::sched_setscheduler(pid.as_raw_nonzero().get(), libc::SCHED_IDLE, &libc::sched_param { sched_priority: 0 })
+    };
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_tightest_enclosing_cgroup_counts() {
+        let root = tempfile::tempdir().unwrap();
+        for (file, limit) in
+            [("pod/memory.max", "1000\n"), ("pod/app/memory.max", "max\n"), ("memory/memory.limit_in_bytes", "700\n")]
+        {
+            let file = root.path().join(file);
+            fs::create_dir_all(file.parent().unwrap()).unwrap();
+            fs::write(file, limit).unwrap();
+        }
+        assert_eq!(cgroup_limit(root.path(), "0::/pod/app\n"), Some(1000));
+        assert_eq!(cgroup_limit(root.path(), "4:memory:/not/mounted/here\n1:cpu:/\n"), Some(700));
+        assert_eq!(cgroup_limit(root.path(), "0::/\n"), None);
+    }
+}

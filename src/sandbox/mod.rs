@@ -1,0 +1,102 @@
+//! Confined processes to run cells in, and the accounts of what they use. It knows nothing of sessions.
+
+mod account;
+mod child;
+mod confine;
+mod forker;
+pub mod frame;
+pub mod kernel;
+mod monitor;
+mod worker;
+pub mod zygote;
+
+use std::{collections::VecDeque, sync::Arc};
+
+use parking_lot::Mutex;
+use tokio::task::JoinHandle;
+use tracing::warn;
+
+pub use self::{
+    account::{CellLimits, Meter},
+    worker::{Assignment, Ending, ReportSink, Worker},
+};
+use self::{
+    forker::Forker,
+    frame::{Failure, FailureKind},
+    monitor::Monitor,
+};
+use crate::limits::Limit;
+
+/// Processes forked ahead of need, which hides the fork from a cell's latency.
+const SPARES: usize = 2;
+
+pub struct Sandbox {
+    forker: Arc<Forker>,
+    monitor: Arc<Monitor>,
+    /// Oldest first. A fork runs as a task, so that it is finished even if its taker goes away.
+    spares: Mutex<VecDeque<JoinHandle<anyhow::Result<Worker>>>>,
+    /// The anonymous memory of a new process, nearly all of which it shares with the zygote.
+    inherited_bytes: usize,
+}
+
+impl Sandbox {
+    pub async fn start(settings: zygote::Settings, memory_budget: usize) -> anyhow::Result<Self> {
+        let monitor = Monitor::start(memory_budget)?;
+        let forker = Arc::new(Forker::new(settings, monitor.clone())?);
+        let (first, layers) = forker.fork().await?;
+        if !layers.landlock {
+            warn!("this kernel has no Landlock; cells run without it");
+        }
+        if !layers.seccomp {
+            warn!("this kernel has no seccomp; cells run without a system call filter");
+        }
+        let inherited_bytes = first.anonymous_bytes();
+        let spares = Mutex::new(VecDeque::from([tokio::spawn(async { Ok(first) })]));
+        Ok(Self { forker, monitor, spares, inherited_bytes })
+    }
+
+    /// The host's memory budget, if it is used up.
+    pub fn memory_exhausted(&self) -> Option<Limit> {
+        self.monitor.exhausted()
+    }
+
+    /// Runs one cell, in `used` if that is still alive and else in a new process.
+    pub async fn run(&self, used: Option<Worker>, cell: Assignment, sink: &mut impl ReportSink) -> Ending {
+        let worker = match used.filter(Worker::is_ready) {
+            Some(worker) => Ok(worker),
+            None => self.take().await,
+        };
+        match worker {
+            Ok(worker) => worker.run(cell, self.inherited_bytes, sink).await,
+            Err(error) => {
+                warn!("no process for a cell: {error:#}");
+                let message = format!("the host could not start a process for the cell: {error:#}");
+                Ending::Lost(Failure::new(FailureKind::Unavailable, message))
+            }
+        }
+    }
+
+    async fn take(&self) -> anyhow::Result<Worker> {
+        // A spare may have died, or failed for a reason that has passed.
+        for _ in 0..SPARES {
+            if let Ok(worker) = self.next_spare().await?
+                && worker.is_ready()
+            {
+                return Ok(worker);
+            }
+        }
+        self.fork().await?
+    }
+
+    fn next_spare(&self) -> JoinHandle<anyhow::Result<Worker>> {
+        let mut spares = self.spares.lock();
+        let oldest = spares.pop_front().unwrap_or_else(|| self.fork());
+        spares.resize_with(SPARES, || self.fork());
+        oldest
+    }
+
+    fn fork(&self) -> JoinHandle<anyhow::Result<Worker>> {
+        let forker = self.forker.clone();
+        tokio::spawn(async move { Ok(forker.fork().await?.0) })
+    }
+}

@@ -1,0 +1,180 @@
+//! A confined process, as the server sees it.
+
+use std::{convert::Infallible, sync::Arc, time::Duration};
+
+use bytes::BytesMut;
+use rustix::{io::Errno, net::RecvFlags};
+use serde::de::DeserializeOwned;
+use tokio::{
+    io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
+    net::UnixStream,
+};
+use tokio_stream::StreamExt;
+
+use super::{
+    account::{Account, CellLimits, Meter},
+    child::Child,
+    frame::{self, Decoded, Failure, FailureKind, FrameError, Input, Report},
+    kernel,
+};
+use crate::queue;
+
+/// The kernel's backstop counts a process's CPU time over all its cells, and allows only so much more.
+const REUSE_CPU: Duration = Duration::from_secs(1);
+
+pub struct Worker {
+    socket: UnixStream,
+    child: Child,
+    /// The CPU time of its earlier cells.
+    cpu_used: Duration,
+}
+
+/// One cell's run in a worker.
+pub struct Assignment {
+    pub limits: CellLimits,
+    pub meter: Arc<Meter>,
+    /// Starts with the job.
+    pub inputs: queue::Receiver<Input>,
+    /// Whether the meter needs a last look at the memory, which costs as much as a tenth of a short cell.
+    pub measures_memory: bool,
+}
+
+/// Where a worker's reports go. The process stalls while one is being delivered.
+pub trait ReportSink {
+    fn deliver(&mut self, report: Report) -> impl Future<Output = ()> + Send;
+}
+
+pub enum Ending {
+    /// The script ended. With `Some`, its process is ready for another cell.
+    Finished(Result<(), Failure>, Option<Worker>),
+    /// The process is gone, and with it the end of the script.
+    Lost(Failure),
+}
+
+impl Worker {
+    pub(super) fn new(socket: UnixStream, child: Child) -> Self {
+        Self { socket, child, cpu_used: Duration::ZERO }
+    }
+
+    /// Whether a waiting process is still there and silent.
+    pub fn is_ready(&self) -> bool {
+        rustix::net::recv(&self.socket, &mut [0], RecvFlags::PEEK | RecvFlags::DONTWAIT) == Err(Errno::AGAIN)
+    }
+
+    pub(super) fn anonymous_bytes(&self) -> usize {
+        kernel::memory(self.child.pid).unwrap_or_default().anonymous
+    }
+
+    /// Runs one cell. Dropping the future kills the process.
+    pub(super) async fn run(mut self, cell: Assignment, inherited_bytes: usize, sink: &mut impl ReportSink) -> Ending {
+        let Assignment { limits, meter, inputs, measures_memory } = cell;
+        let account = Arc::new(Account::new(self.child.pid, limits, meter, self.cpu_used, inherited_bytes));
+        self.child.monitor.open(account.clone());
+
+        let (reading, writing) = self.socket.split();
+        let mut reader = FrameReader::new(reading, limits.frame_bytes);
+        let mut mid_frame = false;
+        let done = tokio::select! {
+            biased;
+            never = feed(inputs, writing, &self.child, &mut mid_frame) => match never {},
+            done = relay(&mut reader, sink) => done,
+        };
+        let in_step = !mid_frame && reader.buffer.is_empty();
+
+        account.sample_cpu();
+        match done {
+            Ok((result, reusable)) => {
+                if measures_memory {
+                    account.sample_memory();
+                }
+                self.child.monitor.close(self.child.pid);
+                self.cpu_used += account.cpu_time();
+                let reusable = reusable && in_step && account.is_unmarked() && self.cpu_used < REUSE_CPU;
+                Ending::Finished(result, reusable.then_some(self))
+            }
+            Err(ReadError::Frame(error)) => Ending::Lost(Failure::protocol(error)),
+            Err(ReadError::Closed) => Ending::Lost(match account.verdict() {
+                Some(verdict) => verdict.clone(),
+                None => {
+                    let cause = self.child.cause_of_death().await;
+                    Failure::new(FailureKind::Crashed, format!("the cell's process crashed: {cause}"))
+                }
+            }),
+        }
+    }
+}
+
+/// Writes inputs for as long as it can. It never ends, since only the reader learns why a process went away.
+async fn feed(
+    mut inputs: queue::Receiver<Input>,
+    mut socket: impl AsyncWrite + Unpin,
+    child: &Child,
+    mid_frame: &mut bool,
+) -> Infallible {
+    while let Some(input) = inputs.next().await {
+        let mut buffer = Vec::new();
+        *mid_frame = true;
+        let encoded = frame::encode(&input, &mut buffer);
+        drop(input);
+        if encoded.is_err() || socket.write_all(&buffer).await.is_err() {
+            super::child::kill(child.pid);
+            break;
+        }
+        *mid_frame = false;
+        child.monitor.activate(child.pid);
+    }
+    std::future::pending().await
+}
+
+async fn relay(
+    reader: &mut FrameReader<impl AsyncRead + Unpin>,
+    sink: &mut impl ReportSink,
+) -> Result<(Result<(), Failure>, bool), ReadError> {
+    loop {
+        match reader.next().await? {
+            Report::Done { result, reusable } => return Ok((result, reusable)),
+            report => sink.deliver(report).await,
+        }
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum ReadError {
+    #[error("the process closed its socket")]
+    Closed,
+    #[error(transparent)]
+    Frame(#[from] FrameError),
+}
+
+/// Reads frames with a buffer that stays tiny while a process is quiet, as most are.
+pub struct FrameReader<R> {
+    socket: R,
+    buffer: BytesMut,
+    chunk_bytes: usize,
+    max_bytes: usize,
+}
+
+impl<R: AsyncRead + Unpin> FrameReader<R> {
+    const CHUNK_BYTES: std::ops::RangeInclusive<usize> = 256..=64 << 10;
+
+    pub fn new(socket: R, max_bytes: usize) -> Self {
+        Self { socket, buffer: BytesMut::new(), chunk_bytes: *Self::CHUNK_BYTES.start(), max_bytes }
+    }
+
+    pub async fn next<T: DeserializeOwned>(&mut self) -> Result<T, ReadError> {
+        loop {
+            let missing = match frame::decode(&mut self.buffer, self.max_bytes)? {
+                Decoded::Frame(frame) => return Ok(frame),
+                Decoded::Missing(bytes) => bytes,
+            };
+            if self.buffer.is_empty() {
+                self.buffer = BytesMut::new();
+            }
+            self.buffer.reserve(missing.max(self.chunk_bytes));
+            match self.socket.read_buf(&mut self.buffer).await {
+                Ok(0) | Err(_) => return Err(ReadError::Closed),
+                Ok(read) => self.chunk_bytes = (2 * read).clamp(*Self::CHUNK_BYTES.start(), *Self::CHUNK_BYTES.end()),
+            }
+        }
+    }
+}

@@ -1,0 +1,25 @@
+//! The forms of `--listen`.
+
+use std::{net::SocketAddr, str::FromStr};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Address {
+    Tcp(SocketAddr),
+    Stdio,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("cannot listen on {0:?}: expected grpc://IP:PORT, such as grpc://127.0.0.1:50051, or grpc+stdio://")]
+pub struct BadAddress(String);
+
+impl FromStr for Address {
+    type Err = BadAddress;
+
+    fn from_str(text: &str) -> Result<Self, BadAddress> {
+        if matches!(text, "grpc+stdio://" | "stdio://" | "stdio") {
+            return Ok(Self::Stdio);
+        }
+        let address = text.strip_prefix("grpc://").and_then(|address| address.parse().ok());
+        address.map(Self::Tcp).ok_or_else(|| BadAddress(text.into()))
+    }
+}

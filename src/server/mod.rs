@@ -1,0 +1,116 @@
+//! Listeners and the services on them. It knows nothing of cells.
+
+mod address;
+mod connection;
+
+use std::{net::SocketAddr, sync::Arc, time::Duration};
+
+use anyhow::{Context, ensure};
+use tokio::net::{TcpListener, TcpSocket};
+use tonic::service::Routes;
+use tracing::{debug, warn};
+
+pub use self::address::Address;
+use crate::{
+    grpc::{
+        self, cells::Cells, code_mode::CodeMode, codex::code_mode_host_server::CodeModeHostServer,
+        v1::cell_service_server::CellServiceServer,
+    },
+    limits::HostLimits,
+    session::Host,
+};
+
+const LISTEN_BACKLOG: u32 = 4096;
+/// How long to leave the listener alone after an error, which as a rule is a lack of descriptors.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+
+pub struct Config {
+    pub limits: HostLimits,
+    pub allow_unauthenticated: bool,
+    pub allow_no_seccomp: bool,
+}
+
+/// A host whose trial cell has run, with all its services.
+pub struct Server {
+    routes: Routes,
+}
+
+impl Config {
+    pub fn bind(&self, address: SocketAddr) -> anyhow::Result<TcpListener> {
+        ensure!(
+            address.ip().to_canonical().is_loopback() || self.allow_unauthenticated,
+            "{address} is not a loopback address, and whoever reaches it could run code here; \
+             pass --allow-unauthenticated if the network keeps strangers out"
+        );
+        let bind = || {
+            let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+            socket.set_reuseaddr(true)?;
+            socket.bind(address)?;
+            socket.listen(LISTEN_BACKLOG)
+        };
+        bind().with_context(|| format!("listening on {address}"))
+    }
+}
+
+impl Server {
+    pub async fn start(config: &Config) -> anyhow::Result<Self> {
+        raise_descriptor_limit();
+        let host = Host::start(config.limits, !config.allow_no_seccomp).await.context("starting the sandbox")?;
+        Ok(Self { routes: routes(host).await? })
+    }
+
+    pub async fn serve_tcp(self, listener: TcpListener) {
+        loop {
+            match listener.accept().await {
+                Ok((socket, peer)) => {
+                    // A socket that refuses the option is already broken, which serving it will show.
+                    _ = socket.set_nodelay(true);
+                    let served = connection::serve(socket, self.routes.clone(), connection::Peer::Remote);
+                    tokio::spawn(
+                        async move { served.await.inspect_err(|error| debug!(%peer, "connection lost: {error}")) },
+                    );
+                }
+                Err(error) => {
+                    warn!("cannot accept a connection: {error}");
+                    tokio::time::sleep(ACCEPT_PAUSE).await;
+                }
+            }
+        }
+    }
+
+    /// Serves one HTTP/2 connection on standard input and output, until it ends in any way.
+    pub async fn serve_stdio(self) {
+        let io = tokio::io::join(tokio::io::stdin(), tokio::io::stdout());
+        if let Err(error) = connection::serve(io, self.routes, connection::Peer::Parent).await {
+            debug!("connection lost: {error}");
+        }
+    }
+}
+
+async fn routes(host: Arc<Host>) -> anyhow::Result<Routes> {
+    let message_bytes = host.limits.session.message_bytes;
+    let (health, health_service) = tonic_health::server::health_reporter();
+    health.set_serving::<CellServiceServer<Cells>>().await;
+    health.set_serving::<CodeModeHostServer<CodeMode>>().await;
+    let reflection = || {
+        tonic_reflection::server::Builder::configure()
+            .register_encoded_file_descriptor_set(grpc::DESCRIPTORS)
+            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+            .register_encoded_file_descriptor_set(tonic_types::pb::FILE_DESCRIPTOR_SET)
+    };
+    let routes = Routes::new(health_service)
+        .add_service(reflection().build_v1()?)
+        .add_service(reflection().build_v1alpha()?)
+        .add_service(CellServiceServer::new(Cells::new(host.clone())).max_decoding_message_size(message_bytes))
+        .add_service(CodeModeHostServer::new(CodeMode::new(host)).max_decoding_message_size(message_bytes));
+    Ok(routes.prepare())
+}
+
+/// Each cell takes a descriptor, and the usual soft limit is 1,024.
+fn raise_descriptor_limit() {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }) {
+        warn!("cannot raise the limit on open files: {error}");
+    }
+}

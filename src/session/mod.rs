@@ -1,0 +1,29 @@
+//! The rules of a session, once, for every wire.
+//!
+//! [`Session`] is plain state with no I/O and no clock. A [`Driver`] joins it to processes and time,
+//! and the task that owns the driver speaks the wire.
+
+mod budget;
+mod cell;
+mod deadlines;
+mod driver;
+mod events;
+mod host;
+mod invocations;
+mod link;
+mod output;
+mod state;
+mod store;
+#[cfg(test)]
+mod tests;
+
+pub use self::{
+    budget::{DEFAULT_BUDGET, TokenBudget},
+    driver::{Delivery, Driver},
+    events::{Call, CellId, Event, Execute, Observation, Outcome, State, YieldWhen},
+    host::Host,
+    link::Credit,
+    output::Overflow,
+    state::Settings,
+    store::Store,
+};

@@ -1,0 +1,167 @@
+//! The output that a cell has produced and nobody has read yet.
+
+use std::collections::VecDeque;
+
+use crate::content::Content;
+
+/// What an item costs besides its payload: more than it takes in memory or in a message.
+const ITEM_BYTES: usize = 40;
+
+/// What becomes of a cell whose unread output passes its limit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Overflow {
+    DropMiddle,
+    EndCell,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Overflowed;
+
+#[derive(Clone, Debug, Default)]
+pub struct Unread {
+    /// Empty until there is a gap; then the items before it.
+    head: Vec<Content>,
+    gap: Option<Gap>,
+    tail: VecDeque<Content>,
+    bytes: usize,
+}
+
+/// What was dropped from the middle.
+#[derive(Clone, Copy, Debug, Default)]
+struct Gap {
+    text_bytes: usize,
+    texts: usize,
+    images: usize,
+    audio: usize,
+}
+
+impl Unread {
+    pub fn is_empty(&self) -> bool {
+        self.bytes == 0 && self.gap.is_none()
+    }
+
+    pub(super) fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// Adds an item of the host's own, whatever the limit.
+    pub fn append(&mut self, item: Content) {
+        self.bytes += cost(&item);
+        self.tail.push_back(item);
+    }
+
+    pub(super) fn push(&mut self, item: Content, limit: usize, overflow: Overflow) -> Result<(), Overflowed> {
+        let fits = self.bytes + cost(&item) <= limit;
+        if !fits && overflow == Overflow::EndCell {
+            return Err(Overflowed);
+        }
+        self.append(item);
+        if !fits {
+            // Making more room than is needed keeps a flood from trimming one large text over and over.
+            self.drop_middle(limit / 2, limit - limit / 8);
+        }
+        Ok(())
+    }
+
+    /// Notes text that the cell's process left out at this point.
+    pub(super) fn omit(&mut self, bytes: usize, limit: usize, overflow: Overflow) -> Result<(), Overflowed> {
+        if overflow == Overflow::EndCell {
+            return Err(Overflowed);
+        }
+        let gap = self.open_gap(limit / 2);
+        gap.text_bytes = gap.text_bytes.saturating_add(bytes);
+        Ok(())
+    }
+
+    /// The items that were kept and, if there is a gap, its position among them and its notice.
+    pub(super) fn into_parts(self) -> (Vec<Content>, Option<(usize, Content)>) {
+        let notice = self.gap.map(|Gap { text_bytes, texts, images, audio }| {
+            let notice = format!(
+                "[Code Mode session output limit reached: omitted {text_bytes} text bytes; \
+                 discarded {texts} text segments, {images} images, {audio} audio items]"
+            );
+            (self.head.len(), Content::Text(notice))
+        });
+        let mut items = self.head;
+        items.extend(self.tail);
+        (items, notice)
+    }
+
+    /// The first time, sets aside up to `head_bytes` that are never dropped.
+    fn open_gap(&mut self, head_bytes: usize) -> &mut Gap {
+        let mut room = if self.gap.is_none() { head_bytes } else { 0 };
+        while let Some(item) = self.tail.pop_front_if(|item| cost(item) <= room) {
+            room -= cost(&item);
+            self.head.push(item);
+        }
+        if let Some(Content::Text(text)) = self.tail.front_mut()
+            && let split @ 1.. = text.floor_char_boundary(room.saturating_sub(ITEM_BYTES))
+        {
+            self.head.push(Content::Text(text.drain(..split).collect()));
+            self.bytes += ITEM_BYTES;
+        }
+        self.gap.get_or_insert_default()
+    }
+
+    fn drop_middle(&mut self, head_bytes: usize, target: usize) {
+        let mut gap = *self.open_gap(head_bytes);
+        while self.bytes > target
+            && let Some(item) = self.tail.pop_front()
+        {
+            let excess = self.bytes - target;
+            self.bytes -= cost(&item);
+            match item {
+                Content::Text(text) if text.len() > excess => {
+                    let rest = Content::Text(text[text.ceil_char_boundary(excess)..].to_owned());
+                    gap.text_bytes = gap.text_bytes.saturating_add(text.len() - rest.bytes());
+                    self.bytes += cost(&rest);
+                    self.tail.push_front(rest);
+                }
+                Content::Text(text) => {
+                    gap.text_bytes = gap.text_bytes.saturating_add(text.len());
+                    gap.texts += 1;
+                }
+                Content::Image { .. } => gap.images += 1,
+                Content::Audio { .. } => gap.audio += 1,
+            }
+        }
+        self.gap = Some(gap);
+    }
+}
+
+fn cost(item: &Content) -> usize {
+    item.bytes() + ITEM_BYTES
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::session::tests::seeded;
+
+    fn joined(items: &[Content]) -> String {
+        items.iter().map(|item| if let Content::Text(text) = item { text.as_str() } else { "" }).collect()
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn both_ends_are_kept_and_the_rest_is_counted(
+            texts in prop::collection::vec("[aé😀]{0,400}", 0..30),
+            limit in 400..3000_usize,
+        ) {
+            let mut unread = Unread::default();
+            for text in &texts {
+                unread.push(Content::Text(text.clone()), limit, Overflow::DropMiddle).unwrap();
+                prop_assert!(unread.bytes <= limit);
+            }
+            let whole = texts.concat();
+            let (head, tail) = (joined(&unread.head), joined(unread.tail.make_contiguous()));
+            prop_assert!(whole.starts_with(&head) && whole.ends_with(&tail));
+            prop_assert_eq!(head.len() + unread.gap.unwrap_or_default().text_bytes + tail.len(), whole.len());
+            prop_assert_eq!(unread.gap.is_some(), whole.len() + texts.len() * ITEM_BYTES > limit);
+        }
+    }
+}
