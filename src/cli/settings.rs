@@ -84,7 +84,10 @@ impl Limits {
     fn resolve(self) -> anyhow::Result<HostLimits> {
         let default = SessionLimits::default();
         let message_bytes = self.max_message_size.unwrap_or(default.message_bytes);
-        ensure!((MIB..=LARGEST_MESSAGE_BYTES).contains(&message_bytes), "--max-message-size must be from 1MiB to 128MiB");
+        ensure!(
+            (MIB..=LARGEST_MESSAGE_BYTES).contains(&message_bytes),
+            "--max-message-size must be from 1MiB to 128MiB"
+        );
         let within_message = |flag: &str, asked: Option<usize>, default: usize| {
             let half = message_bytes / 2;
             ensure!(asked.is_none_or(|bytes| bytes <= half), "{flag} must be at most half of --max-message-size");

@@ -53,8 +53,8 @@ impl Connection {
         requests: mpsc::Sender<pb::SessionRequest>,
         responses: Streaming<pb::SessionResponse>,
         opened: &pb::SessionOpened,
+        over: CancellationToken,
     ) -> Arc<Self> {
-        let over = CancellationToken::new();
         let tables = Tables::new(opened.limits.unwrap_or_default().pending_calls() as usize, over.clone());
         let connection = Arc::new(Self {
             requests,

@@ -2,8 +2,10 @@
 
 use std::{collections::BTreeMap, fmt, sync::Arc};
 
+use futures_util::StreamExt;
 use tokio::sync::{mpsc, oneshot};
-use tokio_stream::{StreamExt, wrappers::ReceiverStream};
+use tokio_stream::wrappers::ReceiverStream;
+use tokio_util::sync::CancellationToken;
 use tonic::transport::Channel;
 use uuid::Uuid;
 
@@ -71,11 +73,13 @@ impl SessionBuilder {
         let (requests, queued) = mpsc::channel(QUEUED_REQUESTS);
         let mut service = CellServiceClient::new(self.channel).max_decoding_message_size(LARGEST_MESSAGE_BYTES);
         let refused = |status| Error::Refused(Refusal::from_status(&status));
-        let mut responses =
-            service.session(first.chain(ReceiverStream::new(queued))).await.map_err(refused)?.into_inner();
+        // The stream is cancelled only once both its halves are let go, and cells may outlive the session.
+        let over = CancellationToken::new();
+        let outgoing = first.chain(ReceiverStream::new(queued)).take_until(over.clone().cancelled_owned());
+        let mut responses = service.session(outgoing).await.map_err(refused)?.into_inner();
         match responses.message().await.map_err(refused)?.and_then(|response| response.response) {
             Some(Response::Opened(opened)) => {
-                Ok(Session { connection: Connection::start(requests, responses, &opened), tools })
+                Ok(Session { connection: Connection::start(requests, responses, &opened, over), tools })
             }
             Some(Response::Refused(refusal)) => Err(Error::Refused(Refusal::from_wire(refusal))),
             _ => Err(Error::Protocol("its first reply was not `opened`".into())),

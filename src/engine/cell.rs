@@ -8,11 +8,18 @@ use std::{
     time::Duration,
 };
 
-use rquickjs::{Function, Persistent};
+use rquickjs::{Function, Object, Persistent};
 
 use crate::sandbox::frame::{HostErrors, Job};
 
 pub type Callback = Persistent<Function<'static>>;
+
+pub struct OpenCall {
+    pub resolve: Callback,
+    pub reject: Callback,
+    /// Lets a failure point at the line that made the call.
+    pub site: Option<Persistent<Object<'static>>>,
+}
 
 #[derive(Default)]
 pub struct Cell {
@@ -26,8 +33,7 @@ pub struct Cell {
     /// True until the source has been parsed, which is when static imports are resolved.
     pub compiling: bool,
     pub calls_made: u64,
-    /// The functions that resolve and reject each open call.
-    pub calls: BTreeMap<u64, [Callback; 2]>,
+    pub calls: BTreeMap<u64, OpenCall>,
     pub timers_made: u64,
     pub timers: BTreeMap<u64, (Duration, Callback)>,
     pub timers_by_time: BTreeSet<(Duration, u64)>,

@@ -1,24 +1,26 @@
 //! How values leave a script as text or JSON, and how the host throws into it.
 
-use rquickjs::{Coerced, Ctx, Error, Exception, Result, Type, Value, function::Opt};
+use rquickjs::{Coerced, Ctx, Error, Object, Result, Type, Value, function::Opt};
 
-use super::{cell, errors};
+use super::{cell, errors, modules};
 
 /// Codex's JSON parser refuses this depth, so no call may carry it.
 const MAX_DEPTH: usize = 128;
 /// Codex's JSON parser gives these keys a meaning of its own.
 const RESERVED_KEYS: [&str; 2] = ["\"$serde_json::private::Number\":", "\"$serde_json::private::RawValue\":"];
 
+/// Where the script is now, for an error that may come later. Nothing, where the host throws strings.
+pub fn call_site<'js>(ctx: &Ctx<'js>) -> Result<Option<Object<'js>>> {
+    if cell::with(|cell| cell.throws_strings) { Ok(None) } else { modules::prelude(ctx, "blankError")?.call(()) }
+}
+
 /// The value with which a failed tool rejects, or that a misused helper throws.
-pub fn host_error<'js>(ctx: &Ctx<'js>, message: &str) -> Result<Value<'js>> {
-    if cell::with(|cell| cell.throws_strings) {
-        return string(ctx, message);
-    }
-    Ok(Exception::from_message(ctx.clone(), message)?.into_value())
+pub fn host_error<'js>(ctx: &Ctx<'js>, site: Option<Object<'js>>, message: &str) -> Result<Value<'js>> {
+    site.map_or_else(|| string(ctx, message), |site| modules::prelude(ctx, "withMessage")?.call((site, message)))
 }
 
 pub fn throw(ctx: &Ctx<'_>, message: &str) -> Error {
-    host_error(ctx, message).map_or_else(|error| error, |value| ctx.throw(value))
+    call_site(ctx).and_then(|site| host_error(ctx, site, message)).map_or_else(|error| error, |value| ctx.throw(value))
 }
 
 /// Replaces the pending exception with one of the host's.
@@ -76,7 +78,8 @@ fn stringify(value: &Value<'_>) -> Result<Option<String>> {
     match ctx.json_stringify(value) {
         Ok(json) => json.as_ref().map(lossy).transpose(),
         Err(Error::Exception) if cell::with(|cell| cell.throws_strings) => {
-            Err(throw(ctx, &errors::describe(&ctx.catch())))
+            let thrown = ctx.catch();
+            Err(throw(ctx, &errors::describe(&modules::prelude(ctx, "traced")?.call((thrown,))?)))
         }
         Err(error) => Err(error),
     }

@@ -42,12 +42,24 @@ fn drive<'js>(ctx: &Ctx<'js>, module: &Promise<'js>) -> Result<()> {
             Input::Settle { call, result } => tools::settle(ctx, call, result)?,
             Input::Wake { timer } => {
                 if let Some(callback) = remove_timer(timer) {
-                    callback.restore(ctx)?.call::<_, ()>(())?;
+                    callback.restore(ctx)?.call::<_, ()>(()).map_err(|error| after_microtasks(ctx, error))?;
                 }
             }
             Input::Run(_) | Input::Answer(_) => return Err(Error::Unknown),
         }
     }
+}
+
+/// What is queued still runs before an exception ends the cell.
+fn after_microtasks(ctx: &Ctx<'_>, error: Error) -> Error {
+    if !error.is_exception() {
+        return error;
+    }
+    let thrown = ctx.catch();
+    while let Err(later) = ctx.drain_jobs() {
+        drop(later.into_value(ctx));
+    }
+    ctx.throw(thrown)
 }
 
 /// The server keeps the clock for the earliest timer and says when it fires, so its table stays

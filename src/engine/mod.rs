@@ -6,10 +6,13 @@
 mod cell;
 mod channel;
 mod convert;
+mod date_parse;
 mod errors;
 mod event_loop;
 mod heap;
 mod helpers;
+mod intl;
+mod math;
 mod mcp;
 mod media;
 mod modules;
@@ -74,6 +77,9 @@ fn install(ctx: &Ctx<'_>) -> rquickjs::Result<()> {
     errors::install(&host)?;
     tools::install(&host)?;
     world::install(&host)?;
+    intl::install(&host)?;
+    math::install(&ctx.globals().get("Math")?)?;
+    date_parse::install(&host)?;
     modules::run_prelude(host)
 }
 

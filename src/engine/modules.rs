@@ -19,7 +19,22 @@ macro_rules! sources {
     ($($name:literal),* $(,)?) => { [$(($name, include_str!(concat!("js/", $name)))),*] };
 }
 
-const SOURCES: &[(&str, &str)] = &sources!["prelude.js", "define.js", "stack.js", "date.js", "settled.js"];
+const SOURCES: &[(&str, &str)] = &sources![
+    "prelude.js",
+    "define.js",
+    "stack.js",
+    "date.js",
+    "regexp.js",
+    "locale-methods.js",
+    "settled.js",
+    "intl/index.js",
+    "intl/options.js",
+    "intl/numbers.js",
+    "intl/dates.js",
+    "intl/text.js",
+    "intl/phrases.js",
+    "intl/locale.js"
+];
 
 type Root = OnceCell<Persistent<Object<'static>>>;
 
@@ -50,10 +65,12 @@ pub fn prelude<'js>(ctx: &Ctx<'js>, name: &str) -> Result<Function<'js>> {
 }
 
 fn load(ctx: Ctx<'_>, name: String) -> Result<Object<'_>> {
-    // None of these modules awaits, so it has run when `eval` returns.
-    let (module, promise) = declare(&ctx, &format!("{OWN}{name}"))?.eval()?;
+    // Going through an import finds a module that another has imported before. None of these modules
+    // awaits, so all have run when `eval` returns.
+    let importer = Module::declare(ctx.clone(), OWN, format!("export * as loaded from './{name}'"))?;
+    let (importer, promise) = importer.eval()?;
     promise.result::<Value<'_>>().transpose()?;
-    module.namespace()
+    importer.get("loaded")
 }
 
 fn declare<'js>(ctx: &Ctx<'js>, name: &str) -> Result<Module<'js>> {
@@ -73,8 +90,10 @@ impl Resolver for Imports {
         name: &str,
         _: Option<ImportAttributes<'js>>,
     ) -> Result<String> {
-        if base.starts_with(OWN) {
-            return Ok(format!("{OWN}{}", name.trim_start_matches("./")));
+        if let Some(importer) = base.strip_prefix(OWN) {
+            // They are at most one folder deep.
+            let folder = importer.rfind('/').filter(|_| name.starts_with("./")).map_or("", |slash| &importer[..=slash]);
+            return Ok(format!("{OWN}{folder}{}", name.trim_start_matches(['.', '/'])));
         }
         Err(if cell::with(|cell| cell.compiling) {
             ctx.throw(string(ctx, &format!("Unsupported import in exec: {name}"))?)
@@ -96,6 +115,9 @@ pub struct Compiled<'js>(Value<'js>);
 /// Goes round `Module::declare`, which refuses a source with a NUL in it.
 pub fn compile_cell<'js>(ctx: &Ctx<'js>) -> Result<Compiled<'js>> {
     let source = cell::with(|cell| cell.source.clone());
+    if may_read_regexp_statics(&source) {
+        prelude(ctx, "trackMatches")?.call::<_, ()>(())?;
+    }
     let terminated = [source.as_bytes(), b"\0"].concat();
     let flags = (qjs::JS_EVAL_TYPE_MODULE | qjs::JS_EVAL_FLAG_COMPILE_ONLY) as i32;
     // SAFETY: the text is followed by a NUL as QuickJS requires, and the value that it returns is ours.
@@ -105,6 +127,11 @@ pub fn compile_cell<'js>(ctx: &Ctx<'js>) -> Result<Compiled<'js>> {
     };
     cell::with(|cell| cell.compiling = false);
     module.map(Compiled)
+}
+
+fn may_read_regexp_statics(source: &str) -> bool {
+    let harmless = ["(", ".escape", ".prototype"];
+    source.split("RegExp").skip(1).any(|after| !harmless.iter().any(|usage| after.starts_with(usage)))
 }
 
 impl<'js> Compiled<'js> {

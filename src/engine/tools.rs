@@ -3,8 +3,9 @@
 use rquickjs::{Array, Ctx, Error, Function, Object, Persistent, Promise, Result, Value, object::Property};
 
 use super::{
-    cell, channel,
-    convert::{host_error, string, to_json},
+    cell::{self, OpenCall},
+    channel,
+    convert::{call_site, host_error, string, to_json},
     define,
     helpers::too_large,
     mcp, media, modules,
@@ -27,15 +28,16 @@ pub fn begin(ctx: &Ctx<'_>) -> Result<()> {
 
 fn call<'js>(ctx: Ctx<'js>, tool: usize, input: Value<'js>) -> Result<Promise<'js>> {
     let input = (!input.is_undefined()).then(|| to_json(&input)).transpose()?;
-    let (promise, resolve, reject) = ctx.promise()?;
+    let ((promise, resolve, reject), site) = (ctx.promise()?, call_site(&ctx)?);
     if let Some(problem) = input.as_deref().and_then(|json| too_large("the tool call failed: its input", json)) {
-        reject.call::<_, ()>((host_error(&ctx, &problem)?,))?;
+        reject.call::<_, ()>((host_error(&ctx, site, &problem)?,))?;
         return Ok(promise);
     }
-    let settlers = [resolve, reject].map(|settler| Persistent::save(&ctx, settler));
+    let [resolve, reject] = [resolve, reject].map(|settler| Persistent::save(&ctx, settler));
+    let open = OpenCall { resolve, reject, site: site.map(|site| Persistent::save(&ctx, site)) };
     let call = cell::with(|cell| {
         cell.calls_made += 1;
-        cell.calls.insert(cell.calls_made, settlers);
+        cell.calls.insert(cell.calls_made, open);
         cell.calls_made
     });
     channel::send(&Report::Call { call, tool, input });
@@ -43,12 +45,13 @@ fn call<'js>(ctx: Ctx<'js>, tool: usize, input: Value<'js>) -> Result<Promise<'j
 }
 
 pub fn settle<'js>(ctx: &Ctx<'js>, call: u64, result: CallResult) -> Result<()> {
-    let Some([resolve, reject]) = cell::with(|cell| cell.calls.remove(&call)) else { return Ok(()) };
+    let Some(OpenCall { resolve, reject, site }) = cell::with(|cell| cell.calls.remove(&call)) else { return Ok(()) };
+    let site = site.map(|site| site.restore(ctx)).transpose()?;
     let value = match result {
         CallResult::Json(json) => ctx.json_parse(json),
         CallResult::McpJson(json) => ctx.json_parse(json).and_then(|value| mcp::mark_result(&value).map(|()| value)),
-        CallResult::Error(message) => Err(ctx.throw(host_error(ctx, &message)?)),
-        CallResult::TooManyPending => Err(ctx.throw(host_error(ctx, TOO_MANY_PENDING)?)),
+        CallResult::Error(message) => Err(ctx.throw(host_error(ctx, site, &message)?)),
+        CallResult::TooManyPending => Err(ctx.throw(host_error(ctx, site, TOO_MANY_PENDING)?)),
     };
     let (settler, value): (Function<'js>, _) = match value {
         Ok(value) => (resolve.restore(ctx)?, value),

@@ -15,7 +15,7 @@ mod output;
 mod state;
 mod store;
 #[cfg(test)]
-mod tests;
+pub mod tests;
 
 pub use self::{
     budget::{DEFAULT_BUDGET, TokenBudget},

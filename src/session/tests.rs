@@ -9,7 +9,11 @@ use std::{
 use proptest::{prelude::*, test_runner::RngSeed};
 use uuid::Uuid;
 
-use super::{events::{Action, Execution}, state::{Ended, Session}, *};
+use super::{
+    events::{Action, Execution},
+    state::{Ended, Session},
+    *,
+};
 use crate::{
     content::Content,
     limits::SessionLimits,

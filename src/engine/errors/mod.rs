@@ -1,5 +1,6 @@
 //! What a thrown value says: stack traces, and the text of a cell's failure.
 
+mod callee;
 mod wording;
 
 use std::{cell::Cell, io};
@@ -9,7 +10,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::{
     cell,
-    convert::{as_text, coerce, lossy, string},
+    convert::{as_text, coerce, lossy},
     define, modules,
 };
 use crate::{
@@ -40,6 +41,7 @@ pub fn reserve_stack() -> io::Result<usize> {
 
 pub fn install(host: &Object<'_>) -> Result<()> {
     define(host, "traceHook", trace_hook)?;
+    define(host, "callees", callees)?;
     define(host, "reword", reword)
 }
 
@@ -56,12 +58,12 @@ fn trace_hook<'js>(ctx: Ctx<'js>, error: Value<'js>, sites: Value<'js>) -> Resul
     trace
 }
 
-fn reword<'js>(ctx: Ctx<'js>, message: rquickjs::String<'js>, line: usize, column: usize) -> Result<Value<'js>> {
-    let source = cell::with(|cell| cell.source.clone());
-    match wording::as_v8(&lossy(&message)?, || wording::callee(&source, line, column)) {
-        Some(reworded) => string(&ctx, &reworded),
-        None => Ok(message.into_value()),
-    }
+fn reword(message: rquickjs::String<'_>) -> Result<Option<String>> {
+    Ok(wording::as_v8(&lossy(&message)?))
+}
+
+fn callees(line: usize, column: usize) -> Vec<String> {
+    cell::with(|cell| callee::candidates(&cell.source, line, column))
 }
 
 /// The value's `stack` if that is a string, else the value as a string, else nothing.

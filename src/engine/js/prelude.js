@@ -2,8 +2,10 @@
 
 import { defineLazyGlobal, load } from "./define.js";
 import "./date.js";
+import "./locale-methods.js";
 
-export { recordTrace } from "./stack.js";
+export { trackMatches } from "./regexp.js";
+export { blankError, recordTrace, traced, withMessage } from "./stack.js";
 
 const { call, listTools, contentBlock } = import.meta.host;
 

@@ -2,7 +2,7 @@
 
 import { defineHidden } from "./define.js";
 
-const { traceHook, reword } = import.meta.host;
+const { traceHook, reword, callees } = import.meta.host;
 const { defineProperty, getOwnPropertyDescriptor } = Reflect;
 const { isError, captureStackTrace: nativeCapture } = Error;
 const BaseError = Error;
@@ -104,13 +104,25 @@ function rewordMessage(error, site) {
   const message = getOwnPropertyDescriptor(error, "message")?.value;
   if (typeof message !== "string") return error.message;
   if (!engineErrors.has(Reflect.getPrototypeOf(error))) return message;
-  const inCell = site?.getFileName() === CELL_FILE;
-  const [line, column] = inCell ? [site.getLineNumber(), site.getColumnNumber()] : [0, 0];
-  return (error.message = reword(message, Math.max(line, 0), Math.max(column, 0)));
+  const reworded = message === "not a function" ? `${missingFunction(site)} is not a function` : reword(message);
+  return reworded === undefined ? message : (error.message = reworded);
+}
+
+/**
+ * Of the calls around a position: a missing tool, else the innermost that is no global function.
+ * @param {CallSite | undefined} site
+ */
+function missingFunction(site) {
+  const isInCell = site?.getFileName() === CELL_FILE && site.getLineNumber() > 0 && site.getColumnNumber() > 0;
+  const names = isInCell ? callees(site.getLineNumber(), site.getColumnNumber()) : [];
+  /** @type {(owner: unknown, key: string) => unknown} */
+  const member = (owner, key) => getOwnPropertyDescriptor(Object(owner), key)?.value;
+  const suspects = names.filter((name) => typeof name.split(".").reduce(member, globalThis) !== "function");
+  return suspects.find((name) => /^tools\.[^(]+$/.test(name)) ?? suspects[0] ?? names[0] ?? "(intermediate value)";
 }
 
 /** @type {Set<object | null>} */
-const engineErrors = new Set([TypeError.prototype, ReferenceError.prototype, RangeError.prototype]);
+const engineErrors = new Set([TypeError, ReferenceError, RangeError, URIError].map((type) => type.prototype));
 
 /**
  * @param {object} target
@@ -123,6 +135,31 @@ function captureStackTrace(target, above) {
     nativeCapture({}, typeof above === "function" ? above : captureStackTrace);
   } finally {
     capturing = undefined;
+  }
+}
+
+/** An error whose trace is that of this moment, and whose message comes later. */
+export const blankError = () => new BaseError();
+
+/**
+ * @param {Error} error
+ * @param {string} message
+ */
+export function withMessage(error, message) {
+  defineHidden(error, { message });
+  setTrace(error, { sites: [], ...traceOf(error), message });
+  return error;
+}
+
+/**
+ * An error that a native function threw gets its trace only when it passes through a script.
+ * @param {unknown} thrown
+ */
+export function traced(thrown) {
+  try {
+    throw thrown;
+  } catch {
+    return thrown;
   }
 }
 

@@ -1,0 +1,113 @@
+//! A stand-in for the Responses API on loopback.
+//!
+//! A prompt that is a JSON array is a script, and each request for it plays its next step. When the
+//! steps run out, the model says the latest tool output. Any other prompt is answered with all the
+//! prompts of its conversation, joined by `+`.
+
+use std::{collections::HashMap, convert::Infallible, sync::Arc};
+
+use axum::{
+    Router,
+    body::{Body, Bytes},
+    extract::{DefaultBodyLimit, State},
+    response::Response,
+    routing::post,
+};
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+use tokio::{net::TcpListener, sync::watch};
+use tokio_stream::StreamExt;
+use tokio_util::task::AbortOnDropHandle;
+
+#[derive(Default)]
+struct Shared {
+    steps_played: Mutex<HashMap<(String, String), usize>>,
+    requests: watch::Sender<Vec<Value>>,
+}
+
+pub struct Model {
+    pub origin: String,
+    shared: Arc<Shared>,
+    _server: AbortOnDropHandle<()>,
+}
+
+impl Model {
+    pub async fn start() -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let (origin, shared) = (format!("http://{}", listener.local_addr().unwrap()), Arc::<Shared>::default());
+        let app = Router::new()
+            .route("/v1/responses", post(respond))
+            .layer(DefaultBodyLimit::disable())
+            .with_state(shared.clone());
+        let server = tokio::spawn(async { axum::serve(listener, app).await.unwrap() });
+        Self { origin, shared, _server: AbortOnDropHandle::new(server) }
+    }
+
+    /// The bodies of all requests, once there are at least `count`.
+    pub async fn requests(&self, count: usize) -> Vec<Value> {
+        super::soon(self.shared.requests.subscribe().wait_for(|requests| requests.len() >= count))
+            .await
+            .unwrap()
+            .clone()
+    }
+}
+
+fn text(content: &Value) -> String {
+    let parts = content.as_array().into_iter().flatten().filter_map(|part| part["text"].as_str());
+    content.as_str().map_or_else(|| parts.collect::<Vec<_>>().join("\n"), Into::into)
+}
+
+fn next_step(shared: &Shared, request: &Value) -> Value {
+    let input = || request["input"].as_array().into_iter().flatten();
+    // Codex adds messages of its own, each of which starts with a tag.
+    let said = input().filter(|item| item["role"] == "user").map(|item| text(&item["content"]));
+    let prompts: Vec<_> = said.filter(|prompt| !prompt.starts_with('<')).collect();
+    let prompt = prompts.last().cloned().unwrap_or_default();
+    let Ok(steps) = serde_json::from_str::<Vec<Value>>(&prompt) else { return json!({ "say": prompts.join("+") }) };
+    let mut played = shared.steps_played.lock();
+    let position = played.entry((request["prompt_cache_key"].to_string(), prompt)).or_default();
+    *position += 1;
+    let latest_output = input().filter_map(|item| item.get("output")).next_back().map(text).unwrap_or_default();
+    steps.get(*position - 1).cloned().unwrap_or_else(|| json!({ "say": latest_output }))
+}
+
+async fn respond(State(shared): State<Arc<Shared>>, body: Bytes) -> Response {
+    let request: Value = serde_json::from_slice(&body).unwrap();
+    let step = next_step(&shared, &request);
+    shared.requests.send_modify(|requests| requests.push(request));
+
+    let id = uuid::Uuid::new_v4().simple().to_string();
+    let done = |item| json!({ "type": "response.output_item.done", "item": item });
+    let mut events = vec![json!({ "type": "response.created", "response": { "id": id } })];
+    if let Some(say) = step.get("say") {
+        let message =
+            |content| json!({ "type": "message", "id": format!("msg_{id}"), "role": "assistant", "content": content });
+        events.push(json!({ "type": "response.output_item.added", "item": message(json!([])) }));
+        events.push(json!({ "type": "response.output_text.delta", "item_id": format!("msg_{id}"), "delta": say }));
+        events.push(done(message(json!([{ "type": "output_text", "text": say }]))));
+    }
+    if let Some(source) = step.get("exec") {
+        events.push(done(json!({ "type": "custom_tool_call", "call_id": id, "name": "exec", "input": source })));
+    }
+    if let Some(name) = step.get("call") {
+        events.push(done(
+            json!({ "type": "function_call", "call_id": id, "name": name, "arguments": step["with"].to_string() }),
+        ));
+    }
+    let usage = json!({ "input_tokens": 20, "output_tokens": 5, "total_tokens": 25 });
+    let hangs = step.get("hang").is_some();
+    events.extend(match step.get("fail") {
+        _ if hangs => None,
+        Some(code) => Some(json!({ "type": "response.failed", "response": { "id": id, "error": { "code": code, "message": "SECRET" } } })),
+        None => Some(json!({ "type": "response.completed", "response": { "id": id, "usage": usage } })),
+    });
+
+    let frames: String =
+        events.iter().map(|event| format!("event: {}\ndata: {event}\n\n", event["type"].as_str().unwrap())).collect();
+    let silence = tokio_stream::pending().take(usize::from(hangs));
+    let mut response = Response::builder().header("content-type", "text/event-stream");
+    if let Some(model) = step["answered_by"].as_str() {
+        response = response.header("openai-model", model);
+    }
+    response.body(Body::from_stream(tokio_stream::once(Ok::<_, Infallible>(frames)).chain(silence))).unwrap()
+}

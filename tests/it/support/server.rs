@@ -1,0 +1,87 @@
+use std::{fs, process::Stdio};
+
+use cellhost::client::{Client, Execute, Outcome, Session, Tool};
+use rustix::process::{Pid, Signal, kill_process};
+use tokio::{
+    io::{AsyncBufReadExt, BufReader},
+    process::{Child, Command},
+};
+use tonic::transport::Channel;
+
+use super::{cellhost, soon};
+
+/// A `cellhost` process on a free port. It is killed on drop.
+pub struct Server {
+    pub url: String,
+    pub process: Child,
+    pub pid: Pid,
+}
+
+impl Server {
+    pub async fn start(flags: &[&str]) -> Self {
+        Self::spawn(cellhost().args(["serve", "--listen", "grpc://127.0.0.1:0"]).args(flags)).await
+    }
+
+    pub async fn spawn(command: &mut Command) -> Self {
+        let mut process = command.env("CELLHOST_LOG", "error").stdout(Stdio::piped()).spawn().unwrap();
+        let mut lines = BufReader::new(process.stdout.take().unwrap()).lines();
+        let url = soon(lines.next_line()).await.unwrap().expect("the server exited");
+        Self { url, pid: Pid::from_raw(process.id().unwrap() as i32).unwrap(), process }
+    }
+
+    pub fn address(&self) -> &str {
+        self.url.split_once("://").unwrap().1
+    }
+
+    pub async fn channel(&self) -> Channel {
+        Channel::from_shared(self.url.clone()).unwrap().connect().await.unwrap()
+    }
+
+    pub async fn client(&self) -> Client {
+        Client::connect(&self.url).await.unwrap()
+    }
+
+    /// A session whose tool `echo` returns its input, and whose tool `fail` fails with it.
+    pub async fn session(&self) -> Session {
+        let echo = Tool::new("echo", |call| async { Ok(call.input.unwrap_or_default()) });
+        let fail = Tool::new("fail", |call| async move { Err(call.parse::<String>()?.into()) });
+        self.client().await.session().tool(echo).tool(fail).open().await.unwrap()
+    }
+
+    /// Runs one cell in a session of its own.
+    pub async fn run(&self, source: &str) -> Outcome {
+        soon(self.session().await.execute(Execute::new(source)).await.unwrap().finish()).await.unwrap()
+    }
+
+    /// The server's children whose names start with `name`, dead and unreaped ones included.
+    pub fn children(&self, name: &str) -> Vec<Pid> {
+        let pids = fs::read_dir("/proc")
+            .unwrap()
+            .filter_map(|entry| Pid::from_raw(entry.ok()?.file_name().to_str()?.parse().ok()?));
+        let parent = self.pid.as_raw_nonzero().to_string();
+        let is_child = |&pid: &Pid| status(pid, "PPid").as_ref() == Some(&parent);
+        pids.filter(is_child).filter(|&pid| status(pid, "Name").is_some_and(|found| found.starts_with(name))).collect()
+    }
+
+    pub fn cells(&self) -> Vec<Pid> {
+        self.children("cellhost-cell")
+    }
+
+    pub fn signal(&self, pid: Pid, signal: Signal) {
+        assert!(pid == self.pid || self.children("").contains(&pid), "only the test's own processes are signalled");
+        kill_process(pid, signal).unwrap();
+    }
+
+    pub fn status_of(&self, pid: Pid, key: &str) -> String {
+        status(pid, key).unwrap_or_default()
+    }
+}
+
+fn status(pid: Pid, key: &str) -> Option<String> {
+    let status = fs::read_to_string(format!("/proc/{}/status", pid.as_raw_nonzero())).ok()?;
+    status.lines().find_map(|line| Some(line.strip_prefix(key)?.strip_prefix(':')?.trim().into()))
+}
+
+pub fn is_alive(pid: Pid) -> bool {
+    status(pid, "State").is_some_and(|state| !state.starts_with(['Z', 'X']))
+}
