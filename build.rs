@@ -2,7 +2,8 @@
 
 use std::{env, error::Error, fs, path::PathBuf};
 
-const PROTOS: [&str; 2] = ["cellhost/v1/cell_service.proto", "codex/code_mode/v1/code_mode.proto"];
+const PROTOS: [&str; 3] =
+    ["cellhost/v1/agent_service.proto", "cellhost/v1/cell_service.proto", "codex/code_mode/v1/code_mode.proto"];
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo:rerun-if-changed=proto");

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 /// Further than any process lives, and near enough for every timer to represent.
-const FOREVER: Duration = Duration::from_secs(10 * 365 * 24 * 60 * 60);
+pub const FOREVER: Duration = Duration::from_secs(10 * 365 * 24 * 60 * 60);
 
 /// Returns at once if the deadline has passed, and never if there is none.
 pub async fn sleep_until(deadline: Option<Instant>) {

@@ -1,5 +1,8 @@
 //! The cellhost server and its command line. `docs/architecture.md` is the map.
 
+mod agent;
+mod app_server;
+mod caller;
 mod cli;
 mod clock;
 mod content;

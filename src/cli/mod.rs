@@ -1,5 +1,7 @@
 //! The command line: one file for each command.
 
+mod agent_settings;
+mod ask;
 mod code_mode_host;
 mod command_tool;
 mod run;
@@ -33,9 +35,11 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Serve the gRPC API
-    Serve(serve::Args),
+    Serve(Box<serve::Args>),
     /// Run one script and print its output
     Run(run::Args),
+    /// Ask the agent of a running server, and print its answer as it comes
+    Ask(ask::Args),
 }
 
 pub fn main() -> ExitCode {
@@ -65,8 +69,9 @@ fn dispatch() -> anyhow::Result<ExitCode> {
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(workers).enable_all().build()?;
     let command = runtime.spawn(async {
         match cli.command {
-            Some(Command::Serve(args)) => serve::main(args).await,
+            Some(Command::Serve(args)) => serve::main(*args).await,
             Some(Command::Run(args)) => run::main(args).await,
+            Some(Command::Ask(args)) => ask::main(args).await,
             None => code_mode_host::main(cli.code_mode_host).await,
         }
     });

@@ -7,7 +7,7 @@ use std::{
 
 use tracing::info;
 
-use super::settings::Settings;
+use super::{agent_settings::AgentSettings, settings::Settings};
 use crate::server::{Address, Config, Server};
 
 #[derive(clap::Args)]
@@ -17,10 +17,12 @@ pub struct Args {
     listen: Address,
     #[command(flatten)]
     settings: Settings,
+    #[command(flatten)]
+    agent: AgentSettings,
 }
 
 pub async fn main(args: Args) -> anyhow::Result<ExitCode> {
-    serve(args.listen, args.settings.into_config()?).await
+    serve(args.listen, Config { turns: args.agent.into_config()?, ..args.settings.into_config()? }).await
 }
 
 pub async fn serve(address: Address, config: Config) -> anyhow::Result<ExitCode> {

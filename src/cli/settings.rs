@@ -76,7 +76,7 @@ struct Limits {
 impl Settings {
     pub fn into_config(self) -> anyhow::Result<Config> {
         let Self { allow_unauthenticated, allow_no_seccomp, limits } = self;
-        Ok(Config { limits: limits.resolve()?, allow_unauthenticated, allow_no_seccomp })
+        Ok(Config { limits: limits.resolve()?, allow_unauthenticated, allow_no_seccomp, turns: None })
     }
 }
 
@@ -129,5 +129,6 @@ pub fn size(text: &str) -> Result<usize, String> {
 }
 
 pub fn time(text: &str) -> Result<Duration, String> {
-    positive(humantime::parse_duration(text).map_err(|_| "expected a time, such as 30s or 5m")?)
+    let time = humantime::parse_duration(text).map_err(|_| "expected a time, such as 30s or 5m")?;
+    positive(time.min(crate::clock::FOREVER))
 }

@@ -1,4 +1,4 @@
-//! Runs cells on a cellhost server and answers their tool calls.
+//! Runs cells and agent turns on a cellhost server, and answers their tool calls.
 //!
 //! ```no_run
 //! use cellhost::client::{Client, Execute, Tool};
@@ -22,6 +22,7 @@ mod outcome;
 mod session;
 mod tables;
 mod tool;
+mod turn;
 
 #[allow(clippy::all, dead_code, reason = "generated")]
 mod pb {
@@ -37,12 +38,18 @@ pub use self::{
     outcome::{CellError, CellErrorKind, Content, ImageDetail, Outcome, PendingCall, State, Usage},
     session::{Session, SessionBuilder},
     tool::{Tool, ToolCall, ToolError},
+    turn::{
+        Approval, Prompt, Sandbox, TokenUsage, Turn, TurnControl, TurnError, TurnErrorKind, TurnEvent, TurnResult,
+        TurnStatus,
+    },
 };
+
+type Transport = Channel;
 
 /// A connection to a server. It is cheap to clone, and any number of sessions can share it.
 #[derive(Clone, Debug)]
 pub struct Client {
-    channel: Channel,
+    transport: Transport,
 }
 
 impl Client {
@@ -52,11 +59,13 @@ impl Client {
         // The server's own `--listen` value is a natural thing to pass.
         let http_url = url.strip_prefix("grpc://").map_or_else(|| url.into(), |address| format!("http://{address}"));
         let channel = async { Endpoint::from_shared(http_url)?.connect_timeout(CONNECT_TIMEOUT).connect().await };
-        Ok(Self { channel: channel.await.map_err(|source| Error::Connect { url: url.into(), source: source.into() })? })
+        Ok(Self {
+            transport: channel.await.map_err(|source| Error::Connect { url: url.into(), source: source.into() })?,
+        })
     }
 
     /// Starts to describe a session: a store, and the cells that share it.
     pub fn session(&self) -> SessionBuilder {
-        SessionBuilder::new(self.channel.clone())
+        SessionBuilder::new(self.transport.clone())
     }
 }

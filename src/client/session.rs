@@ -6,11 +6,10 @@ use futures_util::StreamExt;
 use tokio::sync::{mpsc, oneshot};
 use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::sync::CancellationToken;
-use tonic::transport::Channel;
 use uuid::Uuid;
 
 use super::{
-    Cell, Error, Execute, Limits, Refusal, Tool,
+    Cell, Error, Execute, Limits, Refusal, Tool, Transport,
     connection::{Connection, Waiter},
     error::Ending,
     pb::{self, cell_service_client::CellServiceClient, session_request::Request, session_response::Response},
@@ -25,7 +24,7 @@ pub(super) const LARGEST_MESSAGE_BYTES: usize = 128 << 20;
 #[derive(Debug)]
 #[must_use]
 pub struct SessionBuilder {
-    channel: Channel,
+    transport: Transport,
     tools: Vec<Tool>,
     open: pb::OpenRequest,
 }
@@ -37,8 +36,8 @@ pub struct Session {
 }
 
 impl SessionBuilder {
-    pub(super) fn new(channel: Channel) -> Self {
-        Self { channel, tools: Vec::new(), open: pb::OpenRequest::default() }
+    pub(super) fn new(transport: Transport) -> Self {
+        Self { transport, tools: Vec::new(), open: pb::OpenRequest::default() }
     }
 
     /// Adds a tool for every cell that names none of its own.
@@ -71,7 +70,7 @@ impl SessionBuilder {
         let open = Request::Open(pb::OpenRequest { tools: definitions, ..self.open });
         let first = tokio_stream::once(pb::SessionRequest { request_id: String::new(), request: Some(open) });
         let (requests, queued) = mpsc::channel(QUEUED_REQUESTS);
-        let mut service = CellServiceClient::new(self.channel).max_decoding_message_size(LARGEST_MESSAGE_BYTES);
+        let mut service = CellServiceClient::new(self.transport).max_decoding_message_size(LARGEST_MESSAGE_BYTES);
         let refused = |status| Error::Refused(Refusal::from_status(&status));
         // The stream is cancelled only once both its halves are let go, and cells may outlive the session.
         let over = CancellationToken::new();

@@ -1,10 +1,13 @@
 //! One thin adapter for each service: wire types to core types, and refusals to statuses.
 
+pub mod agent;
 pub mod cells;
 pub mod code_mode;
 mod codec;
 mod replies;
 mod status;
+
+use crate::refusal::Refusal;
 
 /// The protos with their comments, for reflection.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
@@ -25,6 +28,10 @@ const BUDGETED_ERROR_BYTES: usize = 64 << 10;
 /// How long an observation lasts if its request does not say.
 const DEFAULT_YIELD_MS: u64 = 10_000;
 
-fn parse_uuid(field: &'static str, text: &str) -> Result<uuid::Uuid, crate::refusal::Refusal> {
-    uuid::Uuid::try_parse(text).map_err(|_| crate::refusal::Refusal::invalid(field, "is not a UUID"))
+fn parse_uuid(field: &'static str, text: &str) -> Result<uuid::Uuid, Refusal> {
+    uuid::Uuid::try_parse(text).map_err(|_| Refusal::invalid(field, "is not a UUID"))
+}
+
+fn known<E: TryFrom<i32>>(field: &str, value: i32) -> Result<E, Refusal> {
+    E::try_from(value).map_err(|_| Refusal::invalid(field, format_args!("has the unknown value {value}")))
 }

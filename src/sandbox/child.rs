@@ -47,3 +47,10 @@ pub fn kill(pid: Pid) {
     // Signalling an unreaped child of our own cannot fail.
     _ = kill_process(pid, Signal::KILL);
 }
+
+/// Has the kernel kill a command when this process ends, however it ends. Spawn it from a task and
+/// not from a blocking thread, since the signal follows the thread.
+pub fn die_with_parent(command: &mut tokio::process::Command) {
+    // SAFETY: between fork and exec this makes one system call and allocates nothing.
+    unsafe { command.pre_exec(|| Ok(rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?)) };
+}

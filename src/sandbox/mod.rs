@@ -18,6 +18,7 @@ use tracing::warn;
 
 pub use self::{
     account::{CellLimits, Meter},
+    child::die_with_parent,
     worker::{Assignment, Ending, ReportSink, Worker},
 };
 use self::{

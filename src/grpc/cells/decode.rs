@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use uuid::Uuid;
 
 use crate::{
-    grpc::{parse_uuid, v1},
+    grpc::{known, parse_uuid, v1},
     json,
     limits::{HostLimits, SessionLimits},
     refusal::{Refusal, check_id, check_optional_id},
@@ -28,10 +28,6 @@ pub fn budget(tokens: Option<u64>) -> TokenBudget {
 
 pub fn cell_id(text: &str) -> Result<CellId, Refusal> {
     check_id("cell_id", text).map(|()| CellId::parse(text))
-}
-
-fn known<E: TryFrom<i32>>(field: &str, value: i32) -> Result<E, Refusal> {
-    E::try_from(value).map_err(|_| Refusal::invalid(field, format_args!("has the unknown value {value}")))
 }
 
 pub fn yield_when(value: i32) -> Result<YieldWhen, Refusal> {

@@ -45,6 +45,7 @@ pub fn call(call: &Call) -> v1::ToolCall {
         namespace: call.tool.namespace.clone().unwrap_or_default(),
         kind: kind.into(),
         input_json: call.input.as_deref().map(Into::into),
+        closed: false,
     }
 }
 

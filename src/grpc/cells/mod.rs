@@ -8,6 +8,7 @@ use std::{sync::Arc, time::Instant};
 
 use tonic::{Request, Response, Status, Streaming};
 
+pub(super) use self::decode::tool_result;
 use super::{
     replies::{self, ReplyStream},
     v1::{self, cell_service_server::CellService},

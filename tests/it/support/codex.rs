@@ -1,11 +1,19 @@
 //! Real Codex, with a scratch home that knows only the mock model.
 
-use std::{env, fs, path::PathBuf};
+use std::{
+    env, fs,
+    path::{Path, PathBuf},
+    process::Stdio,
+};
 
+use serde_json::{Value, json};
 use tempfile::TempDir;
-use tokio::process::Command;
+use tokio::{
+    io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines},
+    process::{Child, ChildStdout, Command},
+};
 
-use super::model::Model;
+use super::{Server, cellhost, model::Model, soon};
 
 /// Each of these would reach for the network.
 const FEATURES_OFF: [&str; 11] = [
@@ -57,10 +65,70 @@ impl Codex {
         Self { program, home, model }
     }
 
+    /// A cellhost that has started this Codex.
+    pub async fn host(&self, flags: &[&str]) -> Server {
+        let mut command = cellhost();
+        self.isolate(&mut command).args(["serve", "--listen", "grpc://127.0.0.1:0", "--codex"]).arg(&self.program);
+        Server::spawn(command.args(flags)).await
+    }
+
     /// Gives a command no account, proxy or home but this one.
     pub fn isolate<'a>(&self, command: &'a mut Command) -> &'a mut Command {
         let home = self.home.path();
         command.env_clear().env("PATH", env::var_os("PATH").unwrap()).env("HOME", home).env("CODEX_HOME", home);
         command.current_dir(home).kill_on_drop(true)
+    }
+}
+
+/// Codex spoken to directly.
+pub struct AppServer {
+    process: Child,
+    lines: Lines<BufReader<ChildStdout>>,
+}
+
+impl AppServer {
+    pub async fn start(codex: &Codex, program: &Path, flags: &[&str]) -> Self {
+        let mut command = Command::new(program);
+        codex.isolate(&mut command).arg("app-server").args(flags);
+        let mut process = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+        let mut server = Self { lines: BufReader::new(process.stdout.take().unwrap()).lines(), process };
+        let client =
+            json!({ "clientInfo": { "name": "test", "version": "0" }, "capabilities": { "experimentalApi": true } });
+        server.request("initialize", client).await;
+        server
+    }
+
+    async fn send(&mut self, message: Value) {
+        self.process.stdin.as_mut().unwrap().write_all(format!("{message}\n").as_bytes()).await.unwrap();
+    }
+
+    /// Reads up to a wanted message, answering each call of the tool `shout` on the way.
+    async fn until(&mut self, wanted: impl Fn(&Value) -> bool) -> Value {
+        loop {
+            let message: Value = serde_json::from_str(&soon(self.lines.next_line()).await.unwrap().unwrap()).unwrap();
+            if message["method"] == "item/tool/call" {
+                let text = message["params"]["arguments"]["word"].as_str().unwrap().to_uppercase();
+                let result = json!({ "success": true, "contentItems": [{ "type": "inputText", "text": text }] });
+                self.send(json!({ "id": message["id"], "result": result })).await;
+            } else if wanted(&message) {
+                return message;
+            }
+        }
+    }
+
+    pub async fn request(&mut self, method: &str, params: Value) -> Value {
+        self.send(json!({ "id": method, "method": method, "params": params })).await;
+        self.until(|message| message["id"] == method).await["result"].take()
+    }
+
+    /// Plays `steps` and returns the last tool output that the model got.
+    pub async fn turn(&mut self, thread: &Value, steps: Value) -> String {
+        self.request(
+            "turn/start",
+            json!({ "threadId": thread, "input": [{ "type": "text", "text": steps.to_string() }] }),
+        )
+        .await;
+        let ended = self.until(|message| message["method"] == "turn/completed").await;
+        ended["params"]["turn"]["items"][0]["text"].as_str().unwrap_or_else(|| panic!("{ended}")).into()
     }
 }

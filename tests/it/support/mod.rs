@@ -1,9 +1,11 @@
 //! The processes and peers that tests talk to.
 
 pub mod codex;
+pub mod fake;
 pub mod model;
 mod server;
 mod stream;
+pub mod turns;
 
 use std::{process::Stdio, time::Duration};
 

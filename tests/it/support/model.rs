@@ -61,7 +61,7 @@ fn next_step(shared: &Shared, request: &Value) -> Value {
     let input = || request["input"].as_array().into_iter().flatten();
     // Codex adds messages of its own, each of which starts with a tag.
     let said = input().filter(|item| item["role"] == "user").map(|item| text(&item["content"]));
-    let prompts: Vec<_> = said.filter(|prompt| !prompt.starts_with('<')).collect();
+    let prompts: Vec<_> = said.filter(|prompt| !prompt.starts_with(['<', '#'])).collect();
     let prompt = prompts.last().cloned().unwrap_or_default();
     let Ok(steps) = serde_json::from_str::<Vec<Value>>(&prompt) else { return json!({ "say": prompts.join("+") }) };
     let mut played = shared.steps_played.lock();

@@ -1,0 +1,28 @@
+//! What a server and its children hold.
+
+use std::fs;
+
+use rustix::process::Pid;
+
+use crate::support::Server;
+
+fn kibibytes(pid: Pid, file: &str, key: &str) -> f64 {
+    let text = fs::read_to_string(format!("/proc/{}/{file}", pid.as_raw_nonzero())).unwrap_or_default();
+    text.lines().find_map(|line| line.strip_prefix(key)?.trim().strip_suffix(" kB")?.parse().ok()).unwrap_or_default()
+}
+
+/// PSS and page tables of the whole tree, in MiB.
+pub fn memory(server: &Server) -> f64 {
+    let tree = server.children("").into_iter().chain([server.pid]);
+    tree.map(|pid| kibibytes(pid, "smaps_rollup", "Pss:") + kibibytes(pid, "status", "VmPTE:")).sum::<f64>() / 1024.0
+}
+
+/// The most that the server's own process has held, in MiB.
+pub fn server_peak(server: &Server) -> f64 {
+    kibibytes(server.pid, "status", "VmHWM:") / 1024.0
+}
+
+pub fn holdings(server: &Server) -> String {
+    let descriptors = fs::read_dir(format!("/proc/{}/fd", server.pid.as_raw_nonzero())).unwrap().count();
+    format!("{:.1} MiB, {descriptors} descriptors, {} child processes", memory(server), server.children("").len())
+}

@@ -1,0 +1,195 @@
+//! What each of Codex's notifications and requests does to a turn.
+
+use std::time::Instant;
+
+use serde_json::{Value, json, value::RawValue};
+use tracing::debug;
+
+use super::{
+    BRIEF_WAIT, Origin, Turn,
+    questions::{Asked, Form, refusal},
+};
+use crate::{
+    agent::{
+        codex::{Failure, Item, Params},
+        error::{ErrorKind, TurnError},
+        events::{ApprovalKind, Event, Status},
+    },
+    app_server::Responder,
+};
+
+impl Turn {
+    /// `is_stale` says that the message names a turn which ended before this one.
+    pub fn handle_notification(&mut self, now: Instant, method: &str, params: Params, is_stale: bool) {
+        if self.is_settled() {
+            return;
+        }
+        let is_ours = self.claims(method, params.turn_id(), is_stale);
+        match method {
+            "serverRequest/resolved" => {
+                let resolved = self.questions.request_resolved(params.request_id.as_deref().map_or("", RawValue::get));
+                self.withdraw(resolved);
+            }
+            // A cell can outlive its turn, so its items close our questions whatever turn they name.
+            "item/completed" if !is_ours && params.item.is_some() => self.close_questions_of(params.item.as_deref()),
+            // Loading a thread repeats its last total, under an old turn's id.
+            "thread/tokenUsage/updated" if !is_ours && self.usage_total.is_none() => {
+                self.setup.usage_before = params.token_usage.map(|usage| usage.total).or(self.setup.usage_before);
+            }
+            "turn/completed" if !is_ours => debug!("ignoring the end of another turn"),
+            _ if is_ours => {
+                self.last_heard = now;
+                self.apply(now, method, params);
+            }
+            _ => {}
+        }
+    }
+
+    /// Whether a message under `named` is about this turn, which may teach it its id.
+    fn claims(&mut self, method: &str, named: &str, is_stale: bool) -> bool {
+        if named.is_empty() {
+            return method != "turn/completed" || self.setup.origin == Origin::Adopted;
+        }
+        if self.id.is_none() && !is_stale && method == "turn/started" {
+            self.id = Some(named.into());
+        }
+        if self.id.as_deref() == Some(named) {
+            if !std::mem::replace(&mut self.confirmed, true) && self.stand_in.take().is_some() {
+                (self.text, self.provisional) = (None, None);
+                self.setup.usage_before = self.usage_total.take().or(self.setup.usage_before);
+            }
+        } else if self.confirmed
+            || is_stale
+            || self.id.is_none()
+            || method == "thread/tokenUsage/updated" && self.stand_in.is_none()
+        {
+            return false;
+        } else {
+            self.stand_in = Some(named.into());
+        }
+        self.send_what_waits_for_the_id();
+        true
+    }
+
+    fn apply(&mut self, now: Instant, method: &str, params: Params) {
+        match method {
+            "item/agentMessage/delta" => {
+                self.emit(Event::TextDelta {
+                    item: params.item_id.unwrap_or_default(),
+                    text: params.delta.unwrap_or_default(),
+                });
+            }
+            "item/started" | "item/completed" => {
+                let Some(json) = params.item else { return };
+                let (item, completed) = (Item::read(&json), method == "item/completed");
+                self.emit(Event::Item {
+                    id: item.id.clone(),
+                    kind: item.r#type.clone(),
+                    completed,
+                    json: json.get().into(),
+                });
+                if completed {
+                    self.close_questions_of(Some(&json));
+                }
+                match (&*item.r#type, item.client_id()) {
+                    ("userMessage", Some(id)) => self.resolve_steer(id, true),
+                    ("agentMessage", _) if completed => self.text = item.text(),
+                    _ => {}
+                }
+            }
+            "thread/tokenUsage/updated" => {
+                let Some(usage) = params.token_usage else { return };
+                self.setup.usage_before.get_or_insert(usage.total.since(usage.last));
+                self.usage_total = Some(usage.total);
+            }
+            "model/rerouted" => {
+                let (from, to) = (params.from_model.unwrap_or_default(), params.to_model.unwrap_or_default());
+                self.setup.model.clone_from(&to);
+                self.emit(Event::Rerouted { from, to });
+            }
+            "error" => {
+                let failure = params.error.unwrap_or_default();
+                let failure = Failure { message: failure.message.or(params.message), ..failure };
+                let error = TurnError::of_upstream(&failure, self.setup.shows_upstream_text);
+                if params.will_retry == Some(true) {
+                    self.emit(Event::Retrying(error));
+                } else {
+                    self.provisional = Some((Status::Failed(error), now + BRIEF_WAIT));
+                }
+            }
+            // It is ours unless our own turn is only now about to start.
+            "turn/completed" if self.stand_in.is_some() => {
+                let status = self.status_of(&params.turn.unwrap_or_default());
+                self.provisional = Some((status, now + BRIEF_WAIT));
+            }
+            "turn/completed" => self.end(&params.turn.unwrap_or_default()),
+            _ => {}
+        }
+    }
+
+    fn close_questions_of(&mut self, item: Option<&RawValue>) {
+        let withdrawn = item.map(|json| self.questions.item_completed(&Item::read(json).id)).unwrap_or_default();
+        self.withdraw(withdrawn);
+    }
+
+    /// Requests are served by thread, since a cell's calls may carry the id of an earlier turn.
+    pub fn handle_request(&mut self, now: Instant, method: &str, params: Params, raw: &RawValue, responder: Responder) {
+        let Some(form) = form_of(method, &params).filter(|_| !self.is_settled()) else {
+            return refuse_without_turn(method, &params, responder);
+        };
+        self.last_heard = now;
+        let local_name = [&params.call_id, &params.approval_id, &params.item_id].into_iter().flatten().next();
+        let name = (params.turn_id().into(), local_name.cloned().unwrap_or_default());
+        let patience = if form == Form::Approval { self.setup.times.approval } else { self.setup.times.tool_call };
+        match self.questions.ask(name, form, responder, now + patience) {
+            Asked::New(id) if form == Form::Approval => {
+                let kind = if method.contains("fileChange") { ApprovalKind::FileChange } else { ApprovalKind::Command };
+                let [command, reason] =
+                    [params.command, params.reason].map(|text| text.as_str().unwrap_or_default().to_owned());
+                self.emit(Event::Approval {
+                    id,
+                    kind,
+                    item: params.item_id.unwrap_or_default(),
+                    command,
+                    reason,
+                    json: raw.get().into(),
+                });
+            }
+            Asked::New(id) => {
+                self.calls_made += 1;
+                let (name, namespace) = (params.tool.unwrap_or_default(), params.namespace.unwrap_or_default());
+                let input = params.arguments.map(|json| json.get().into());
+                self.emit(Event::ToolCall { id, sequence: self.calls_made, name, namespace, input });
+            }
+            Asked::Handled => {}
+            Asked::Repeated => {
+                self.interrupt(now);
+                self.settle(Status::Failed(TurnError::unknown(
+                    ErrorKind::Protocol,
+                    "Codex repeated the id of a tool call",
+                )));
+            }
+        }
+    }
+}
+
+fn form_of(method: &str, params: &Params) -> Option<Form> {
+    match method {
+        "item/tool/call" if params.supported_result_format == "structuredContent" => Some(Form::Structured),
+        "item/tool/call" => Some(Form::Plain),
+        "item/commandExecution/requestApproval" | "item/fileChange/requestApproval" => Some(Form::Approval),
+        _ => None,
+    }
+}
+
+/// Says no in the form that the request expects, and with an error if that is unknown.
+pub fn refuse_without_turn(method: &str, params: &Params, responder: Responder) {
+    let reply: Value = match (form_of(method, params), method) {
+        (Some(form), _) => refusal(form, "no turn is running"),
+        (_, "item/permissions/requestApproval") => json!({ "permissions": {} }),
+        (_, "item/tool/requestUserInput") => json!({ "answers": {} }),
+        (_, "mcpServer/elicitation/request") => json!({ "action": "decline" }),
+        _ => return,
+    };
+    responder.reply(&reply);
+}

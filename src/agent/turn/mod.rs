@@ -1,0 +1,319 @@
+//! The life of one turn, as plain state: an asked-for turn, a compaction or one that Codex began itself.
+//!
+//! Inputs are `handle_*`, [`Turn::interrupt`], [`Turn::steer`] and [`Turn::answer`]. After each, drain
+//! [`Turn::poll_output`] and look at [`Turn::poll_timeout`].
+
+mod messages;
+mod questions;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    collections::VecDeque,
+    time::{Duration, Instant},
+};
+
+use uuid::Uuid;
+
+use self::questions::Questions;
+pub use self::{messages::refuse_without_turn, questions::Answer};
+use super::{
+    Times,
+    codex::{TurnInfo, Usage},
+    error::{ErrorKind, TurnError},
+    events::{Event, Status, TurnResult},
+    request::{Input, OutputSchema},
+};
+
+/// How long an ending that is in doubt waits for a better one.
+const BRIEF_WAIT: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Origin {
+    Asked,
+    Compaction,
+    Adopted,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Phase {
+    /// Goes to `Interrupting` or `Settled`.
+    Running,
+    /// Goes to the same. It takes no steering.
+    Compacting,
+    /// Goes to `Settled`, by force if need be.
+    Interrupting {
+        give_up_at: Instant,
+        sent: bool,
+    },
+    Settled,
+}
+
+#[derive(Debug)]
+pub enum Output {
+    Event(Event),
+    /// Send `turn/interrupt` for this id of Codex's.
+    Interrupt(String),
+    /// Send `turn/steer`, and call [`Turn::handle_steer_refused`] if Codex refuses it.
+    Steer {
+        turn: String,
+        id: Uuid,
+        input: Input,
+    },
+    Steered {
+        id: Uuid,
+        delivered: bool,
+    },
+}
+
+pub struct Setup {
+    pub origin: Origin,
+    pub model: String,
+    pub schema: Option<OutputSchema>,
+    /// The thread's total before this turn, if it is known.
+    pub usage_before: Option<Usage>,
+    pub times: Times,
+    pub may_rejoin: bool,
+    pub shows_upstream_text: bool,
+}
+
+pub struct Turn {
+    setup: Setup,
+    phase: Phase,
+    /// Codex's id. A compaction has none until it starts.
+    id: Option<String>,
+    /// Whether Codex has used that id in an event. Older releases answered with ids that never ran.
+    confirmed: bool,
+    /// While unconfirmed: another turn that is running on the thread, and so may be carrying our input.
+    stand_in: Option<String>,
+    /// An ending that stands unless a better one comes by then.
+    provisional: Option<(Status, Instant)>,
+    last_heard: Instant,
+    /// While the link is down: when to stop waiting for it.
+    rejoin_by: Option<Instant>,
+    text: Option<String>,
+    usage_total: Option<Usage>,
+    calls_made: u64,
+    questions: Questions,
+    steer_in_flight: Option<Uuid>,
+    steers_waiting: VecDeque<(Uuid, Input)>,
+    outputs: VecDeque<Output>,
+}
+
+impl Turn {
+    pub fn new(now: Instant, setup: Setup) -> Self {
+        Self {
+            phase: if setup.origin == Origin::Compaction { Phase::Compacting } else { Phase::Running },
+            questions: Questions::new(setup.may_rejoin),
+            setup,
+            id: None,
+            confirmed: false,
+            stand_in: None,
+            provisional: None,
+            last_heard: now,
+            rejoin_by: None,
+            text: None,
+            usage_total: None,
+            calls_made: 0,
+            steer_in_flight: None,
+            steers_waiting: VecDeque::new(),
+            outputs: VecDeque::new(),
+        }
+    }
+
+    pub fn is_settled(&self) -> bool {
+        self.phase == Phase::Settled
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        matches!(self.phase, Phase::Interrupting { .. } | Phase::Settled)
+    }
+
+    /// The id under which Codex is running this turn.
+    pub fn codex_id(&self) -> Option<&str> {
+        self.stand_in.as_deref().or(self.id.as_deref()).filter(|id| !id.is_empty())
+    }
+
+    /// The thread's total, as far as this turn has seen.
+    pub fn usage_total(&self) -> Option<Usage> {
+        self.usage_total.or(self.setup.usage_before)
+    }
+
+    /// The reply to `turn/start`.
+    pub fn handle_start_reply(&mut self, now: Instant, reply: Result<TurnInfo, TurnError>) {
+        self.last_heard = now;
+        match reply {
+            Err(error) => self.settle(Status::Failed(error)),
+            Ok(turn) if !turn.is_running() && !turn.status.is_null() => self.end(&turn),
+            Ok(turn) => {
+                self.id = Some(turn.id().into()).filter(|id: &String| !id.is_empty());
+                self.send_what_waits_for_the_id();
+            }
+        }
+    }
+
+    pub fn interrupt(&mut self, now: Instant) {
+        if !self.is_stopping() {
+            self.phase = Phase::Interrupting { give_up_at: now + self.setup.times.interrupt_grace, sent: false };
+            self.send_what_waits_for_the_id();
+        }
+    }
+
+    /// Exactly one [`Output::Steered`] with this id follows.
+    pub fn steer(&mut self, id: Uuid, input: Input) {
+        if self.phase == Phase::Running {
+            self.steers_waiting.push_back((id, input));
+            self.send_what_waits_for_the_id();
+        } else {
+            self.outputs.push_back(Output::Steered { id, delivered: false });
+        }
+    }
+
+    pub fn handle_steer_refused(&mut self, id: Uuid) {
+        self.resolve_steer(id, false);
+    }
+
+    pub fn answer(&mut self, now: Instant, question: Uuid, answer: Answer) {
+        self.questions.answer(question, answer);
+        self.last_heard = now;
+    }
+
+    /// The connection broke. Only a stored thread on an attached app-server can be found again.
+    pub fn handle_link_lost(&mut self, now: Instant) {
+        if self.setup.may_rejoin {
+            self.rejoin_by.get_or_insert(now + self.setup.times.rejoin);
+            self.questions.expect_replay();
+        } else {
+            self.abort("the link to Codex broke during the turn");
+        }
+    }
+
+    /// The thread is loaded again and the turn is still running.
+    pub fn handle_rejoined(&mut self, now: Instant) {
+        (self.rejoin_by, self.last_heard) = (None, now);
+        if let Phase::Interrupting { sent, .. } = &mut self.phase {
+            *sent = false;
+        }
+        self.send_what_waits_for_the_id();
+    }
+
+    /// The turn ended while the link was down, and this is what history says of it.
+    pub fn handle_history(&mut self, turn: &TurnInfo) {
+        let TurnResult { status, text, .. } = TurnResult::from_history(turn, self.setup.shows_upstream_text);
+        self.text = Some(text);
+        turn.client_ids().for_each(|id| self.resolve_steer(id, true));
+        self.settle(status);
+    }
+
+    /// Gives the turn up without knowing what became of it.
+    pub fn abort(&mut self, why: &str) {
+        self.settle(Status::Failed(TurnError::unknown(ErrorKind::LinkLost, why)));
+    }
+
+    pub fn poll_timeout(&self) -> Option<Instant> {
+        let give_up_at = match self.phase {
+            Phase::Settled => return None,
+            Phase::Interrupting { give_up_at, .. } => Some(give_up_at),
+            Phase::Running | Phase::Compacting => None,
+        };
+        let provisional = self.provisional.as_ref().map(|&(_, at)| at);
+        [give_up_at, provisional, self.rejoin_by, self.stalls_at(), self.questions.next_deadline()]
+            .into_iter()
+            .flatten()
+            .min()
+    }
+
+    pub fn handle_timeout(&mut self, now: Instant) {
+        let expired = self.questions.expire(now);
+        if !expired.is_empty() {
+            self.last_heard = now;
+            self.withdraw(expired);
+        }
+        if let Some((status, _)) = self.provisional.take_if(|(_, at)| *at <= now) {
+            self.settle(status);
+        } else if matches!(self.phase, Phase::Interrupting { give_up_at, .. } if give_up_at <= now) {
+            self.settle(Status::Canceled);
+        } else if self.rejoin_by.is_some_and(|at| at <= now) {
+            self.abort("the link to Codex broke during the turn and did not come back in time");
+        } else if self.stalls_at().is_some_and(|at| at <= now) {
+            self.interrupt(now);
+            let silence = humantime::format_duration(self.setup.times.stall);
+            self.settle(Status::Failed(TurnError::unknown(
+                ErrorKind::Stalled,
+                format!("Codex was silent for the stall limit of {silence}"),
+            )));
+        }
+    }
+
+    pub fn poll_output(&mut self) -> Option<Output> {
+        self.outputs.pop_front()
+    }
+
+    /// Silence is no stall while Codex is waiting for the caller.
+    fn stalls_at(&self) -> Option<Instant> {
+        (self.questions.is_empty() && self.rejoin_by.is_none()).then(|| self.last_heard + self.setup.times.stall)
+    }
+
+    fn send_what_waits_for_the_id(&mut self) {
+        let Some(turn) = self.codex_id().map(str::to_owned) else { return };
+        match &mut self.phase {
+            Phase::Interrupting { sent: sent @ false, .. } => {
+                *sent = true;
+                self.outputs.push_back(Output::Interrupt(turn));
+            }
+            Phase::Running if self.steer_in_flight.is_none() => {
+                if let Some((id, input)) = self.steers_waiting.pop_front() {
+                    self.steer_in_flight = Some(id);
+                    self.outputs.push_back(Output::Steer { turn, id, input });
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn resolve_steer(&mut self, id: Uuid, delivered: bool) {
+        if self.steer_in_flight.take_if(|waiting| *waiting == id).is_some() {
+            self.outputs.push_back(Output::Steered { id, delivered });
+            self.send_what_waits_for_the_id();
+        }
+    }
+
+    fn emit(&mut self, event: Event) {
+        self.outputs.push_back(Output::Event(event));
+    }
+
+    fn withdraw(&mut self, questions: Vec<Uuid>) {
+        questions.into_iter().for_each(|id| self.emit(Event::Withdrawn(id)));
+    }
+
+    fn status_of(&mut self, turn: &TurnInfo) -> Status {
+        self.text = turn.final_text().or(self.text.take());
+        let cause = if let Some((Status::Failed(cause), _)) = self.provisional.take() { Some(cause) } else { None };
+        Status::of(turn, cause, self.setup.shows_upstream_text)
+    }
+
+    fn end(&mut self, turn: &TurnInfo) {
+        let status = self.status_of(turn);
+        self.settle(status);
+    }
+
+    /// The one way in which a turn ends.
+    fn settle(&mut self, status: Status) {
+        if std::mem::replace(&mut self.phase, Phase::Settled) == Phase::Settled {
+            return;
+        }
+        let dropped = self.questions.drop_all();
+        self.withdraw(dropped);
+        let steers = self.steer_in_flight.take().into_iter().chain(self.steers_waiting.drain(..).map(|(id, _)| id));
+        self.outputs.extend(steers.map(|id| Output::Steered { id, delivered: false }));
+        let usage = self.usage_total.zip(self.setup.usage_before).map(|(total, before)| total.since(before));
+        let mut result = TurnResult {
+            text: self.text.take().unwrap_or_default(),
+            usage: Some(usage.unwrap_or_default()),
+            model: self.setup.model.clone(),
+            ..TurnResult::bare(status)
+        };
+        self.setup.schema.as_ref().inspect(|schema| schema.apply(&mut result));
+        self.emit(Event::Result(result));
+    }
+}

@@ -1,0 +1,67 @@
+//! The shapes of Codex's JSON-RPC messages.
+
+use serde::{Deserialize, Deserializer};
+use serde_json::value::RawValue;
+
+/// Frequent notifications that Codex is asked not to send.
+pub const NOISE: [&str; 5] = [
+    "account/rateLimits/updated",
+    "item/reasoning/summaryPartAdded",
+    "thread/attachment/updated",
+    "thread/started",
+    "turn/diff/updated",
+];
+
+/// An id and parameters stay as text: `1` and `"1"` differ, and a model's arguments may be of any depth.
+#[derive(Debug)]
+pub enum Message<'a> {
+    Request { id: &'a RawValue, method: String, params: Option<&'a RawValue> },
+    Notification { method: String, params: Option<&'a RawValue> },
+    Reply { id: &'a RawValue, result: Result<&'a RawValue, Rejection> },
+}
+
+/// A JSON-RPC error.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Rejection {
+    pub code: i64,
+    pub message: String,
+}
+
+#[derive(Deserialize)]
+struct Envelope<'a> {
+    #[serde(borrow)]
+    id: Option<&'a RawValue>,
+    method: Option<String>,
+    #[serde(borrow)]
+    params: Option<&'a RawValue>,
+    #[serde(borrow, default, deserialize_with = "even_null")]
+    result: Option<&'a RawValue>,
+    error: Option<Rejection>,
+}
+
+fn even_null<'de, D: Deserializer<'de>>(value: D) -> Result<Option<&'de RawValue>, D::Error> {
+    Deserialize::deserialize(value).map(Some)
+}
+
+/// Classifies by shape. `None` is an object that is none of the three, such as an error with a null id.
+pub fn parse(line: &str) -> serde_json::Result<Option<Message<'_>>> {
+    let Envelope { id, method, params, result, error } = serde_json::from_str(line)?;
+    Ok(match (id, method) {
+        (Some(id), Some(method)) => Some(Message::Request { id, method, params }),
+        (None, Some(method)) => Some(Message::Notification { method, params }),
+        (Some(id), None) => {
+            Some(Message::Reply { id, result: result.filter(|_| error.is_none()).ok_or(error.unwrap_or_default()) })
+        }
+        (None, None) => None,
+    })
+}
+
+pub fn thread_of(params: &RawValue) -> Option<String> {
+    #[derive(Deserialize)]
+    #[serde(rename_all = "camelCase")]
+    struct Addressed {
+        thread_id: String,
+    }
+    serde_json::from_str(params.get()).ok().map(|Addressed { thread_id }| thread_id)
+}

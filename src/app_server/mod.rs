@@ -1,0 +1,134 @@
+//! Bounded JSON-RPC to a Codex app-server, and keeping that link up. It knows nothing of conversations.
+
+mod connection;
+mod message;
+mod transport;
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use anyhow::Context;
+use serde_json::json;
+use tokio::sync::watch;
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
+use tracing::{info, warn};
+
+pub use self::{
+    connection::{Connection, Incoming, Responder, RpcError},
+    message::Rejection,
+    transport::Target,
+};
+
+const BACKOFF: std::ops::RangeInclusive<Duration> = Duration::from_millis(100)..=Duration::from_secs(10);
+/// A connection that lasted this long was a recovery, so the backoff starts afresh.
+const STEADY: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub target: Target,
+    pub request_timeout: Duration,
+    /// Whether Codex's own words may reach callers and logs.
+    pub shows_upstream_text: bool,
+    /// The notifications that are of use. The reader drops the rest.
+    pub notifications: &'static [&'static str],
+}
+
+/// The link to Codex. Dropping it ends the process that it started.
+pub struct Link {
+    current: watch::Receiver<Option<Arc<Connection>>>,
+    pub is_attached: bool,
+    stop: CancellationToken,
+    _keeper: AbortOnDropHandle<()>,
+}
+
+impl Link {
+    /// Returns after the first attempt. A Codex of our own must start; another's may come later.
+    pub async fn start(settings: Settings) -> anyhow::Result<Self> {
+        let is_attached = !matches!(settings.target, Target::Spawn { .. });
+        let first = match connect(&settings).await {
+            Err(error) if !is_attached => return Err(error),
+            first => first,
+        };
+        let (publish, current) = watch::channel(first.as_ref().ok().map(|(connection, _)| connection.clone()));
+        let stop = CancellationToken::new();
+        let keeper = AbortOnDropHandle::new(tokio::spawn(keep_up(settings, first, publish, stop.clone())));
+        Ok(Self { current, is_attached, stop, _keeper: keeper })
+    }
+
+    pub fn connection(&self) -> Option<Arc<Connection>> {
+        self.current.borrow().clone().filter(|connection| !connection.is_broken())
+    }
+
+    /// Changes whenever the link goes up or down.
+    pub fn watch(&self) -> watch::Receiver<Option<Arc<Connection>>> {
+        self.current.clone()
+    }
+
+    pub async fn until_up(&self) {
+        let is_up =
+            |current: &Option<Arc<Connection>>| current.as_ref().is_some_and(|connection| !connection.is_broken());
+        if self.watch().wait_for(is_up).await.is_err() {
+            std::future::pending().await
+        }
+    }
+
+    /// Ends the link for good, and returns when a Codex of our own is gone.
+    pub async fn stop(&self) {
+        self.stop.cancel();
+        let mut current = self.watch();
+        while current.changed().await.is_ok() {}
+    }
+}
+
+/// A connection, and the task that pumps it and says why it ended.
+type Pumped = (Arc<Connection>, AbortOnDropHandle<anyhow::Error>);
+
+async fn connect(settings: &Settings) -> anyhow::Result<Pumped> {
+    let transport =
+        tokio::time::timeout(settings.request_timeout, settings.target.open(settings.shows_upstream_text)).await??;
+    let (connection, pump) = Connection::new(transport, settings);
+    let pump = AbortOnDropHandle::new(tokio::spawn(pump));
+    let hello = json!({
+        "clientInfo": { "name": "cellhost", "version": env!("CARGO_PKG_VERSION") },
+        "capabilities": { "experimentalApi": true, "optOutNotificationMethods": message::NOISE },
+    });
+    connection.request::<serde::de::IgnoredAny>("initialize", hello).await.context("greeting Codex")?;
+    connection.notify("initialized");
+    Ok((connection, pump))
+}
+
+async fn keep_up(
+    settings: Settings,
+    mut attempt: anyhow::Result<Pumped>,
+    publish: watch::Sender<Option<Arc<Connection>>>,
+    stop: CancellationToken,
+) {
+    let mut backoff = *BACKOFF.start();
+    loop {
+        match attempt {
+            Err(error) => warn!("cannot reach Codex: {error:#}"),
+            Ok((connection, mut pump)) => {
+                info!("the link to Codex is up");
+                publish.send_replace(Some(connection.clone()));
+                let since = Instant::now();
+                let Some(cause) = stop.run_until_cancelled(&mut pump).await else {
+                    connection.sever();
+                    return drop(pump.await);
+                };
+                publish.send_replace(None);
+                warn!("the link to Codex is down: {:#}", cause.unwrap_or_else(Into::into));
+                if since.elapsed() >= STEADY {
+                    backoff = *BACKOFF.start();
+                }
+            }
+        }
+        let retry = async {
+            tokio::time::sleep(backoff).await;
+            connect(&settings).await
+        };
+        let Some(next) = stop.run_until_cancelled(retry).await else { return };
+        (attempt, backoff) = (next, (2 * backoff).min(*BACKOFF.end()));
+    }
+}

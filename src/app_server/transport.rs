@@ -1,0 +1,139 @@
+//! The ways to reach an app-server, each as a stream and a sink of whole messages.
+
+use std::{env, path::PathBuf, pin::Pin, process::Stdio};
+
+use anyhow::{Context, ensure};
+use futures_util::{Sink, SinkExt, Stream, StreamExt, TryStreamExt, future::ready};
+use rustix::process::{Pid, Signal, kill_process_group};
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::{TcpStream, UnixStream},
+    process::{Child, ChildStderr, Command},
+};
+use tokio_tungstenite::tungstenite::{self, client::IntoClientRequest, protocol::WebSocketConfig};
+use tokio_util::codec::{BytesCodec, FramedRead, FramedWrite, LinesCodec};
+use tracing::debug;
+
+use crate::{limits::MIB, sandbox};
+
+pub const MESSAGE_BYTES: usize = 64 * MIB;
+
+#[derive(Clone, Debug)]
+pub enum Target {
+    /// A Codex of our own, on its standard input and output.
+    Spawn { program: PathBuf, code_mode_url: String },
+    /// `ws://HOST:PORT` or `unix://PATH`. The token is read at each connection.
+    Attach { url: String, token_file: Option<PathBuf> },
+}
+
+pub struct Transport {
+    pub incoming: Pin<Box<dyn Stream<Item = anyhow::Result<String>> + Send>>,
+    pub outgoing: Pin<Box<dyn Sink<String, Error = anyhow::Error> + Send>>,
+    pub process: Option<Process>,
+}
+
+/// Codex and whatever it has started in its process group, all killed on drop.
+pub struct Process(Child);
+
+impl Target {
+    pub(super) async fn open(&self, logs_stderr: bool) -> anyhow::Result<Transport> {
+        match self {
+            Self::Spawn { program, code_mode_url } => {
+                spawn(program, code_mode_url, logs_stderr).with_context(|| format!("starting {}", program.display()))
+            }
+            Self::Attach { url, token_file } => {
+                attach(url, token_file.as_ref()).await.with_context(|| format!("connecting to {url}"))
+            }
+        }
+    }
+}
+
+fn spawn(program: &PathBuf, code_mode_url: &str, logs_stderr: bool) -> anyhow::Result<Transport> {
+    let mut command = Command::new(program);
+    command.args(["app-server", "--code-mode-host", code_mode_url]).process_group(0).kill_on_drop(true);
+    // A proxy would capture the connection to our own listener.
+    let exempt = ["NO_PROXY", "no_proxy"].into_iter().filter_map(|name| env::var(name).ok());
+    let exempt = exempt.chain(["127.0.0.1".into()]).collect::<Vec<_>>().join(",");
+    command.env("NO_PROXY", &exempt).env("no_proxy", &exempt);
+    for (name, _) in env::vars_os().filter(|(name, _)| name.to_string_lossy().starts_with("CELLHOST_")) {
+        command.env_remove(name);
+    }
+    sandbox::die_with_parent(&mut command);
+    let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
+    let ((stdin, stdout), stderr) =
+        child.stdin.take().zip(child.stdout.take()).zip(child.stderr.take()).context("no pipes")?;
+    tokio::spawn(drain(stderr, logs_stderr));
+    Ok(Transport {
+        incoming: Box::pin(FramedRead::new(stdout, LinesCodec::new_with_max_length(MESSAGE_BYTES)).err_into()),
+        outgoing: Box::pin(SinkExt::<String>::sink_err_into(FramedWrite::new(stdin, LinesCodec::new()))),
+        process: Some(Process(child)),
+    })
+}
+
+/// Codex would block on a full pipe.
+async fn drain(stderr: ChildStderr, logs: bool) {
+    let mut chunks = FramedRead::new(stderr, BytesCodec::new());
+    while let Some(Ok(chunk)) = chunks.next().await {
+        if logs {
+            debug!(text = ?String::from_utf8_lossy(&chunk), "Codex wrote to its standard error");
+        }
+    }
+}
+
+async fn attach(url: &str, token_file: Option<&PathBuf>) -> anyhow::Result<Transport> {
+    let socket_path = url.strip_prefix("unix://");
+    let mut request = if socket_path.is_some() { "ws://localhost/" } else { url }.into_client_request()?;
+    if let Some(file) = token_file {
+        let text = tokio::fs::read_to_string(file).await.with_context(|| format!("reading {}", file.display()))?;
+        let token = text.trim_start_matches('\u{FEFF}').trim();
+        ensure!(!token.is_empty(), "{} is empty", file.display());
+        let header =
+            format!("Bearer {token}").parse().with_context(|| format!("{} must hold one line", file.display()))?;
+        request.headers_mut().insert("authorization", header);
+    }
+    match socket_path {
+        Some(path) => upgrade(request, UnixStream::connect(path).await?).await,
+        None => {
+            let socket = TcpStream::connect(request.uri().authority().context("the URL has no host")?.as_str()).await?;
+            socket.set_nodelay(true)?;
+            upgrade(request, socket).await
+        }
+    }
+}
+
+async fn upgrade(
+    request: tungstenite::handshake::client::Request,
+    socket: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+) -> anyhow::Result<Transport> {
+    let limits = WebSocketConfig::default().max_message_size(Some(MESSAGE_BYTES)).max_frame_size(Some(MESSAGE_BYTES));
+    let (outgoing, incoming) =
+        tokio_tungstenite::client_async_with_config(request, socket, Some(limits)).await?.0.split();
+    let text =
+        |message| ready(Ok(if let tungstenite::Message::Text(text) = message { Some(text.to_string()) } else { None }));
+    Ok(Transport {
+        incoming: Box::pin(incoming.try_filter_map(text).err_into()),
+        outgoing: Box::pin(outgoing.with(|line: String| ready(anyhow::Ok(line.into())))),
+        process: None,
+    })
+}
+
+impl Process {
+    /// The next Codex cannot write to a thread until this one is gone.
+    pub async fn end(mut self) {
+        self.kill_group();
+        _ = self.0.wait().await;
+    }
+
+    fn kill_group(&self) {
+        // There is an id only until the child is reaped, and until then the group is ours.
+        if let Some(group) = self.0.id().and_then(|id| Pid::from_raw(id as i32)) {
+            _ = kill_process_group(group, Signal::KILL);
+        }
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.kill_group();
+    }
+}

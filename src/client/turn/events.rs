@@ -1,0 +1,181 @@
+//! What a turn reports.
+
+use crate::client::pb;
+
+/// Something that happened in a turn. Tool calls and approvals go to their handlers instead.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum TurnEvent {
+    /// More of a message. After a retry the text starts again, under a new item id.
+    #[non_exhaustive]
+    TextDelta {
+        /// The message's item.
+        item_id: String,
+        /// The new text.
+        text: String,
+    },
+    /// Something that the agent did or said.
+    #[non_exhaustive]
+    Item {
+        /// Codex's type, such as `webSearch`.
+        kind: String,
+        /// False when the item begins.
+        completed: bool,
+        /// The whole item.
+        json: String,
+    },
+    /// The provider failed, and Codex is trying again.
+    Retrying(TurnError),
+    /// The provider switched to another model.
+    #[non_exhaustive]
+    Rerouted {
+        /// The model that answers.
+        to_model: String,
+    },
+    /// The last event.
+    Ended(TurnResult),
+}
+
+/// How a turn ended.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct TurnResult {
+    /// The ending.
+    pub status: TurnStatus,
+    /// The agent's last complete message.
+    pub text: String,
+    /// With an output schema, the text as checked JSON.
+    pub output: Option<serde_json::Value>,
+    /// This turn's tokens, unless the result was read from history.
+    pub usage: Option<TokenUsage>,
+    /// The model that really answered.
+    pub model: String,
+}
+
+/// The endings of a turn.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum TurnStatus {
+    /// The agent finished.
+    Completed,
+    /// It did not.
+    Failed(TurnError),
+    /// The turn was interrupted.
+    Canceled,
+}
+
+/// The tokens of one turn.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct TokenUsage {
+    /// All input.
+    pub input: u64,
+    /// The input that was read from a cache.
+    pub cached_input: u64,
+    /// All output.
+    pub output: u64,
+    /// The output that was reasoning.
+    pub reasoning_output: u64,
+}
+
+/// Why a turn failed.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{message}")]
+#[non_exhaustive]
+pub struct TurnError {
+    /// The cause, for programs.
+    pub kind: TurnErrorKind,
+    /// Codex's own code, if it gave one.
+    pub code: String,
+    /// A new turn with the same input may succeed later.
+    pub retryable: bool,
+    /// The turn may have run in part or in whole.
+    pub outcome_unknown: bool,
+    /// The cause, for people.
+    pub message: String,
+}
+
+/// The causes of a turn's failure.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum TurnErrorKind {
+    /// The provider refused on grounds of policy.
+    SafetyRefusal,
+    /// Too many requests for now.
+    RateLimit,
+    /// A quota is used up.
+    UsageLimit,
+    /// The conversation no longer fits the model.
+    ContextWindow,
+    /// The provider has no such model.
+    ModelNotFound,
+    /// The provider does not accept Codex's credentials.
+    Unauthorized,
+    /// Any other failure of the provider or of Codex.
+    Upstream,
+    /// The final text does not match the output schema.
+    InvalidOutput,
+    /// Codex was silent for too long.
+    Stalled,
+    /// Codex died or could not be reached.
+    LinkLost,
+    /// Codex refused to start the turn.
+    Rejected,
+    /// Codex said something that makes no sense.
+    Protocol,
+    /// A cause that this client does not know.
+    Other,
+}
+
+impl TurnResult {
+    pub(super) fn from_wire(result: pb::TurnResult) -> Self {
+        let status = match result.status() {
+            pb::TurnStatus::Completed => TurnStatus::Completed,
+            pb::TurnStatus::Canceled => TurnStatus::Canceled,
+            pb::TurnStatus::Failed | pb::TurnStatus::Unspecified => {
+                TurnStatus::Failed(TurnError::from_wire(result.error.unwrap_or_default()))
+            }
+        };
+        let usage = result.usage.map(|usage| TokenUsage {
+            input: usage.input_tokens,
+            cached_input: usage.cached_input_tokens,
+            output: usage.output_tokens,
+            reasoning_output: usage.reasoning_output_tokens,
+        });
+        Self {
+            status,
+            text: result.text,
+            output: serde_json::from_str(&result.output_json).ok(),
+            usage,
+            model: result.model,
+        }
+    }
+}
+
+impl TurnError {
+    pub(super) fn from_wire(error: pb::TurnError) -> Self {
+        use pb::TurnErrorKind as Wire;
+        let kind = match error.kind() {
+            Wire::Unspecified => TurnErrorKind::Other,
+            Wire::SafetyRefusal => TurnErrorKind::SafetyRefusal,
+            Wire::RateLimit => TurnErrorKind::RateLimit,
+            Wire::UsageLimit => TurnErrorKind::UsageLimit,
+            Wire::ContextWindow => TurnErrorKind::ContextWindow,
+            Wire::ModelNotFound => TurnErrorKind::ModelNotFound,
+            Wire::Unauthorized => TurnErrorKind::Unauthorized,
+            Wire::Upstream => TurnErrorKind::Upstream,
+            Wire::InvalidOutput => TurnErrorKind::InvalidOutput,
+            Wire::Stalled => TurnErrorKind::Stalled,
+            Wire::LinkLost => TurnErrorKind::LinkLost,
+            Wire::Rejected => TurnErrorKind::Rejected,
+            Wire::Protocol => TurnErrorKind::Protocol,
+        };
+        Self {
+            kind,
+            code: error.code,
+            retryable: error.retryable,
+            outcome_unknown: error.outcome_unknown,
+            message: error.message,
+        }
+    }
+}
