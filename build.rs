@@ -1,9 +1,13 @@
 //! Compiles the protos with protox, so that building needs no `protoc`.
 
-use std::{env, error::Error, fs, path::PathBuf};
+use std::{env, error::Error, fs, path::PathBuf, process::Command};
 
-const PROTOS: [&str; 3] =
-    ["cellhost/v1/agent_service.proto", "cellhost/v1/cell_service.proto", "codex/code_mode/v1/code_mode.proto"];
+const PROTOS: [&str; 4] = [
+    "cellhost/v1/admin_service.proto",
+    "cellhost/v1/agent_service.proto",
+    "cellhost/v1/cell_service.proto",
+    "codex/code_mode/v1/code_mode.proto",
+];
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo:rerun-if-changed=proto");
@@ -20,5 +24,17 @@ fn main() -> Result<(), Box<dyn Error>> {
         fs::create_dir_all(out.join(side))?;
         builder.out_dir(out.join(side)).btree_map(".").compile_fds(compiler.file_descriptor_set())?;
     }
+    if loader_takes_packed_relocations() {
+        // The server and its zygote each apply some 50,000 of them at start-up, most for ICU's data.
+        println!("cargo:rustc-link-arg-bins=-Wl,-z,pack-relative-relocs");
+    }
     Ok(())
+}
+
+fn loader_takes_packed_relocations() -> bool {
+    let glibc =
+        Command::new("getconf").arg("GNU_LIBC_VERSION").output().ok().and_then(|output| {
+            String::from_utf8(output.stdout).ok()?.trim().strip_prefix("glibc 2.")?.parse::<u32>().ok()
+        });
+    env::var("HOST") == env::var("TARGET") && glibc >= Some(36)
 }

@@ -1,17 +1,104 @@
-//! Who is calling.
+//! Who is calling, and how much of the host they may use.
 
-use std::sync::Arc;
+use std::{collections::HashMap, sync::Arc};
 
-/// Without credentials, every caller has the empty name.
+use parking_lot::Mutex;
+
+use crate::{
+    quota::{Quota, Slot},
+    refusal::Refusal,
+    sandbox::Allowance,
+};
+
+/// A caller's share of one host. `None` leaves only the host's own limit.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Quotas {
+    pub sessions: Option<usize>,
+    pub cells: Option<usize>,
+    pub memory_bytes: Option<usize>,
+    pub turns: Option<usize>,
+}
+
+/// Without credentials, every caller is the default one: it has the empty name and no quotas.
 #[derive(Clone, Debug, Default)]
-pub struct Caller(Arc<str>);
+pub struct Caller(Option<Arc<Account>>);
+
+#[derive(Debug, Default)]
+struct Account {
+    name: String,
+    sessions: Option<Quota>,
+    cells: Option<Quota>,
+    turns: Option<Quota>,
+    memory: Option<Arc<Allowance>>,
+    is_own_codex: bool,
+}
 
 impl Caller {
-    pub fn name(&self) -> &str {
-        &self.0
+    /// The Codex that this host started. Its turns need cells while the host drains.
+    pub fn own_codex() -> Self {
+        Self(Some(Arc::new(Account { name: "(turns)".into(), is_own_codex: true, ..Account::default() })))
     }
 
-    pub fn of<T>(request: &tonic::Request<T>) -> Self {
-        request.extensions().get().cloned().unwrap_or_default()
+    pub fn is_own_codex(&self) -> bool {
+        self.0.as_ref().is_some_and(|account| account.is_own_codex)
+    }
+
+    pub fn name(&self) -> &str {
+        self.0.as_ref().map_or("", |account| &account.name)
+    }
+
+    pub fn memory(&self) -> Option<Arc<Allowance>> {
+        self.0.as_ref()?.memory.clone()
+    }
+
+    pub fn take_session(&self) -> Result<Slot, Refusal> {
+        self.take(|account| &account.sessions)
+    }
+
+    pub fn take_cell(&self) -> Result<Slot, Refusal> {
+        self.take(|account| &account.cells)
+    }
+
+    pub fn take_turn(&self) -> Result<Slot, Refusal> {
+        self.take(|account| &account.turns)
+    }
+
+    fn take(&self, quota: impl Fn(&Account) -> &Option<Quota>) -> Result<Slot, Refusal> {
+        self.0.as_deref().and_then(|account| quota(account).as_ref()).map_or(Ok(Slot::default()), Quota::take)
+    }
+}
+
+/// The accounts of named callers.
+pub struct Callers {
+    everyones: Quotas,
+    exceptions: HashMap<String, Quotas>,
+    accounts: Mutex<HashMap<String, Arc<Account>>>,
+}
+
+impl Callers {
+    pub fn new(everyones: Quotas, exceptions: HashMap<String, Quotas>) -> Self {
+        Self { everyones, exceptions, accounts: Mutex::default() }
+    }
+
+    pub fn named(&self, name: &str) -> Caller {
+        let mut accounts = self.accounts.lock();
+        if let Some(account) = accounts.get(name) {
+            return Caller(Some(account.clone()));
+        }
+        // Before the table grows, it forgets the accounts that no session or conversation holds.
+        if accounts.len() == accounts.capacity() {
+            accounts.retain(|_, account| Arc::strong_count(account) > 1);
+        }
+        let (own, everyones) = (self.exceptions.get(name).copied().unwrap_or_default(), self.everyones);
+        let quota = |what, own: Option<usize>, everyones| own.or(everyones).map(|size| Quota::new(what, size));
+        let account = Account {
+            name: name.into(),
+            sessions: quota("caller's sessions", own.sessions, everyones.sessions),
+            cells: quota("caller's open cells", own.cells, everyones.cells),
+            turns: quota("caller's running turns", own.turns, everyones.turns),
+            memory: own.memory_bytes.or(everyones.memory_bytes).map(Allowance::new),
+            is_own_codex: false,
+        };
+        Caller(Some(accounts.entry(name.into()).or_insert(Arc::new(account)).clone()))
     }
 }

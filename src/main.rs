@@ -19,6 +19,8 @@ mod refusal;
 mod sandbox;
 mod server;
 mod session;
+mod telemetry;
+mod text_file;
 mod tools;
 
 fn main() -> std::process::ExitCode {

@@ -9,18 +9,33 @@ use crate::{limits::Limit, refusal::Refusal};
 #[derive(Clone, Debug)]
 pub struct Quota {
     units: Arc<Semaphore>,
-    limit: Limit,
+    name: &'static str,
+    size: usize,
 }
 
-#[derive(Debug)]
-pub struct Slot(#[expect(dead_code, reason = "held for its drop")] OwnedSemaphorePermit);
+/// Units of any number of quotas.
+#[derive(Debug, Default)]
+pub struct Slot(Vec<OwnedSemaphorePermit>);
 
 impl Quota {
     pub fn new(name: &'static str, size: usize) -> Self {
-        Self { units: Arc::new(Semaphore::new(size.min(Semaphore::MAX_PERMITS))), limit: Limit::Count(name, size) }
+        let size = size.min(Semaphore::MAX_PERMITS);
+        Self { units: Arc::new(Semaphore::new(size)), name, size }
     }
 
     pub fn take(&self) -> Result<Slot, Refusal> {
-        self.units.clone().try_acquire_owned().map(Slot).map_err(|_| Refusal::Exhausted(self.limit))
+        let unit = self.units.clone().try_acquire_owned();
+        unit.map(|unit| Slot(vec![unit])).map_err(|_| Refusal::Exhausted(Limit::Count(self.name, self.size)))
+    }
+
+    pub fn in_use(&self) -> usize {
+        self.size - self.units.available_permits()
+    }
+}
+
+impl Slot {
+    pub fn and(mut self, other: Self) -> Self {
+        self.0.extend(other.0);
+        self
     }
 }

@@ -16,6 +16,10 @@ pub enum Refusal {
     Unknown(&'static str),
     #[error("the cell already has an observer; wait for that outcome first")]
     AlreadyObserved,
+    #[error("the host cannot make a process for a cell: {0}")]
+    Starved(String),
+    #[error("the host is shutting down; try another replica")]
+    Draining,
     #[error("{0}")]
     OutOfOrder(&'static str),
 }

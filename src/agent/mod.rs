@@ -17,6 +17,7 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 use tokio::sync::{mpsc, oneshot};
+use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
 pub use self::{
@@ -33,7 +34,13 @@ use self::{
     conversation::{Command, Conversation, Started},
     journal::Journals,
 };
-use crate::{app_server::Link, caller::Caller, limits::Limit, quota::Quota, refusal::Refusal};
+use crate::{
+    app_server::Link,
+    caller::Caller,
+    limits::Limit,
+    quota::{Quota, Slot},
+    refusal::Refusal,
+};
 
 const QUEUED_COMMANDS: usize = 1024;
 
@@ -75,6 +82,12 @@ fn digest(parts: &[&str]) -> [u8; 32] {
 
 pub struct Agent {
     pub link: Link,
+    /// New turns are refused.
+    pub draining: CancellationToken,
+    /// Running turns are given up.
+    pub closing: CancellationToken,
+    /// Counts the running turns, which the number of conversations limits.
+    turns: Quota,
     config: Config,
     slots: Quota,
     conversations: Mutex<HashMap<Key, mpsc::Sender<Command>>>,
@@ -84,7 +97,32 @@ pub struct Agent {
 impl Agent {
     pub fn new(link: Link, config: Config) -> Arc<Self> {
         let slots = Quota::new("loaded conversations", config.conversations);
-        Arc::new(Self { link, config, slots, conversations: Mutex::default(), journals: Journals::default() })
+        let (draining, closing) = Default::default();
+        Arc::new(Self {
+            link,
+            draining,
+            closing,
+            turns: Quota::new("", usize::MAX),
+            config,
+            slots,
+            conversations: Mutex::default(),
+            journals: Journals::default(),
+        })
+    }
+
+    pub fn running_turns(&self) -> usize {
+        self.turns.in_use()
+    }
+
+    pub fn conversations_in_hand(&self) -> usize {
+        self.slots.in_use()
+    }
+
+    fn admit_turn(&self, caller: &Caller) -> Result<Slot, Refusal> {
+        if self.draining.is_cancelled() {
+            return Err(Refusal::Draining);
+        }
+        Ok(caller.take_turn()?.and(self.turns.take()?))
     }
 
     pub fn shows_upstream_text(&self) -> bool {

@@ -14,6 +14,7 @@ use super::{
 use crate::{
     limits::{Limit, MIB},
     refusal::Refusal,
+    telemetry::Parent,
 };
 
 const PROMPT_CHARACTERS: usize = 1 << 20;
@@ -55,6 +56,7 @@ pub struct TurnRequest {
     pub output_schema: Option<OutputSchema>,
     pub steers: bool,
     pub detach: bool,
+    pub parent: Parent,
 }
 
 #[derive(Clone, Debug)]

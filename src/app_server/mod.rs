@@ -85,7 +85,16 @@ impl Link {
 /// A connection, and the task that pumps it and says why it ended.
 type Pumped = (Arc<Connection>, AbortOnDropHandle<anyhow::Error>);
 
+/// Connects once, and returns the release that Codex names.
+pub async fn probe(settings: &Settings) -> anyhow::Result<String> {
+    Ok(greet(settings).await?.1)
+}
+
 async fn connect(settings: &Settings) -> anyhow::Result<Pumped> {
+    Ok(greet(settings).await?.0)
+}
+
+async fn greet(settings: &Settings) -> anyhow::Result<(Pumped, String)> {
     let transport =
         tokio::time::timeout(settings.request_timeout, settings.target.open(settings.shows_upstream_text)).await??;
     let (connection, pump) = Connection::new(transport, settings);
@@ -94,9 +103,10 @@ async fn connect(settings: &Settings) -> anyhow::Result<Pumped> {
         "clientInfo": { "name": "cellhost", "version": env!("CARGO_PKG_VERSION") },
         "capabilities": { "experimentalApi": true, "optOutNotificationMethods": message::NOISE },
     });
-    connection.request::<serde::de::IgnoredAny>("initialize", hello).await.context("greeting Codex")?;
+    let reply = connection.request::<serde_json::Value>("initialize", hello).await.context("greeting Codex")?;
     connection.notify("initialized");
-    Ok((connection, pump))
+    let release = reply["userAgent"].as_str().and_then(|agent| agent.split(' ').next()?.rsplit('/').next());
+    Ok(((connection, pump), release.unwrap_or("an unknown release").into()))
 }
 
 async fn keep_up(

@@ -2,7 +2,7 @@
 
 use std::{env, path::PathBuf, pin::Pin, process::Stdio};
 
-use anyhow::{Context, ensure};
+use anyhow::Context;
 use futures_util::{Sink, SinkExt, Stream, StreamExt, TryStreamExt, future::ready};
 use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::{
@@ -14,14 +14,14 @@ use tokio_tungstenite::tungstenite::{self, client::IntoClientRequest, protocol::
 use tokio_util::codec::{BytesCodec, FramedRead, FramedWrite, LinesCodec};
 use tracing::debug;
 
-use crate::{limits::MIB, sandbox};
+use crate::{limits::MIB, sandbox, text_file};
 
 pub const MESSAGE_BYTES: usize = 64 * MIB;
 
 #[derive(Clone, Debug)]
 pub enum Target {
     /// A Codex of our own, on its standard input and output.
-    Spawn { program: PathBuf, code_mode_url: String },
+    Spawn { program: PathBuf, code_mode_url: Option<String> },
     /// `ws://HOST:PORT` or `unix://PATH`. The token is read at each connection.
     Attach { url: String, token_file: Option<PathBuf> },
 }
@@ -38,9 +38,8 @@ pub struct Process(Child);
 impl Target {
     pub(super) async fn open(&self, logs_stderr: bool) -> anyhow::Result<Transport> {
         match self {
-            Self::Spawn { program, code_mode_url } => {
-                spawn(program, code_mode_url, logs_stderr).with_context(|| format!("starting {}", program.display()))
-            }
+            Self::Spawn { program, code_mode_url } => spawn(program, code_mode_url.as_deref(), logs_stderr)
+                .with_context(|| format!("starting {}", program.display())),
             Self::Attach { url, token_file } => {
                 attach(url, token_file.as_ref()).await.with_context(|| format!("connecting to {url}"))
             }
@@ -48,9 +47,13 @@ impl Target {
     }
 }
 
-fn spawn(program: &PathBuf, code_mode_url: &str, logs_stderr: bool) -> anyhow::Result<Transport> {
+fn spawn(program: &PathBuf, code_mode_url: Option<&str>, logs_stderr: bool) -> anyhow::Result<Transport> {
     let mut command = Command::new(program);
-    command.args(["app-server", "--code-mode-host", code_mode_url]).process_group(0).kill_on_drop(true);
+    command
+        .arg("app-server")
+        .args(code_mode_url.into_iter().flat_map(|url| ["--code-mode-host", url]))
+        .process_group(0)
+        .kill_on_drop(true);
     // A proxy would capture the connection to our own listener.
     let exempt = ["NO_PROXY", "no_proxy"].into_iter().filter_map(|name| env::var(name).ok());
     let exempt = exempt.chain(["127.0.0.1".into()]).collect::<Vec<_>>().join(",");
@@ -84,11 +87,7 @@ async fn attach(url: &str, token_file: Option<&PathBuf>) -> anyhow::Result<Trans
     let socket_path = url.strip_prefix("unix://");
     let mut request = if socket_path.is_some() { "ws://localhost/" } else { url }.into_client_request()?;
     if let Some(file) = token_file {
-        let text = tokio::fs::read_to_string(file).await.with_context(|| format!("reading {}", file.display()))?;
-        let token = text.trim_start_matches('\u{FEFF}').trim();
-        ensure!(!token.is_empty(), "{} is empty", file.display());
-        let header =
-            format!("Bearer {token}").parse().with_context(|| format!("{} must hold one line", file.display()))?;
+        let header = format!("Bearer {}", text_file::read_token(file)?).parse()?;
         request.headers_mut().insert("authorization", header);
     }
     match socket_path {

@@ -2,7 +2,7 @@
 
 use std::{path::PathBuf, time::Duration};
 
-use anyhow::Context;
+use anyhow::{Context, bail};
 
 use super::settings::{count, time};
 use crate::{
@@ -14,13 +14,13 @@ use crate::{
 #[command(next_help_heading = "Turns")]
 pub struct AgentSettings {
     /// Start this Codex and forward turns to it. Its cells run here
-    #[arg(long, env = "CELLHOST_CODEX", value_name = "PATH", conflicts_with = "app_server")]
-    pub codex: Option<PathBuf>,
+    #[arg(long, env = "CELLHOST_CODEX", value_name = "PATH")]
+    codex: Option<PathBuf>,
     /// Forward turns to a running app-server: ws://HOST:PORT or unix://PATH
     #[arg(long, env = "CELLHOST_APP_SERVER", value_name = "URL", value_parser = app_server_url)]
-    pub app_server: Option<String>,
+    app_server: Option<String>,
     /// A file that holds that app-server's token
-    #[arg(long, env = "CELLHOST_APP_SERVER_TOKEN_FILE", value_name = "FILE", requires = "app_server")]
+    #[arg(long, env = "CELLHOST_APP_SERVER_TOKEN_FILE", value_name = "FILE")]
     app_server_token_file: Option<PathBuf>,
     /// A folder in which callers may set a turn's cwd
     #[arg(long, env = "CELLHOST_ALLOW_FOLDER", value_name = "FOLDER", value_delimiter = ':')]
@@ -72,6 +72,7 @@ fn app_server_url(text: &str) -> Result<String, &'static str> {
 impl AgentSettings {
     pub fn into_config(self) -> anyhow::Result<Option<TurnsConfig>> {
         let app_server = match (self.codex, self.app_server) {
+            (Some(_), Some(_)) => bail!("give --codex or --app-server, not both"),
             (Some(program), _) => AppServer::Own(program),
             (_, Some(url)) => AppServer::Attached { url, token_file: self.app_server_token_file },
             (None, None) => return Ok(None),

@@ -7,9 +7,12 @@ use std::{
 };
 
 use anyhow::bail;
-use cellhost::client::{Client, Prompt, TurnEvent, TurnStatus};
+use cellhost::client::{Prompt, TurnEvent, TurnStatus};
 
-use super::run::{INTERRUPTED, read_text};
+use super::{
+    remote::Remote,
+    run::{INTERRUPTED, read_text},
+};
 use crate::limits::MIB;
 
 #[derive(clap::Args)]
@@ -19,9 +22,6 @@ pub struct Args {
     /// Your key for a conversation to continue or begin. Without it, nothing is remembered
     #[arg(long, value_name = "KEY")]
     conversation: Option<String>,
-    /// A server that was started with --codex or --app-server
-    #[arg(long, env = "CELLHOST_SERVER", value_name = "URL", default_value = "http://127.0.0.1:50051")]
-    server: String,
     /// The model. The default is the conversation's, or Codex's
     #[arg(long)]
     model: Option<String>,
@@ -31,6 +31,8 @@ pub struct Args {
     /// Let the agent search the web
     #[arg(long)]
     web_search: bool,
+    #[command(flatten)]
+    remote: Remote,
 }
 
 pub async fn main(args: Args) -> anyhow::Result<ExitCode> {
@@ -41,7 +43,7 @@ pub async fn main(args: Args) -> anyhow::Result<ExitCode> {
     if args.web_search {
         prompt = prompt.web_search(true);
     }
-    let mut turn = Client::connect(&args.server).await?.run_turn(prompt).await?;
+    let mut turn = args.remote.connect().await?.run_turn(prompt).await?;
     let (mut stdout, mut printing) = (io::stdout(), None);
     loop {
         let event = tokio::select! {

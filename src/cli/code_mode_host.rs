@@ -1,12 +1,15 @@
 //! `cellhost` without a command: the command line of `codex-code-mode-host`.
 
-use std::process::ExitCode;
+use std::collections::HashMap;
 
-use anyhow::ensure;
-use hyper::Uri;
+use anyhow::Context;
 use tracing::warn;
 
-use super::{serve::serve, settings::Settings};
+use super::server_settings::ServerSettings;
+use crate::{
+    caller::Quotas,
+    server::{Address, Config},
+};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -16,23 +19,17 @@ pub struct Args {
     /// Accepted for compatibility; no traces are served
     #[arg(long, value_name = "URL")]
     otel_trace_listen: Option<String>,
-    /// Accepted for compatibility; no traces are exported
-    #[arg(long, value_name = "URL")]
-    otel_trace_exporter: Option<String>,
     #[command(flatten)]
-    settings: Settings,
+    pub server: ServerSettings,
 }
 
-/// URLs are parsed here and not by clap, so that a bad one exits with status 1, as Codex's host does.
-pub async fn main(args: Args) -> anyhow::Result<ExitCode> {
-    let address = args.listen.parse()?;
-    for (flag, url) in
-        [("--otel-trace-listen", args.otel_trace_listen), ("--otel-trace-exporter", args.otel_trace_exporter)]
-    {
-        if let Some(url) = url {
-            ensure!(url.parse::<Uri>().is_ok_and(|url| url.scheme().is_some()), "{flag}: {url:?} is not a URL");
-            warn!("{flag} has no effect");
+impl Args {
+    /// URLs are parsed here and not by clap, so that a bad one exits with status 1, as Codex's host does.
+    pub fn into_config(self, quotas_by_caller: HashMap<String, Quotas>) -> anyhow::Result<(Address, Config)> {
+        if let Some(url) = &self.otel_trace_listen {
+            url::Url::parse(url).context("--otel-trace-listen: this is not a URL")?;
+            warn!("--otel-trace-listen has no effect; use --otel-trace-exporter");
         }
+        Ok((self.listen.parse()?, self.server.into_config(quotas_by_caller)?))
     }
-    serve(address, args.settings.into_config()?).await
 }

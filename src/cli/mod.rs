@@ -1,24 +1,37 @@
-//! The command line: one file for each command.
+//! The command line: one file for each command, and for each group of settings.
 
+mod admin;
 mod agent_settings;
 mod ask;
 mod code_mode_host;
 mod command_tool;
+mod config_file;
+mod doctor;
+mod health;
+mod init;
+mod remote;
 mod run;
 mod serve;
+mod server_settings;
 mod settings;
 
 use std::{
     env,
     io::{self, IsTerminal},
+    path::PathBuf,
     process::ExitCode,
     thread,
 };
 
-use clap::{CommandFactory, Parser, Subcommand};
-use tracing_subscriber::EnvFilter;
+use anyhow::Context;
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use tracing_subscriber::{EnvFilter, filter::filter_fn, layer::SubscriberExt, util::SubscriberInitExt};
 
-use crate::sandbox::zygote;
+use self::{
+    config_file::ConfigFile,
+    server_settings::{LogFormat, Operations},
+};
+use crate::{sandbox::zygote, telemetry::Exporter};
 
 /// Runs model-written JavaScript ("cells") in confined processes, over gRPC.
 ///
@@ -37,9 +50,17 @@ enum Command {
     /// Serve the gRPC API
     Serve(Box<serve::Args>),
     /// Run one script and print its output
-    Run(run::Args),
+    Run(Box<run::Args>),
     /// Ask the agent of a running server, and print its answer as it comes
-    Ask(ask::Args),
+    Ask(Box<ask::Args>),
+    /// Say which sandbox layers this machine gives, and whether Codex is reachable
+    Doctor(Box<serve::Args>),
+    /// List the live cells of a running server. It needs the admin token
+    Ps(remote::Remote),
+    /// End a live cell. It needs the admin token
+    Kill(admin::KillArgs),
+    /// Exit with status 0 if a server is healthy
+    Health(health::Args),
 }
 
 pub fn main() -> ExitCode {
@@ -61,18 +82,35 @@ fn dispatch() -> anyhow::Result<ExitCode> {
         Cli::command().print_help()?;
         return Ok(ExitCode::SUCCESS);
     }
+    if std::process::id() == 1 {
+        return init::main();
+    }
 
-    let cli = Cli::parse();
-    start_logging(if matches!(cli.command, Some(Command::Serve(_))) { "info" } else { "warn" });
+    let (cli, file) = parse()?;
+    let (operations, default_level) = match &cli.command {
+        Some(Command::Serve(args)) => (Some(&args.server.operations), "info"),
+        None => (Some(&cli.code_mode_host.server.operations), "warn"),
+        Some(_) => (None, "warn"),
+    };
+    start_logging(operations, default_level);
+    let endpoint = operations.and_then(|operations| operations.otel_trace_exporter.as_deref());
+    let endpoint = endpoint.map(server_settings::trace_endpoint).transpose().context("--otel-trace-exporter")?;
+    let _exporter = endpoint.as_ref().map(Exporter::start).transpose()?;
+
     // Cells do the heavy work, in processes of their own, and need the other cores.
     let workers = thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(2));
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(workers).enable_all().build()?;
+    let quotas = file.quotas_by_caller;
     let command = runtime.spawn(async {
         match cli.command {
-            Some(Command::Serve(args)) => serve::main(*args).await,
-            Some(Command::Run(args)) => run::main(args).await,
-            Some(Command::Ask(args)) => ask::main(args).await,
-            None => code_mode_host::main(cli.code_mode_host).await,
+            None => serve::main(cli.code_mode_host.into_config(quotas)?).await,
+            Some(Command::Serve(args)) => serve::main(args.into_config(quotas)?).await,
+            Some(Command::Doctor(args)) => doctor::main(args.into_config(quotas)?.1).await,
+            Some(Command::Run(args)) => run::main(*args).await,
+            Some(Command::Ask(args)) => ask::main(*args).await,
+            Some(Command::Ps(remote)) => admin::ps(remote).await,
+            Some(Command::Kill(args)) => admin::kill(args).await,
+            Some(Command::Health(args)) => health::main(args).await,
         }
     });
     let result = runtime.block_on(command);
@@ -81,11 +119,34 @@ fn dispatch() -> anyhow::Result<ExitCode> {
     result?
 }
 
-fn start_logging(default_level: &str) {
-    let filter = EnvFilter::try_from_env("CELLHOST_LOG").unwrap_or_else(|_| EnvFilter::new(default_level));
-    tracing_subscriber::fmt()
-        .with_env_filter(filter)
-        .with_writer(io::stderr)
-        .with_ansi(io::stderr().is_terminal())
-        .init();
+/// With a config file, the command line is parsed again, with the file's values as defaults.
+fn parse() -> anyhow::Result<(Cli, ConfigFile)> {
+    let (mut matches, mut file) = (Cli::command().get_matches(), ConfigFile::default());
+    let (name, given) = matches.subcommand().unwrap_or(("", &matches));
+    if let Ok(Some(path)) = given.try_get_one::<PathBuf>("config") {
+        let command = Cli::command();
+        file = ConfigFile::read(path, command.find_subcommand("serve").unwrap_or(&command))?;
+        let command = if name.is_empty() {
+            file.apply(command)
+        } else {
+            command.mut_subcommand(name, |command| file.apply(command))
+        };
+        matches = command.get_matches();
+    }
+    Ok((Cli::from_arg_matches(&matches)?, file))
+}
+
+fn start_logging(operations: Option<&Operations>, default_level: &str) {
+    let asked = operations.map_or_else(|| env::var("CELLHOST_LOG").ok(), |operations| operations.log.clone());
+    // At their finer levels, other crates log the headers and bodies that pass through them.
+    let own_detail_only =
+        filter_fn(|event| event.target().starts_with("cellhost") || *event.level() <= tracing::Level::INFO);
+    let logs = tracing_subscriber::fmt()
+        .with_env_filter(EnvFilter::new(asked.as_deref().unwrap_or(default_level)))
+        .with_writer(io::stderr);
+    if operations.is_some_and(|operations| operations.log_format == LogFormat::Json) {
+        logs.json().flatten_event(true).finish().with(own_detail_only).init();
+    } else {
+        logs.with_ansi(io::stderr().is_terminal()).finish().with(own_detail_only).init();
+    }
 }

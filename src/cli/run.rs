@@ -10,10 +10,10 @@ use anyhow::{Context, ensure};
 use cellhost::client::{Client, Content, Execute, Observation, Session, State};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 
-use super::{command_tool::CommandTool, settings::Settings};
+use super::{command_tool::CommandTool, remote::Remote, settings::Settings};
 use crate::{
-    limits::Limit,
-    server::{Config, Server},
+    server::{Address, Config, Server},
+    text_file,
 };
 
 /// The status with which shells report a command that Ctrl-C ended.
@@ -23,12 +23,11 @@ pub const INTERRUPTED: u8 = 130;
 pub struct Args {
     /// The script, or - for standard input
     file: PathBuf,
-    /// A running server, such as http://127.0.0.1:50051. Without it, one is started for this run
-    #[arg(long, env = "CELLHOST_SERVER", value_name = "URL")]
-    server: Option<String>,
     /// Lets the script call tools.NAME: the shell runs COMMAND, which reads JSON and writes JSON
     #[arg(long = "tool", value_name = "NAME=COMMAND")]
     tools: Vec<CommandTool>,
+    #[command(flatten)]
+    remote: Remote,
     #[command(flatten)]
     settings: Settings,
 }
@@ -38,14 +37,13 @@ pub async fn main(args: Args) -> anyhow::Result<ExitCode> {
     let source = read_source(&args.file, config.limits.session.source_bytes)
         .await
         .with_context(|| format!("reading {}", args.file.display()))?;
-    let url = match args.server {
-        Some(url) => url,
-        None => start_embedded(&config).await?,
-    };
+    let message_bytes = config.limits.session.message_bytes;
+    let client =
+        if args.remote.server.is_some() { args.remote.connect().await? } else { connect_to_embedded(config).await? };
     let commands = tokio_util::task::TaskTracker::new();
-    let mut session = Client::connect(&url).await?.session().fail_stalled_cells();
+    let mut session = client.session().fail_stalled_cells();
     for tool in args.tools {
-        session = session.tool(tool.into_tool(config.limits.session.message_bytes, commands.clone()));
+        session = session.tool(tool.into_tool(message_bytes, commands.clone()));
     }
     let session = session.open().await?;
     let result = tokio::select! {
@@ -95,7 +93,7 @@ async fn read_source(path: &Path, limit: usize) -> anyhow::Result<String> {
     read_text(file, "source", limit).await
 }
 
-/// Reads UTF-8, with or without a byte-order mark, and stops as soon as it is past the limit.
+/// Stops as soon as it is past the limit.
 pub async fn read_text(
     reader: impl AsyncRead + Unpin,
     limit_name: &'static str,
@@ -103,15 +101,11 @@ pub async fn read_text(
 ) -> anyhow::Result<String> {
     let mut content = Vec::new();
     reader.take((bytes as u64).saturating_add(1)).read_to_end(&mut content).await?;
-    ensure!(content.len() <= bytes, "it is larger than {}", Limit::Bytes(limit_name, bytes));
-    let text = String::from_utf8(content).context("it is not UTF-8 text")?;
-    Ok(text.strip_prefix('\u{FEFF}').map(Into::into).unwrap_or(text))
+    text_file::decode(content, limit_name, bytes)
 }
 
-/// Returns the URL of a server that lives as long as this process.
-pub async fn start_embedded(config: &Config) -> anyhow::Result<String> {
-    let listener = config.bind(SocketAddr::from((Ipv4Addr::LOCALHOST, 0)))?;
-    let url = format!("http://{}", listener.local_addr()?);
-    tokio::spawn(Server::start(config).await?.serve_tcp(listener));
-    Ok(url)
+/// Starts a server that lives as long as this process.
+async fn connect_to_embedded(config: Config) -> anyhow::Result<Client> {
+    let server = Server::start(Address::Tcp(SocketAddr::from((Ipv4Addr::LOCALHOST, 0))), config).await?;
+    Ok(Client::connect(&server.urls.first().context("the server has no listener")?.1).await?)
 }

@@ -1,14 +1,19 @@
 //! `cellhost serve`.
 
 use std::{
+    collections::HashMap,
     io::{self, Write},
     process::ExitCode,
 };
 
+use tokio::signal::unix::{SignalKind, signal};
 use tracing::info;
 
-use super::{agent_settings::AgentSettings, settings::Settings};
-use crate::server::{Address, Config, Server};
+use super::{agent_settings::AgentSettings, server_settings::ServerSettings};
+use crate::{
+    caller::Quotas,
+    server::{Address, Config, Server},
+};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -16,26 +21,37 @@ pub struct Args {
     #[arg(long, env = "CELLHOST_LISTEN", value_name = "URL", default_value = "grpc://127.0.0.1:50051")]
     listen: Address,
     #[command(flatten)]
-    settings: Settings,
+    pub server: ServerSettings,
     #[command(flatten)]
     agent: AgentSettings,
 }
 
-pub async fn main(args: Args) -> anyhow::Result<ExitCode> {
-    serve(args.listen, Config { turns: args.agent.into_config()?, ..args.settings.into_config()? }).await
+impl Args {
+    pub fn into_config(self, quotas_by_caller: HashMap<String, Quotas>) -> anyhow::Result<(Address, Config)> {
+        Ok((self.listen, Config { turns: self.agent.into_config()?, ..self.server.into_config(quotas_by_caller)? }))
+    }
 }
 
-pub async fn serve(address: Address, config: Config) -> anyhow::Result<ExitCode> {
-    match address {
-        Address::Stdio => Server::start(&config).await?.serve_stdio().await,
-        Address::Tcp(address) => {
-            let listener = config.bind(address)?;
-            let server = Server::start(&config).await?;
-            let address = listener.local_addr()?;
-            writeln!(io::stdout(), "http://{address}")?;
-            info!(%address, "serving");
-            server.serve_tcp(listener).await;
+pub async fn main((address, config): (Address, Config)) -> anyhow::Result<ExitCode> {
+    let server = Server::start(address, config).await?;
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut stop = async || {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
         }
+    };
+    server.urls.iter().for_each(|(listener, url)| info!(listener, url, "serving"));
+    if address == Address::Stdio {
+        tokio::select! {
+            () = server.serve_stdio() => {}
+            () = stop() => {}
+        }
+        return Ok(ExitCode::SUCCESS);
     }
+    server.urls.first().map(|(_, url)| writeln!(io::stdout(), "{url}")).transpose()?;
+    stop().await;
+    // A second signal cuts the grace period short.
+    server.shut_down(stop()).await;
     Ok(ExitCode::SUCCESS)
 }

@@ -8,17 +8,15 @@ use bytesize::ByteSize;
 use crate::{
     limits::{HostLimits, MIB, SessionLimits},
     sandbox::kernel,
-    server::Config,
+    server::{Access, Config},
 };
 
 /// A stream's queue of replies must hold one message and more.
 const LARGEST_MESSAGE_BYTES: usize = 128 * MIB;
 
 #[derive(clap::Args)]
+#[command(next_help_heading = "Sandbox")]
 pub struct Settings {
-    /// Listen beyond loopback although callers give no credentials
-    #[arg(long, env = "CELLHOST_ALLOW_UNAUTHENTICATED")]
-    allow_unauthenticated: bool,
     /// Run cells even if the kernel cannot filter their system calls
     #[arg(long, env = "CELLHOST_ALLOW_NO_SECCOMP")]
     allow_no_seccomp: bool,
@@ -74,9 +72,18 @@ struct Limits {
 }
 
 impl Settings {
+    /// The config of a server that only this process calls.
     pub fn into_config(self) -> anyhow::Result<Config> {
-        let Self { allow_unauthenticated, allow_no_seccomp, limits } = self;
-        Ok(Config { limits: limits.resolve()?, allow_unauthenticated, allow_no_seccomp, turns: None })
+        Ok(Config {
+            limits: self.limits.resolve()?,
+            allow_no_seccomp: self.allow_no_seccomp,
+            access: Access::default(),
+            turns: None,
+            metrics_address: None,
+            keep_alive: crate::clock::FOREVER,
+            shutdown_delay: Duration::ZERO,
+            shutdown_grace: Duration::ZERO,
+        })
     }
 }
 

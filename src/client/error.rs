@@ -101,3 +101,7 @@ impl From<Ending> for Error {
         }
     }
 }
+
+pub(super) fn refused(status: tonic::Status) -> Error {
+    Error::Refused(Refusal::from_status(&status))
+}

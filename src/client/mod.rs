@@ -14,6 +14,7 @@
 //! # }
 //! ```
 
+mod admin;
 mod cell;
 mod connection;
 mod error;
@@ -22,6 +23,7 @@ mod outcome;
 mod session;
 mod tables;
 mod tool;
+mod transport;
 mod turn;
 
 #[allow(clippy::all, dead_code, reason = "generated")]
@@ -29,22 +31,21 @@ mod pb {
     include!(concat!(env!("OUT_DIR"), "/client/cellhost.v1.rs"));
 }
 
-use tonic::transport::{Channel, Endpoint};
-
+use self::transport::Transport;
 pub use self::{
+    admin::LiveCell,
     cell::Cell,
     error::{Code, Error, Refusal},
     options::{Execute, Limits, Observation},
     outcome::{CellError, CellErrorKind, Content, ImageDetail, Outcome, PendingCall, State, Usage},
     session::{Session, SessionBuilder},
     tool::{Tool, ToolCall, ToolError},
+    transport::ClientBuilder,
     turn::{
         Approval, Prompt, Sandbox, TokenUsage, Turn, TurnControl, TurnError, TurnErrorKind, TurnEvent, TurnResult,
         TurnStatus,
     },
 };
-
-type Transport = Channel;
 
 /// A connection to a server. It is cheap to clone, and any number of sessions can share it.
 #[derive(Clone, Debug)]
@@ -55,13 +56,12 @@ pub struct Client {
 impl Client {
     /// Connects to a URL such as `http://127.0.0.1:50051`, which is what `cellhost serve` prints.
     pub async fn connect(url: &str) -> Result<Self, Error> {
-        const CONNECT_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(10);
-        // The server's own `--listen` value is a natural thing to pass.
-        let http_url = url.strip_prefix("grpc://").map_or_else(|| url.into(), |address| format!("http://{address}"));
-        let channel = async { Endpoint::from_shared(http_url)?.connect_timeout(CONNECT_TIMEOUT).connect().await };
-        Ok(Self {
-            transport: channel.await.map_err(|source| Error::Connect { url: url.into(), source: source.into() })?,
-        })
+        Self::builder(url).connect().await
+    }
+
+    /// Starts to describe a client that has credentials, a CA of its own or a shard.
+    pub fn builder(url: &str) -> ClientBuilder {
+        ClientBuilder::new(url)
     }
 
     /// Starts to describe a session: a store, and the cells that share it.

@@ -85,6 +85,8 @@ pub enum CellErrorKind {
     Crashed,
     /// The host could not make a process. Nothing ran.
     Unavailable,
+    /// The operator ended the cell, or the host shut down.
+    Stopped,
     /// A cause that this client does not know.
     Other,
 }
@@ -162,7 +164,6 @@ impl Outcome {
 
     /// `None` if the state is unknown, since the caller could not tell whether the cell is open.
     pub(super) fn from_wire(outcome: pb::Outcome) -> Option<Self> {
-        let time = |time: Option<prost_types::Duration>| time.and_then(|time| time.try_into().ok()).unwrap_or_default();
         let pending = |call: pb::ToolCall| PendingCall {
             invocation_id: call.invocation_id,
             name: call.name,
@@ -182,9 +183,9 @@ impl Outcome {
         Some(Self {
             state,
             content: outcome.content.into_iter().filter_map(|content| content.item).map(content).collect(),
-            duration: time(outcome.duration),
-            buffered_for: time(outcome.buffered_for),
-            usage: Usage { cpu_time: time(cpu_time), peak_memory_bytes, tool_calls, dropped_notifications },
+            duration: duration(outcome.duration),
+            buffered_for: duration(outcome.buffered_for),
+            usage: Usage { cpu_time: duration(cpu_time), peak_memory_bytes, tool_calls, dropped_notifications },
         })
     }
 }
@@ -218,6 +219,11 @@ fn error(error: pb::CellError) -> CellError {
         pb::CellErrorKind::Stalled => CellErrorKind::Stalled,
         pb::CellErrorKind::Crashed => CellErrorKind::Crashed,
         pb::CellErrorKind::Unavailable => CellErrorKind::Unavailable,
+        pb::CellErrorKind::Stopped => CellErrorKind::Stopped,
     };
     CellError { kind, message: error.message }
+}
+
+pub(super) fn duration(time: Option<prost_types::Duration>) -> Duration {
+    time.and_then(|time| time.try_into().ok()).unwrap_or_default()
 }

@@ -11,7 +11,7 @@ use uuid::Uuid;
 use super::{
     Cell, Error, Execute, Limits, Refusal, Tool, Transport,
     connection::{Connection, Waiter},
-    error::Ending,
+    error::{Ending, refused},
     pb::{self, cell_service_client::CellServiceClient, session_request::Request, session_response::Response},
     tables::Toolset,
 };
@@ -71,7 +71,6 @@ impl SessionBuilder {
         let first = tokio_stream::once(pb::SessionRequest { request_id: String::new(), request: Some(open) });
         let (requests, queued) = mpsc::channel(QUEUED_REQUESTS);
         let mut service = CellServiceClient::new(self.transport).max_decoding_message_size(LARGEST_MESSAGE_BYTES);
-        let refused = |status| Error::Refused(Refusal::from_status(&status));
         // The stream is cancelled only once both its halves are let go, and cells may outlive the session.
         let over = CancellationToken::new();
         let outgoing = first.chain(ReceiverStream::new(queued)).take_until(over.clone().cancelled_owned());

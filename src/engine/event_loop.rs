@@ -33,10 +33,7 @@ fn drive<'js>(ctx: &Ctx<'js>, module: &Promise<'js>) -> Result<()> {
         if let Some(result) = module.result::<Value<'js>>() {
             return result.map(drop);
         }
-        let input = channel::poll().unwrap_or_else(|| {
-            channel::send(&Report::Idle { inputs, next_timer: next_timer() });
-            channel::receive()
-        });
+        let input = next_input(inputs);
         inputs += 1;
         match input {
             Input::Settle { call, result } => tools::settle(ctx, call, result)?,
@@ -45,7 +42,25 @@ fn drive<'js>(ctx: &Ctx<'js>, module: &Promise<'js>) -> Result<()> {
                     callback.restore(ctx)?.call::<_, ()>(()).map_err(|error| after_microtasks(ctx, error))?;
                 }
             }
-            Input::Run(_) | Input::Answer(_) => return Err(Error::Unknown),
+            Input::Run(_) | Input::Answer(_) | Input::Doze => return Err(Error::Unknown),
+        }
+    }
+}
+
+fn next_input(inputs: u64) -> Input {
+    let mut may_doze = false;
+    while let Some(input) = channel::poll() {
+        match input {
+            Input::Doze => may_doze = true,
+            input => return input,
+        }
+    }
+    channel::send(&Report::Idle { inputs, next_timer: next_timer() });
+    loop {
+        // SAFETY: no script is running between inputs, and receiving one touches no value of the engine's.
+        match if may_doze { unsafe { heap::image::doze(channel::receive) } } else { channel::receive() } {
+            Input::Doze => may_doze = true,
+            input => return input,
         }
     }
 }

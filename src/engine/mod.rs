@@ -24,12 +24,11 @@ use std::fs::File;
 use anyhow::anyhow;
 use rquickjs::{CatchResultExt, Context, Ctx, Function, Object, Runtime, Value, function::IntoJsFunc};
 
-use self::heap::Image;
+use self::heap::image;
 use crate::sandbox::frame::{Failure, FailureKind, Report};
 
 pub struct Engine {
     context: Context,
-    image: Image,
 }
 
 impl Engine {
@@ -45,7 +44,9 @@ impl Engine {
             install(&ctx).catch(&ctx).map_err(|error| anyhow!("building the realm: {error}"))
         })?;
         runtime.run_gc();
-        Ok(Self { context, image: Image::take() })
+        // SAFETY: no call into the engine is under way.
+        unsafe { image::take() };
+        Ok(Self { context })
     }
 
     /// Runs the cells that the server sends, for as long as this process is as good as new.
@@ -57,14 +58,14 @@ impl Engine {
         loop {
             let job = channel::next_job();
             let result = self.context.with(|ctx| event_loop::run(&ctx, *job));
-            if !self.image.can_restore() {
+            if !image::can_restore() {
                 finish(result);
             }
             channel::send(&Report::Done { result, reusable: true });
             cell::clear();
             // SAFETY: `run` has returned and the cell's state is dropped, so the only values that Rust
             // still holds were made before the image was taken.
-            unsafe { self.image.restore() };
+            unsafe { image::restore() };
         }
     }
 }

@@ -39,6 +39,12 @@ impl<T: Message> Replies<T> {
         }
     }
 
+    /// Ends the stream with `status`, after what is queued.
+    pub fn finish(&self, status: Status) {
+        // If the queue is full, the stream ends without it.
+        _ = self.0.send(Box::new((Err(status), None)), 0);
+    }
+
     /// Ends the stream at once with `status`.
     pub fn fail(&self, status: Status) {
         self.0.abort(Box::new((Err(status), None)));

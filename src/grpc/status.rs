@@ -20,8 +20,13 @@ fn classify(refusal: &Refusal) -> (Code, &'static str, HashMap<String, String>) 
         Refusal::IdReused(field) => (Code::AlreadyExists, "ID_REUSED", Some(*field), None),
         Refusal::Unknown(field) => (Code::NotFound, "UNKNOWN_ID", Some(*field), None),
         Refusal::AlreadyObserved => (Code::FailedPrecondition, "ALREADY_OBSERVED", None, None),
+        Refusal::Starved(_) => (Code::ResourceExhausted, "NO_PROCESS", None, None),
+        Refusal::Draining => (Code::Unavailable, "SHUTTING_DOWN", None, None),
         Refusal::OutOfOrder(_) => (Code::FailedPrecondition, "OUT_OF_ORDER", None, None),
     };
+    // Not the message, which may quote a key of the caller's.
+    tracing::debug!(reason, "refused a request");
+    limit.copied().into_iter().for_each(crate::telemetry::count_limit);
     let limit = limit.into_iter().flat_map(|limit| {
         let (name, key, value) = match *limit {
             Limit::Bytes(name, bytes) => (name, "limitBytes", bytes as u128),
@@ -40,7 +45,6 @@ pub fn status(code: Code, reason: &str, message: impl Into<String>) -> Status {
 impl From<Refusal> for Status {
     fn from(refusal: Refusal) -> Self {
         let (code, reason, metadata) = classify(&refusal);
-        tracing::debug!(reason, "refused: {refusal}");
         Self::with_error_details(code, refusal.to_string(), ErrorDetails::with_error_info(reason, DOMAIN, metadata))
     }
 }
@@ -48,7 +52,6 @@ impl From<Refusal> for Status {
 impl From<Refusal> for v1::Refused {
     fn from(refusal: Refusal) -> Self {
         let (code, reason, metadata) = classify(&refusal);
-        tracing::debug!(reason, "refused: {refusal}");
         let (message, metadata) = (refusal.to_string(), metadata.into_iter().collect());
         Self { code: code.into(), reason: reason.into(), message, metadata }
     }

@@ -3,9 +3,9 @@
 use std::{
     sync::{
         Arc, OnceLock,
-        atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use rustix::process::Pid;
@@ -14,6 +14,7 @@ use super::{
     child,
     frame::{Failure, FailureKind},
     kernel,
+    meter::{Charge, Meter},
 };
 use crate::limits::{Limit, MIB};
 
@@ -34,33 +35,15 @@ pub struct CellLimits {
     pub frame_bytes: usize,
 }
 
-/// The figures of one cell. They outlive its process.
-#[derive(Debug, Default)]
-pub struct Meter {
-    cpu_nanos: AtomicU64,
-    peak_bytes: AtomicUsize,
-    held_bytes: AtomicUsize,
-}
-
-impl Meter {
-    pub fn cpu_time(&self) -> Duration {
-        Duration::from_nanos(self.cpu_nanos.load(Relaxed))
-    }
-
-    pub fn peak_bytes(&self) -> usize {
-        self.peak_bytes.load(Relaxed)
-    }
-
-    /// Records what the server holds for the cell, which counts when the largest cell is chosen.
-    pub fn set_held_bytes(&self, bytes: usize) {
-        self.held_bytes.store(bytes, Relaxed);
-    }
-}
-
 pub struct Account {
     pub pid: Pid,
     pub limits: CellLimits,
-    meter: Arc<Meter>,
+    /// Counts the cells of this run of the host.
+    pub id: u64,
+    pub started: Instant,
+    pub meter: Arc<Meter>,
+    /// What the process held when the monitor last looked.
+    pub process: Charge,
     /// What the process had used before this cell.
     cpu_before: Duration,
     /// What the process shares with the zygote.
@@ -79,7 +62,10 @@ impl Account {
     pub fn new(pid: Pid, limits: CellLimits, meter: Arc<Meter>, cpu_before: Duration, inherited_bytes: usize) -> Self {
         meter.peak_bytes.store(PROCESS_BYTES, Relaxed);
         let (demoted, verdict) = Default::default();
-        Self { pid, limits, meter, cpu_before, inherited_bytes, demoted, verdict }
+        static CELLS: AtomicU64 = AtomicU64::new(1);
+        let (id, started, process) =
+            (CELLS.fetch_add(1, Relaxed), Instant::now(), Charge::new(meter.held.allowance.clone()));
+        Self { pid, limits, id, started, process, meter, cpu_before, inherited_bytes, demoted, verdict }
     }
 
     /// Updates the meter's CPU time, and says whether it rose.
@@ -128,8 +114,9 @@ impl Account {
         self.meter.cpu_time()
     }
 
-    pub fn held_bytes(&self) -> usize {
-        self.meter.held_bytes.load(Relaxed)
+    /// All that the cell holds, in its process and in the server.
+    pub fn bytes(&self) -> usize {
+        self.process.get() + self.meter.held.get()
     }
 
     /// Whether the process is as good as a new one for another cell.

@@ -55,6 +55,7 @@ pub struct Forker {
     /// The zygote in use and the number of forks asked of it.
     current: Mutex<Option<(Arc<Zygote>, u32)>>,
     in_flight: Semaphore,
+    latest_failure: parking_lot::Mutex<Option<String>>,
 }
 
 enum ForkError {
@@ -79,11 +80,27 @@ impl Forker {
                 _ = reply.send(launch(&settings, &reaper));
             }
         })?;
-        Ok(Self { monitor, launcher, current: Mutex::new(None), in_flight: Semaphore::new(FORKS_IN_FLIGHT) })
+        Ok(Self {
+            monitor,
+            launcher,
+            current: Mutex::new(None),
+            in_flight: Semaphore::new(FORKS_IN_FLIGHT),
+            latest_failure: None.into(),
+        })
     }
 
     /// Makes a confined process. Must be run to its end, or that process would never be reaped.
     pub async fn fork(&self) -> anyhow::Result<(Worker, Layers)> {
+        let forked = self.fork_from_any_zygote().await;
+        *self.latest_failure.lock() = forked.as_ref().err().map(|error| format!("{error:#}"));
+        forked
+    }
+
+    pub fn latest_failure(&self) -> Option<String> {
+        self.latest_failure.lock().clone()
+    }
+
+    async fn fork_from_any_zygote(&self) -> anyhow::Result<(Worker, Layers)> {
         let _turn = self.in_flight.acquire().await?;
         for _ in 0..3 {
             let zygote = self.zygote().await.context("starting the zygote")?;

@@ -33,9 +33,16 @@ pub struct Layers {
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub enum Input {
     Run(Box<Job>),
-    Settle { call: u64, result: CallResult },
-    Wake { timer: u64 },
+    Settle {
+        call: u64,
+        result: CallResult,
+    },
+    Wake {
+        timer: u64,
+    },
     Answer(Answer),
+    /// Nothing has come for a while, so nothing may for long: hold as little memory as possible.
+    Doze,
 }
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -136,6 +143,26 @@ pub enum FailureKind {
     Stalled,
     Crashed,
     Unavailable,
+    Stopped,
+}
+
+impl FailureKind {
+    /// As metrics and spans have it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Syntax => "syntax",
+            Self::Exception => "exception",
+            Self::Memory => "memory_limit",
+            Self::Cpu => "cpu_limit",
+            Self::WallTime => "wall_time_limit",
+            Self::Output => "output_limit",
+            Self::Store => "store_limit",
+            Self::Stalled => "stalled",
+            Self::Crashed => "crashed",
+            Self::Unavailable => "unavailable",
+            Self::Stopped => "stopped",
+        }
+    }
 }
 
 impl Failure {
@@ -171,7 +198,7 @@ impl Input {
                 ..
             } => text.len(),
             // Answers share their data with the session.
-            Self::Settle { .. } | Self::Wake { .. } | Self::Answer(_) => 0,
+            Self::Settle { .. } | Self::Wake { .. } | Self::Answer(_) | Self::Doze => 0,
         }
     }
 }

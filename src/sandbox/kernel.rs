@@ -78,11 +78,22 @@ pub fn release_free_memory() {
     }
 }
 
-/// Lets every ordinary process preempt this one, so that it runs on spare CPU.
+/// Gives a process about a tenth of a share of the CPU, and lets a process that wakes go before it.
+/// `SCHED_IDLE` would starve it whenever anything else on the machine is busy.
 pub fn demote(pid: Pid) {
-    // SAFETY: the call only reads the parameters, and a failure leaves the process as it was.
+    const NICENESS: i32 = 10;
+    // A failure leaves the process as it was.
+    _ = rustix::process::setpriority_process(
+        Some(pid),
+        (rustix::process::getpriority_process(None).unwrap_or(0) + NICENESS).min(19),
+    );
+    // SAFETY: the call only reads its parameters.
     unsafe {
-        libc::sched_setscheduler(pid.as_raw_nonzero().get(), libc::SCHED_IDLE, &libc::sched_param { sched_priority: 0 })
+        libc::sched_setscheduler(
+            pid.as_raw_nonzero().get(),
+            libc::SCHED_BATCH,
+            &libc::sched_param { sched_priority: 0 },
+        )
     };
 }
 

@@ -6,24 +6,26 @@ mod confine;
 mod forker;
 pub mod frame;
 pub mod kernel;
+mod meter;
 mod monitor;
 mod worker;
 pub mod zygote;
 
-use std::{collections::VecDeque, sync::Arc};
+use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use tokio::task::JoinHandle;
 use tracing::warn;
 
 pub use self::{
-    account::{CellLimits, Meter},
+    account::CellLimits,
     child::die_with_parent,
+    meter::{Allowance, Charge, Label, Meter},
     worker::{Assignment, Ending, ReportSink, Worker},
 };
 use self::{
     forker::Forker,
-    frame::{Failure, FailureKind},
+    frame::{Failure, FailureKind, Layers},
     monitor::Monitor,
 };
 use crate::limits::Limit;
@@ -31,7 +33,17 @@ use crate::limits::Limit;
 /// Processes forked ahead of need, which hides the fork from a cell's latency.
 const SPARES: usize = 2;
 
+/// A cell that has a process, as an operator sees it.
+pub struct LiveCell {
+    pub id: u64,
+    pub label: Label,
+    pub age: Duration,
+    pub cpu_time: Duration,
+    pub memory_bytes: usize,
+}
+
 pub struct Sandbox {
+    pub layers: Layers,
     forker: Arc<Forker>,
     monitor: Arc<Monitor>,
     /// Oldest first. A fork runs as a task, so that it is finished even if its taker goes away.
@@ -53,12 +65,56 @@ impl Sandbox {
         }
         let inherited_bytes = first.anonymous_bytes();
         let spares = Mutex::new(VecDeque::from([tokio::spawn(async { Ok(first) })]));
-        Ok(Self { forker, monitor, spares, inherited_bytes })
+        Ok(Self { layers, forker, monitor, spares, inherited_bytes })
     }
 
     /// The host's memory budget, if it is used up.
     pub fn memory_exhausted(&self) -> Option<Limit> {
         self.monitor.exhausted()
+    }
+
+    /// Why no process can be made at present, if the latest fork failed. Asking tries another.
+    pub fn starvation(&self) -> Option<String> {
+        let cause = self.forker.latest_failure()?;
+        let mut spares = self.spares.lock();
+        if spares.iter().all(JoinHandle::is_finished) {
+            spares.pop_back();
+            spares.push_back(self.fork());
+        }
+        Some(cause)
+    }
+
+    pub fn memory_in_use(&self) -> usize {
+        self.monitor.bytes_in_use()
+    }
+
+    /// Oldest first.
+    pub fn census(&self) -> Vec<LiveCell> {
+        let mut cells = Vec::new();
+        self.monitor.visit(|account| {
+            let (label, age) = (account.meter.label.lock().clone(), account.started.elapsed());
+            cells.push(LiveCell {
+                id: account.id,
+                label,
+                age,
+                cpu_time: account.cpu_time(),
+                memory_bytes: account.bytes(),
+            });
+        });
+        cells.sort_unstable_by_key(|cell| cell.id);
+        cells
+    }
+
+    /// Ends one cell or, without an id, all. Returns how many there were.
+    pub fn stop_cells(&self, id: Option<u64>, why: &str) -> usize {
+        let mut stopped = 0;
+        self.monitor.visit(|account| {
+            if id.is_none_or(|id| id == account.id) {
+                account.end(Failure::new(FailureKind::Stopped, why));
+                stopped += 1;
+            }
+        });
+        stopped
     }
 
     /// Runs one cell, in `used` if that is still alive and else in a new process.

@@ -22,7 +22,10 @@ use super::{
     frame::{Failure, FailureKind},
     kernel,
 };
-use crate::limits::{Limit, MIB};
+use crate::{
+    limits::{Limit, MIB},
+    telemetry,
+};
 
 const SHORTEST_TICK: Duration = Duration::from_millis(2);
 const BUSY_TICK: Duration = Duration::from_millis(20);
@@ -43,8 +46,8 @@ pub struct Monitor {
 
 #[derive(Default)]
 struct Tables {
-    /// Every running cell by pid, with the memory that it last held.
-    cells: BTreeMap<i32, (Arc<Account>, usize)>,
+    /// Every running cell, by pid.
+    cells: BTreeMap<i32, Arc<Account>>,
     cell_bytes: usize,
     /// The cells that may have run since their last sample. The rest are parked.
     active: HashSet<i32>,
@@ -72,7 +75,8 @@ impl Monitor {
     pub fn open(&self, account: Arc<Account>) {
         self.update(|tables| {
             tables.active.insert(key(account.pid));
-            tables.cells.insert(key(account.pid), (account, PROCESS_BYTES));
+            account.process.set(PROCESS_BYTES);
+            tables.cells.insert(key(account.pid), account);
             tables.cell_bytes += PROCESS_BYTES;
         });
     }
@@ -92,6 +96,15 @@ impl Monitor {
             tables.remove(key(pid));
             tables.unreaped.push(pid);
         });
+    }
+
+    pub fn bytes_in_use(&self) -> usize {
+        kernel::memory(getpid()).unwrap_or_default().anonymous + self.tables.lock().cell_bytes
+    }
+
+    /// Shows `visit` each running cell. Meanwhile none is reaped, so it may signal them.
+    pub fn visit(&self, visit: impl FnMut(&Arc<Account>)) {
+        self.tables.lock().cells.values().for_each(visit);
     }
 
     fn limit(&self) -> Limit {
@@ -141,7 +154,7 @@ impl Monitor {
     /// Activates those of the next few cells that have used CPU, and returns where to go on.
     fn sweep(&self, from: i32) -> i32 {
         let accounts: Vec<_> =
-            self.tables.lock().cells.range(from..).take(SWEEP_SIZE).map(|(_, (account, _))| account.clone()).collect();
+            self.tables.lock().cells.range(from..).take(SWEEP_SIZE).map(|(_, account)| account.clone()).collect();
         for account in accounts.iter().filter(|account| account.sample_cpu()) {
             self.activate(account.pid);
         }
@@ -151,17 +164,23 @@ impl Monitor {
     fn sample_active(&self) {
         let accounts: Vec<_> = {
             let Tables { cells, active, .. } = &mut *self.tables.lock();
-            std::mem::take(active).iter().filter_map(|pid| Some(cells.get(pid)?.0.clone())).collect()
+            std::mem::take(active).iter().filter_map(|pid| cells.get(pid).cloned()).collect()
         };
         for account in accounts {
             let sample = account.enforce();
-            let Tables { cells, cell_bytes, active, .. } = &mut *self.tables.lock();
-            if let Some((_, bytes)) = cells.get_mut(&key(account.pid)) {
-                *cell_bytes = *cell_bytes - *bytes + sample.private_bytes;
-                *bytes = sample.private_bytes;
+            let tables = &mut *self.tables.lock();
+            if tables.cells.get(&key(account.pid)).is_some_and(|current| current.id == account.id) {
+                tables.cell_bytes = tables.cell_bytes - account.process.get() + sample.private_bytes;
+                account.process.set(sample.private_bytes);
                 if sample.busy {
-                    active.insert(key(account.pid));
+                    tables.active.insert(key(account.pid));
                 }
+            }
+            if let Some(allowance) = &account.process.allowance {
+                let shares_it = |other: &Account| {
+                    other.process.allowance.as_ref().is_some_and(|theirs| Arc::ptr_eq(theirs, allowance))
+                };
+                while allowance.exhausted().and_then(|limit| tables.end_largest(limit, shares_it)).is_some() {}
             }
         }
     }
@@ -176,15 +195,10 @@ impl Monitor {
             server = server_bytes();
         }
         let mut tables = self.tables.lock();
-        while server + tables.cell_bytes > self.budget {
-            let sizes = tables.cells.values().map(|(account, bytes)| (account, bytes + account.held_bytes()));
-            let Some((account, SMALLEST_VICTIM..)) = sizes.max_by_key(|(_, bytes)| *bytes) else { break };
-            warn!("ending the largest cell to stay within {}", self.limit());
-            let message = format!("the cell was stopped: it was the largest when the host reached {}", self.limit());
-            account.end(Failure::new(FailureKind::Memory, message));
-            server = server.saturating_sub(account.held_bytes());
-            let pid = key(account.pid);
-            tables.remove(pid);
+        while server + tables.cell_bytes > self.budget
+            && let Some(held) = tables.end_largest(self.limit(), |_| true)
+        {
+            server = server.saturating_sub(held);
         }
         let used = server + tables.cell_bytes;
         match (self.over_budget.swap(used > self.budget, Relaxed), used > self.budget) {
@@ -205,9 +219,24 @@ impl Monitor {
 impl Tables {
     fn remove(&mut self, pid: i32) {
         self.active.remove(&pid);
-        if let Some((_, bytes)) = self.cells.remove(&pid) {
-            self.cell_bytes -= bytes;
+        if let Some(account) = self.cells.remove(&pid) {
+            self.cell_bytes -= account.process.get();
+            account.process.set(0);
         }
+    }
+
+    /// Returns what the server was holding for the cell, unless none was worth ending.
+    fn end_largest(&mut self, limit: Limit, among: impl Fn(&Account) -> bool) -> Option<usize> {
+        let largest = self.cells.values().filter(|account| among(account)).max_by_key(|account| account.bytes());
+        let account = largest.filter(|account| account.bytes() >= SMALLEST_VICTIM)?.clone();
+        warn!("ending the largest cell to stay within {limit}");
+        telemetry::count_limit(limit);
+        account.end(Failure::new(
+            FailureKind::Memory,
+            format!("the cell was stopped: it was the largest when {limit} was reached"),
+        ));
+        self.remove(key(account.pid));
+        Some(account.meter.held.get())
     }
 }
 

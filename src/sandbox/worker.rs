@@ -8,19 +8,24 @@ use serde::de::DeserializeOwned;
 use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
     net::UnixStream,
+    time::timeout,
 };
 use tokio_stream::StreamExt;
 
 use super::{
-    account::{Account, CellLimits, Meter},
+    account::{Account, CellLimits},
     child::Child,
     frame::{self, Decoded, Failure, FailureKind, FrameError, Input, Report},
     kernel,
+    meter::Meter,
 };
 use crate::queue;
 
 /// The kernel's backstop counts a process's CPU time over all its cells, and allows only so much more.
 const REUSE_CPU: Duration = Duration::from_secs(1);
+
+/// Dozing and waking cost a few tenths of a millisecond, which is nothing beside this.
+const DOZE_AFTER: Duration = Duration::from_millis(150);
 
 pub struct Worker {
     socket: UnixStream,
@@ -111,7 +116,15 @@ async fn feed(
     child: &Child,
     mid_frame: &mut bool,
 ) -> Infallible {
-    while let Some(input) = inputs.next().await {
+    let mut is_dozing = false;
+    loop {
+        let input = if is_dozing {
+            inputs.next().await
+        } else {
+            timeout(DOZE_AFTER, inputs.next()).await.unwrap_or(Some(Input::Doze))
+        };
+        let Some(input) = input else { break };
+        is_dozing = input == Input::Doze;
         let mut buffer = Vec::new();
         *mid_frame = true;
         let encoded = frame::encode(&input, &mut buffer);

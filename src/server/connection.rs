@@ -1,8 +1,8 @@
-//! One connection: gRPC over HTTP/2, and a health probe over HTTP/1.1.
+//! One connection: gRPC over HTTP/2, and probes over HTTP/1.1 too.
 
-use std::{convert::Infallible, error::Error, time::Duration};
+use std::{convert::Infallible, pin::pin, sync::Arc};
 
-use hyper::{Method, Request, Response, StatusCode, Version, body::Incoming, service::service_fn};
+use hyper::{Method, Request, Response, StatusCode, Version, body::Incoming, header, service::service_fn};
 use hyper_util::{
     rt::{TokioExecutor, TokioIo, TokioTimer},
     server::conn::auto::Builder,
@@ -11,7 +11,11 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tonic::{body::Body, service::Routes};
 use tower::ServiceExt;
 
-use crate::limits::MIB;
+use super::{Lifetime, credentials::Gate};
+use crate::{
+    limits::MIB,
+    telemetry::{self, Gauges},
+};
 
 /// Codex keeps two streams open for each of its sessions, all on one connection.
 const MAX_STREAMS: u32 = 1 << 18;
@@ -19,22 +23,28 @@ const STREAM_WINDOW_BYTES: u32 = MIB as u32;
 const CONNECTION_WINDOW_BYTES: u32 = 8 * MIB as u32;
 /// A client that interrupts a turn cancels all its calls at once, which is no attack.
 const MAX_RESETS: usize = 1 << 16;
-const PING_INTERVAL: Duration = Duration::from_secs(30);
-const PING_TIMEOUT: Duration = Duration::from_secs(30);
+const METRICS_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+/// What one listener serves, and to whom.
+pub struct Site {
+    pub routes: Routes,
+    pub gate: Gate,
+    pub metrics: Option<Box<dyn Fn() -> Gauges + Send + Sync>>,
+    pub(super) lifetime: Lifetime,
+}
+
 pub enum Peer {
     /// It can vanish without closing its socket, so it is pinged.
-    Remote,
+    Remote { certified_as: Option<Arc<str>> },
     /// It may be suspended at a terminal for any length of time.
     Parent,
 }
 
 pub async fn serve(
     io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
-    routes: Routes,
+    site: Arc<Site>,
     peer: Peer,
-) -> Result<(), Box<dyn Error + Send + Sync>> {
+) -> anyhow::Result<()> {
     let mut builder = Builder::new(TokioExecutor::new());
     builder.http1().timer(TokioTimer::new());
     builder
@@ -44,22 +54,54 @@ pub async fn serve(
         .initial_stream_window_size(STREAM_WINDOW_BYTES)
         .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
         .max_pending_accept_reset_streams(MAX_RESETS)
-        .max_local_error_reset_streams(MAX_RESETS)
-        .keep_alive_interval((peer == Peer::Remote).then_some(PING_INTERVAL))
-        .keep_alive_timeout(PING_TIMEOUT);
-    if peer == Peer::Parent {
-        builder = builder.http2_only();
-    }
-    builder.serve_connection(TokioIo::new(io), service_fn(move |request| respond(routes.clone(), request))).await
+        .max_local_error_reset_streams(MAX_RESETS);
+    let certified_as = match peer {
+        Peer::Remote { certified_as } => {
+            builder.http2().keep_alive_interval(site.lifetime.keep_alive).keep_alive_timeout(site.lifetime.keep_alive);
+            certified_as
+        }
+        Peer::Parent => {
+            builder = builder.http2_only();
+            None
+        }
+    };
+    let closing = site.lifetime.closing.child_token();
+    let service = service_fn(move |request| respond(site.clone(), certified_as.clone(), request));
+    let mut connection = pin!(builder.serve_connection(TokioIo::new(io), service));
+    let served = match closing.run_until_cancelled(connection.as_mut()).await {
+        Some(served) => served,
+        None => {
+            connection.as_mut().graceful_shutdown();
+            connection.await
+        }
+    };
+    served.map_err(anyhow::Error::from_boxed)
 }
 
-async fn respond(routes: Routes, request: Request<Incoming>) -> Result<Response<Body>, Infallible> {
-    let status = match (request.method(), request.uri().path(), request.version()) {
-        (&Method::GET, "/healthz", _) => StatusCode::OK,
-        (_, _, Version::HTTP_2) => return routes.oneshot(request).await,
-        _ => StatusCode::HTTP_VERSION_NOT_SUPPORTED,
-    };
+async fn respond(
+    site: Arc<Site>,
+    certified_as: Option<Arc<str>>,
+    mut request: Request<Incoming>,
+) -> Result<Response<Body>, Infallible> {
     let mut response = Response::new(Body::empty());
-    *response.status_mut() = status;
+    match (request.method(), request.uri().path(), request.version(), &site.metrics) {
+        (&Method::GET, "/healthz", ..) if site.lifetime.unready.is_cancelled() => {
+            *response.status_mut() = StatusCode::SERVICE_UNAVAILABLE
+        }
+        (&Method::GET, "/healthz", ..) => {}
+        (&Method::GET, "/metrics", _, Some(gauges)) => {
+            *response.body_mut() = Body::new(telemetry::render(gauges()));
+            response.headers_mut().insert(header::CONTENT_TYPE, header::HeaderValue::from_static(METRICS_TYPE));
+        }
+        (.., Some(_)) => *response.status_mut() = StatusCode::NOT_FOUND,
+        (_, path, Version::HTTP_2, None) => match site.gate.admit(path, request.headers(), certified_as.as_deref()) {
+            Ok(caller) => {
+                request.extensions_mut().insert(caller);
+                return site.routes.clone().oneshot(request).await;
+            }
+            Err(status) => return Ok(status.into_http()),
+        },
+        _ => *response.status_mut() = StatusCode::HTTP_VERSION_NOT_SUPPORTED,
+    }
     Ok(response)
 }

@@ -7,9 +7,7 @@ use std::{
     time::Duration,
 };
 
-use tonic::service::Routes;
-
-use super::{accept, listen};
+use super::{connection::Site, listener::Listener};
 use crate::{
     agent::{self, Agent},
     app_server::{self, Link, Target},
@@ -28,24 +26,29 @@ pub struct TurnsConfig {
 
 impl TurnsConfig {
     /// A Codex of our own gets `code_mode` on a loopback listener that serves nothing else.
-    pub(super) async fn start(&self, code_mode: Routes) -> anyhow::Result<Arc<Agent>> {
-        let target = match &self.app_server {
-            AppServer::Attached { url, token_file } => {
-                Target::Attach { url: url.clone(), token_file: token_file.clone() }
-            }
-            AppServer::Own(program) => {
-                let listener = listen(SocketAddr::from((Ipv4Addr::LOCALHOST, 0)))?;
-                let code_mode_url = format!("http://{}", listener.local_addr()?);
-                tokio::spawn(accept(listener, code_mode));
-                Target::Spawn { program: program.clone(), code_mode_url }
-            }
-        };
-        let settings = app_server::Settings {
-            target,
+    pub(super) async fn start(&self, code_mode: Arc<Site>) -> anyhow::Result<Arc<Agent>> {
+        let listener = matches!(self.app_server, AppServer::Own(_))
+            .then(|| Listener::bind(SocketAddr::from((Ipv4Addr::LOCALHOST, 0)), None));
+        let code_mode_url = listener.transpose()?.map(|listener| listener.serve(code_mode));
+        Ok(Agent::new(Link::start(self.link_settings(code_mode_url)).await?, self.agent.clone()))
+    }
+
+    /// The release of Codex, if it can be reached.
+    pub async fn probe(&self) -> anyhow::Result<String> {
+        app_server::probe(&self.link_settings(None)).await
+    }
+
+    fn link_settings(&self, code_mode_url: Option<String>) -> app_server::Settings {
+        app_server::Settings {
+            target: match &self.app_server {
+                AppServer::Own(program) => Target::Spawn { program: program.clone(), code_mode_url },
+                AppServer::Attached { url, token_file } => {
+                    Target::Attach { url: url.clone(), token_file: token_file.clone() }
+                }
+            },
             request_timeout: self.request_timeout,
             shows_upstream_text: self.agent.shows_upstream_text,
             notifications: agent::NOTIFICATIONS,
-        };
-        Ok(Agent::new(Link::start(settings).await?, self.agent.clone()))
+        }
     }
 }

@@ -11,6 +11,7 @@ use super::{
 use crate::{
     quota::Slot,
     sandbox::{Meter, frame::Failure},
+    telemetry::Watch,
     tools::Catalog,
 };
 
@@ -50,6 +51,7 @@ pub struct Script {
     /// How many of those it had handled when it last fell idle.
     pub idle_after: Option<u64>,
     pub next_timer: Option<u64>,
+    pub watch: Option<Watch>,
 }
 
 impl Script {
@@ -92,6 +94,6 @@ impl<O> Cell<O> {
 
     pub fn update_held_bytes(&self) {
         let written = if let Phase::Running(script) = &self.phase { script.store.written_bytes() } else { 0 };
-        self.meter.set_held_bytes(self.output.bytes() + written);
+        self.meter.held.set(self.output.bytes() + written);
     }
 }

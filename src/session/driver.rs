@@ -16,6 +16,7 @@ use super::{
     store::Store,
 };
 use crate::{
+    caller::Caller,
     clock::sleep_until,
     limits::Limit,
     queue,
@@ -55,9 +56,9 @@ pub struct Delivery<O> {
 }
 
 impl<O> Driver<O> {
-    pub fn new(host: Arc<Host>, settings: Settings, store: Store) -> Self {
+    pub fn new(host: Arc<Host>, caller: Caller, settings: Settings, store: Store) -> Self {
         let (uplink, signals) = Uplink::new();
-        let session = Session::new(settings, store);
+        let session = Session::new(caller, settings, store);
         Self { session, host, links: HashMap::new(), uplink, signals, credit: None, used: None }
     }
 

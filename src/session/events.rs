@@ -15,6 +15,7 @@ use crate::{
         Meter,
         frame::{Failure, Input, Job},
     },
+    telemetry::Parent,
     tools::{Catalog, Tool},
 };
 
@@ -50,6 +51,8 @@ pub struct Execute {
     pub catalog: Arc<Catalog>,
     /// The cell's place among the host's, held until it closes.
     pub slot: Slot,
+    /// The caller's span. With `None`, the cell is neither traced nor counted.
+    pub parent: Option<Parent>,
 }
 
 /// A request for a cell's next outcome.
@@ -97,6 +100,7 @@ pub struct Call {
     pub sequence: u64,
     pub tool: Arc<Tool>,
     pub input: Option<Arc<str>>,
+    pub span: Parent,
 }
 
 #[derive(Debug)]

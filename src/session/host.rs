@@ -3,9 +3,11 @@
 use std::{sync::Arc, time::Instant};
 
 use anyhow::{bail, ensure};
+use tokio_util::sync::CancellationToken;
 
 use super::{Driver, Execute, Settings, State, Store};
 use crate::{
+    caller::Caller,
     content::Content,
     limits::HostLimits,
     quota::{Quota, Slot},
@@ -18,10 +20,17 @@ const WAITING_FOR_REUSE: usize = 32;
 
 pub struct Host {
     pub limits: HostLimits,
-    pub(super) sandbox: Sandbox,
+    pub sandbox: Sandbox,
+    /// New work is refused.
+    pub draining: CancellationToken,
+    /// Sessions end.
+    pub closing: CancellationToken,
     pub(super) reuse: Quota,
-    sessions: Quota,
-    cells: Quota,
+    pub sessions: Quota,
+    pub cells: Quota,
+    /// Counts, without limiting them, the cells that a shutdown waits for. Its own Codex keeps cells
+    /// open after their turns.
+    callers_cells: Quota,
 }
 
 impl Host {
@@ -32,6 +41,9 @@ impl Host {
         let host = Arc::new(Self {
             limits,
             sandbox: Sandbox::start(settings, limits.memory_bytes).await?,
+            draining: CancellationToken::new(),
+            closing: CancellationToken::new(),
+            callers_cells: Quota::new("", usize::MAX),
             reuse: Quota::new("waiting processes", WAITING_FOR_REUSE),
             sessions: Quota::new("host's sessions", limits.sessions),
             cells: Quota::new("host's open cells", limits.open_cells),
@@ -40,19 +52,29 @@ impl Host {
         Ok(host)
     }
 
-    pub fn admit_session(&self) -> Result<Slot, Refusal> {
-        self.admit_work()?;
-        self.sessions.take()
+    pub fn admit_session(&self, caller: &Caller) -> Result<Slot, Refusal> {
+        self.admit_work(caller)?;
+        Ok(caller.take_session()?.and(self.sessions.take()?))
     }
 
-    pub fn admit_cell(&self) -> Result<Slot, Refusal> {
-        self.admit_work()?;
-        self.cells.take()
+    pub fn admit_cell(&self, caller: &Caller) -> Result<Slot, Refusal> {
+        self.admit_work(caller)?;
+        self.sandbox.starvation().map_or(Ok(()), |cause| Err(Refusal::Starved(cause)))?;
+        let slot = caller.take_cell()?.and(self.cells.take()?);
+        Ok(if caller.is_own_codex() { slot } else { slot.and(self.callers_cells.take()?) })
     }
 
-    /// Refuses anything that would hold more memory while the budget is used up.
-    pub fn admit_work(&self) -> Result<(), Refusal> {
-        self.sandbox.memory_exhausted().map_or(Ok(()), |limit| Err(Refusal::Exhausted(limit)))
+    /// Refuses anything that would hold more memory while a budget is used up, and all during a shutdown.
+    pub fn admit_work(&self, caller: &Caller) -> Result<(), Refusal> {
+        if self.draining.is_cancelled() && !caller.is_own_codex() {
+            return Err(Refusal::Draining);
+        }
+        let exhausted = self.sandbox.memory_exhausted().or_else(|| caller.memory()?.exhausted());
+        exhausted.map_or(Ok(()), |limit| Err(Refusal::Exhausted(limit)))
+    }
+
+    pub fn callers_cells(&self) -> usize {
+        self.callers_cells.in_use()
     }
 
     async fn run_trial_cell(self: Arc<Self>) -> anyhow::Result<()> {
@@ -62,9 +84,10 @@ impl Host {
             tool_call_id: String::new(),
             source: "text(6*7)".into(),
             catalog: Arc::default(),
-            slot: self.admit_cell()?,
+            slot: self.admit_cell(&Caller::default())?,
+            parent: None,
         };
-        let mut driver = Driver::<()>::new(self, settings, Store::default());
+        let mut driver = Driver::<()>::new(self, Caller::default(), settings, Store::default());
         driver.session.execute(Instant::now(), request)?;
         driver.session.drain(Instant::now(), None);
         let outcome = driver.next_outcome().await;

@@ -5,13 +5,14 @@ use std::collections::{BTreeMap, HashMap};
 use uuid::Uuid;
 
 use super::events::{Call, CellId};
-use crate::{recent::Recent, refusal::Refusal};
+use crate::{recent::Recent, refusal::Refusal, telemetry::Watch};
 
 #[derive(Debug)]
 pub struct Invocation {
     pub call: Call,
     /// The number by which the cell's process knows the call.
     pub promise: u64,
+    pub watch: Watch,
 }
 
 #[derive(Debug, Default)]

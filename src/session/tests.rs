@@ -105,7 +105,7 @@ impl Rig {
     fn new() -> Self {
         let limits = SessionLimits { pending_calls: PENDING_LIMIT, open_cells: CELL_LIMIT, ..SessionLimits::default() };
         Self {
-            session: Session::new(Settings::new(limits), Store::default()),
+            session: Session::new(Default::default(), Settings::new(limits), Store::default()),
             now: Instant::now(),
             slots: Quota::new("cells", CELL_LIMIT + 1),
             serial: 0,
@@ -127,6 +127,7 @@ impl Rig {
             source: String::new(),
             catalog: Arc::new(catalog),
             slot: self.slots.take().expect("closed cells return their slots"),
+            parent: None,
         };
         self.session.execute(self.now, request).map(|execution| execution.cell)
     }

@@ -1,10 +1,16 @@
 //! The tools that a cell may call.
 
-use std::{collections::HashSet, sync::Arc};
+use std::{
+    collections::{HashSet, VecDeque},
+    sync::{Arc, Weak},
+};
 
-use crate::{limits::Limit, refusal::Refusal, sandbox::frame::Listing};
+use parking_lot::Mutex;
+
+use crate::{caller::Caller, limits::Limit, refusal::Refusal, sandbox::frame::Listing};
 
 const MAX_TOOLS: usize = 100_000;
+const SHARED_CATALOGS: usize = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ToolKind {
@@ -70,6 +76,28 @@ impl Catalog {
             return Err(Refusal::invalid(format!("tools[{index}].name"), problem));
         }
         Ok(self)
+    }
+
+    /// An equal catalog that the same caller is using, or else this one. An agent's sessions as a rule
+    /// all have the same tools, and each sends them anew.
+    pub fn shared(self, caller: &Caller) -> Arc<Self> {
+        static LATEST: Mutex<VecDeque<(String, Weak<Catalog>)>> = Mutex::new(VecDeque::new());
+        if self.is_empty() {
+            return Arc::new(self);
+        }
+        let candidates: Vec<_> = LATEST
+            .lock()
+            .iter()
+            .filter(|(owner, _)| owner == caller.name())
+            .filter_map(|(_, catalog)| catalog.upgrade())
+            .collect();
+        candidates.into_iter().find(|candidate| **candidate == self).unwrap_or_else(|| {
+            let (catalog, mut latest) = (Arc::new(self), LATEST.lock());
+            latest.retain(|(_, catalog)| catalog.strong_count() > 0);
+            latest.truncate(SHARED_CATALOGS - 1);
+            latest.push_front((caller.name().into(), Arc::downgrade(&catalog)));
+            catalog
+        })
     }
 
     pub fn is_empty(&self) -> bool {

@@ -217,5 +217,5 @@ async fn a_cell_that_burns_cpu_gives_way() {
         let stat = fs::read_to_string(format!("/proc/{}/stat", pid.as_raw_nonzero())).unwrap_or_default();
         stat.split(' ').nth(40).map(str::to_owned)
     };
-    eventually(async || server.cells().into_iter().any(|pid| policy(pid) == Some(libc::SCHED_IDLE.to_string()))).await;
+    eventually(async || server.cells().into_iter().any(|pid| policy(pid) == Some(libc::SCHED_BATCH.to_string()))).await;
 }

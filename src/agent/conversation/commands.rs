@@ -19,6 +19,7 @@ use crate::{
     },
     app_server::{Connection, RpcError},
     limits::Limit,
+    quota::Slot,
     refusal::Refusal,
 };
 
@@ -75,6 +76,8 @@ impl Conversation {
         if let Some(joined) = self.join(id, request) {
             return Ok(joined);
         }
+        // A busy conversation gives another answer, or is steered, which takes no slot.
+        let slot = if self.running.is_none() { self.agent.admit_turn(&self.caller)? } else { Slot::default() };
         self.look_up().await?;
         let settings =
             self.agent.config.policy.settle(self.thread.as_ref().map(|thread| &thread.settings), &request.wishes)?;
@@ -107,7 +110,7 @@ impl Conversation {
         }
         match &mut self.running {
             Some(running) => Ok(running.steer_as_run(id, request)),
-            None => self.start(codex, id, request).await.map(Started::Turn),
+            None => self.start(codex, id, request, slot).await.map(Started::Turn),
         }
     }
 
@@ -148,8 +151,14 @@ impl Conversation {
         Ok(())
     }
 
-    async fn start(&mut self, codex: Arc<Connection>, id: Uuid, request: &TurnRequest) -> Result<Reader, AgentError> {
-        let reader = self.begin(id, Origin::Asked, request.output_schema.clone()).journal.hold(request.detach);
+    async fn start(
+        &mut self,
+        codex: Arc<Connection>,
+        id: Uuid,
+        request: &TurnRequest,
+        slot: Slot,
+    ) -> Result<Reader, AgentError> {
+        let reader = self.begin(id, Origin::Asked, Some(request), slot).journal.hold(request.detach);
         let (running, thread) = self.running.as_mut().zip(self.thread.as_mut()).ok_or(AgentError::Unavailable)?;
         let params = json!({
             "threadId": thread.id,
@@ -209,7 +218,8 @@ impl Conversation {
         agent.config.policy.settle(Some(&self.existing().await?.settings), &Wishes::default())?;
         let codex = self.load_and_look().await?;
         self.check_idle()?;
-        let reader = self.begin(Uuid::new_v4(), Origin::Compaction, None).journal.hold(false);
+        let reader =
+            self.begin(Uuid::new_v4(), Origin::Compaction, None, agent.admit_turn(&self.caller)?).journal.hold(false);
         let (running, thread) = self.running.as_mut().zip(self.thread.as_ref()).ok_or(AgentError::Unavailable)?;
         // The reply names no turn. The next to start is this one.
         let begun = thread.call(&codex, "thread/compact/start", json!({})).await.map(|()| TurnInfo::default());

@@ -29,9 +29,9 @@ use super::{
     Agent, Key,
     codex::{Params, Usage},
     error::AgentError,
-    events::{Event, Status},
+    events::{Event, Status, TurnResult},
     journal::Journal,
-    request::OutputSchema,
+    request::TurnRequest,
     turn::{Origin, Output, Setup, Turn, refuse_without_turn},
 };
 use crate::{
@@ -41,6 +41,7 @@ use crate::{
     queue,
     quota::Slot,
     recent::Recent,
+    telemetry::{self, Parent, Subject, Watch},
 };
 
 type Reply<T> = oneshot::Sender<Result<T, AgentError>>;
@@ -89,6 +90,8 @@ struct Running {
     steer_requests: JoinSet<Option<Uuid>>,
     /// The ids, besides its own, under which the journal is found.
     aliases: Vec<Uuid>,
+    watch: Watch,
+    slot: Slot,
 }
 
 enum Stimulus {
@@ -96,6 +99,7 @@ enum Stimulus {
     /// `None` when the connection has broken.
     Codex(Option<Incoming>),
     Stop,
+    Shutdown,
     SteerRefused(Uuid),
     LinkUp,
     Timeout,
@@ -134,7 +138,8 @@ impl Conversation {
     }
 
     async fn next(&mut self, inbox: &mut mpsc::Receiver<Command>) -> Stimulus {
-        let is_waiting_for_link = self.running.is_some() && self.loaded.is_none();
+        let is_running = self.running.is_some();
+        let is_waiting_for_link = is_running && self.loaded.is_none();
         let (deadline, stop, steer_requests) = match &mut self.running {
             Some(Running { turn, journal, steer_requests, .. }) => {
                 (turn.poll_timeout(), (!turn.is_stopping()).then(|| journal.stop.cancelled()), Some(steer_requests))
@@ -146,6 +151,7 @@ impl Conversation {
         tokio::select! {
             biased;
             Some(()) = async { stop?.await; Some(()) } => Stimulus::Stop,
+            () = self.agent.closing.cancelled(), if is_running => Stimulus::Shutdown,
             Some(incoming) = async { Some(events?.await) } => Stimulus::Codex(incoming),
             Some(command) = inbox.recv() => Stimulus::Command(command),
             Some(id) = async { refused_steer(steer_requests?).await } => Stimulus::SteerRefused(id),
@@ -165,10 +171,14 @@ impl Conversation {
             }
             (Stimulus::LinkUp, _) => self.rejoin().await,
             (Stimulus::Stop, Some(turn)) => turn.interrupt(now),
+            (Stimulus::Shutdown, Some(turn)) => {
+                turn.interrupt(now);
+                turn.abort("the host shut down before the turn ended");
+            }
             (Stimulus::SteerRefused(id), Some(turn)) => turn.handle_steer_refused(id),
             (Stimulus::Timeout, Some(turn)) => turn.handle_timeout(now),
             (Stimulus::Timeout, None) => self.unload_or_forget().await,
-            (Stimulus::Stop | Stimulus::SteerRefused(_), None) => {}
+            (Stimulus::Stop | Stimulus::Shutdown | Stimulus::SteerRefused(_), None) => {}
         }
     }
 
@@ -179,7 +189,7 @@ impl Conversation {
         let is_stale = self.past_turns.contains(params.turn_id());
         if self.running.is_none() && method == "turn/started" && !is_stale {
             debug!("adopting a turn that Codex began by itself");
-            self.begin(Uuid::new_v4(), Origin::Adopted, None);
+            self.adopt(Uuid::new_v4());
         }
         match (&mut self.running, responder) {
             (Some(running), Some(responder)) => running.turn.handle_request(now, &method, params, &raw, responder),
@@ -189,13 +199,18 @@ impl Conversation {
         }
     }
 
+    /// Such a turn cannot be refused, so it takes nothing from its caller's quota.
+    fn adopt(&mut self, id: Uuid) -> &mut Running {
+        self.begin(id, Origin::Adopted, None, self.agent.turns.take().unwrap_or_default())
+    }
+
     /// Registers a turn, before anything is asked of Codex for it.
-    fn begin(&mut self, id: Uuid, origin: Origin, schema: Option<OutputSchema>) -> &mut Running {
+    fn begin(&mut self, id: Uuid, origin: Origin, request: Option<&TurnRequest>, slot: Slot) -> &mut Running {
         let config = &self.agent.config;
         let setup = Setup {
             origin,
             model: self.thread.as_ref().and_then(|thread| thread.settings.model.clone()).unwrap_or_default(),
-            schema,
+            schema: request.and_then(|request| request.output_schema.clone()),
             usage_before: self.usage_total,
             times: config.times,
             may_rejoin: self.is_kept && self.agent.link.is_attached,
@@ -203,6 +218,8 @@ impl Conversation {
         };
         let journal = Journal::new(id, self.caller.name().into(), self.key.clone());
         self.agent.journals.insert(id, journal.clone());
+        let watch =
+            Watch::start(Subject::Turn, request.map_or(&Parent::default(), |request| &request.parent), &id.to_string());
         let (steers, steer_requests, aliases) = Default::default();
         self.running.insert(Running {
             turn: Turn::new(Instant::now(), setup),
@@ -210,6 +227,8 @@ impl Conversation {
             steers,
             steer_requests,
             aliases,
+            watch,
+            slot,
         })
     }
 
@@ -269,9 +288,13 @@ impl Conversation {
         }
         running.turn.codex_id().inspect(|&id| self.past_turns.insert(id.into()));
         self.usage_total = running.turn.usage_total();
-        running.journal.append(Event::Result(result));
-        running.aliases.iter().chain([&running.journal.id]).for_each(|&id| self.agent.journals.finish(id));
-        (self.running, self.last_used) = (None, Instant::now());
+        self.last_used = Instant::now();
+        let Some(Running { journal, aliases, watch, slot, .. }) = self.running.take() else { return };
+        count(watch, &result);
+        // A caller who has the result may start its next turn at once.
+        drop(slot);
+        journal.append(Event::Result(result));
+        aliases.into_iter().chain([journal.id]).for_each(|id| self.agent.journals.finish(id));
     }
 
     /// Subscribes the current connection to the thread, with all its settings, unless it is already.
@@ -300,7 +323,7 @@ impl Conversation {
                 .next()
                 .filter(|&id| self.agent.journals.get(id).is_none())
                 .unwrap_or_else(Uuid::new_v4);
-            self.begin(id, Origin::Adopted, None).turn.handle_start_reply(Instant::now(), Ok(newest));
+            self.adopt(id).turn.handle_start_reply(Instant::now(), Ok(newest));
         }
         Ok(codex)
     }
@@ -355,4 +378,17 @@ async fn refused_steer(requests: &mut JoinSet<Option<Uuid>>) -> Option<Uuid> {
             return Some(id);
         }
     }
+}
+
+fn count(watch: Watch, result: &TurnResult) {
+    watch.end(match result.status {
+        Status::Completed => "completed",
+        Status::Failed(_) => "failed",
+        Status::Canceled => "cancelled",
+    });
+    let usage = result.usage.unwrap_or_default();
+    telemetry::count_tokens("input", usage.input_tokens);
+    telemetry::count_tokens("cached_input", usage.cached_input_tokens);
+    telemetry::count_tokens("output", usage.output_tokens);
+    telemetry::count_tokens("reasoning_output", usage.reasoning_output_tokens);
 }

@@ -16,6 +16,7 @@ pub use self::{
 use super::{
     Client, Error, Refusal, Transport,
     connection::tool_result,
+    error::refused,
     pb::{self, agent_service_client::AgentServiceClient, run_turn_response::Event},
     session::{LARGEST_MESSAGE_BYTES, split},
     tables::Toolset,
@@ -44,10 +45,6 @@ pub struct Turn {
 pub struct TurnControl {
     service: Service,
     turn_id: String,
-}
-
-fn refused(status: tonic::Status) -> Error {
-    Error::Refused(Refusal::from_status(&status))
 }
 
 impl Client {

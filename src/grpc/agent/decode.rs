@@ -8,6 +8,7 @@ use crate::{
     limits::{Limit, MIB},
     refusal::{Refusal, check_optional_id},
     sandbox::frame::CallResult,
+    telemetry::Parent,
 };
 
 /// They are stored in an attachment, which holds 64 KiB of JSON.
@@ -28,7 +29,7 @@ pub fn input(prompt: String, images: Vec<v1::InlineImage>) -> Result<Input, Refu
     Input::new(prompt, images.into_iter().map(|image| (image.media_type, image.data)).collect())
 }
 
-pub fn turn(request: v1::RunTurnRequest) -> Result<TurnRequest, Refusal> {
+pub fn turn(request: v1::RunTurnRequest, parent: Parent) -> Result<TurnRequest, Refusal> {
     check_optional_id("request_id", &request.request_id)?;
     if let Some(index) = request.tools.iter().position(|tool| tool.kind() == v1::ToolKind::Freeform) {
         return Err(Refusal::invalid(format!("tools[{index}].kind"), "cannot be FREEFORM in a turn"));
@@ -49,6 +50,7 @@ pub fn turn(request: v1::RunTurnRequest) -> Result<TurnRequest, Refusal> {
             .transpose()?,
         steers: known::<v1::IfBusy>("if_busy", request.if_busy)? == v1::IfBusy::Steer,
         detach: request.detach,
+        parent,
     })
 }
 

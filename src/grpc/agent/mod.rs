@@ -8,7 +8,7 @@ use std::sync::Arc;
 use tonic::{Code, Request, Response, Status};
 
 use super::{
-    parse_uuid,
+    origin, parse_uuid,
     replies::ReplyStream,
     status::status,
     v1::{self, agent_service_server::AgentService},
@@ -43,7 +43,7 @@ impl Agents {
             )
         })?;
         let shows_text = agent.shows_upstream_text();
-        let handled = handle(agent, Caller::of(&request), request.into_inner()).await;
+        let handled = handle(agent, origin(&request).0, request.into_inner()).await;
         handled.map(Response::new).map_err(|error| encode::error_status(error, shows_text))
     }
 }
@@ -64,10 +64,11 @@ impl AgentService for Agents {
     type WatchTurnStream = ReplyStream<v1::RunTurnResponse>;
 
     async fn run_turn(&self, request: Request<v1::RunTurnRequest>) -> Reply<Self::RunTurnStream> {
+        let (_, parent) = origin(&request);
         self.serve(request, async |agent, caller, mut request| {
             let conversation = std::mem::take(&mut request.conversation);
             check_optional_id("conversation", &conversation)?;
-            agent.run_turn(&caller, &conversation, decode::turn(request)?).await.map(events)
+            agent.run_turn(&caller, &conversation, decode::turn(request, parent)?).await.map(events)
         })
         .await
     }

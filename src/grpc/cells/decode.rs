@@ -5,6 +5,7 @@ use std::{sync::Arc, time::Duration};
 use uuid::Uuid;
 
 use crate::{
+    caller::Caller,
     grpc::{known, parse_uuid, v1},
     json,
     limits::{HostLimits, SessionLimits},
@@ -66,8 +67,8 @@ pub fn limits(asked: Option<v1::Limits>, host: &HostLimits) -> Result<SessionLim
     })
 }
 
-pub fn catalog(tools: Vec<v1::Tool>) -> Result<Arc<Catalog>, Refusal> {
-    Ok(Arc::new(Catalog::build("tools", tools, definition)?.without_collisions()?))
+pub fn catalog(tools: Vec<v1::Tool>, caller: &Caller) -> Result<Arc<Catalog>, Refusal> {
+    Ok(Catalog::build("tools", tools, definition)?.without_collisions()?.shared(caller))
 }
 
 fn definition(tool: v1::Tool) -> Result<Definition, Refusal> {

@@ -125,6 +125,7 @@ fn error(Failure { kind, message }: Failure) -> v1::CellError {
         FailureKind::Stalled => v1::CellErrorKind::Stalled,
         FailureKind::Crashed => v1::CellErrorKind::Crashed,
         FailureKind::Unavailable => v1::CellErrorKind::Unavailable,
+        FailureKind::Stopped => v1::CellErrorKind::Stopped,
     };
     v1::CellError { kind: kind.into(), message: abridge(message, BUDGETED_ERROR_BYTES, "…") }
 }

@@ -6,16 +6,19 @@ mod stream;
 
 use std::{sync::Arc, time::Instant};
 
-use tonic::{Request, Response, Status, Streaming};
+use tonic::{Code, Request, Response, Status, Streaming};
 
 pub(super) use self::decode::tool_result;
 use super::{
+    origin,
     replies::{self, ReplyStream},
+    status,
     v1::{self, cell_service_server::CellService},
 };
 use crate::{
     limits::ENVELOPE_BYTES,
-    session::{Driver, Execute, Host, Settings, Store},
+    sandbox::frame::{Failure, FailureKind},
+    session::{Driver, Execute, Host, Settings, State, Store},
 };
 
 pub struct Cells {
@@ -36,13 +39,15 @@ impl CellService for Cells {
         &self,
         request: Request<Streaming<v1::SessionRequest>>,
     ) -> Result<Response<Self::SessionStream>, Status> {
-        let slot = self.host.admit_session()?;
+        let (caller, parent) = origin(&request);
+        let slot = self.host.admit_session(&caller)?;
         let (replies, responses) = replies::channel();
-        tokio::spawn(stream::serve(self.host.clone(), slot, request.into_inner(), replies));
+        tokio::spawn(stream::serve(self.host.clone(), (caller, parent), slot, request.into_inner(), replies));
         Ok(Response::new(responses))
     }
 
     async fn run(&self, request: Request<v1::RunRequest>) -> Result<Response<v1::RunResponse>, Status> {
+        let (caller, parent) = origin(&request);
         let (arrived, request) = (Instant::now(), request.into_inner());
         let mut limits = decode::limits(request.limits, &self.host.limits)?;
         // The output shares its message with the store.
@@ -53,14 +58,20 @@ impl CellService for Cells {
             tool_call_id: String::new(),
             source: decode::source(request.source)?,
             catalog: Arc::default(),
-            slot: self.host.admit_cell()?,
+            slot: self.host.admit_cell(&caller)?,
+            parent: Some(parent),
         };
         let store = Store::import(request.store, limits.store_bytes)?;
 
-        let mut driver = Driver::<()>::new(self.host.clone(), Settings::new(limits), store);
+        let mut driver = Driver::<()>::new(self.host.clone(), caller, Settings::new(limits), store);
         let cell = driver.session.execute(arrived, execute)?.cell;
         driver.session.drain(arrived, Some(decode::budget(request.max_output_tokens)));
-        let outcome = encode::outcome(cell.to_string(), *driver.next_outcome().await, &limits);
+        let outcome = driver.next_outcome().await;
+        if let State::Finished { result: Err(Failure { kind: FailureKind::Unavailable, message }), .. } = &outcome.state
+        {
+            return Err(status(Code::ResourceExhausted, "NO_PROCESS", message));
+        }
+        let outcome = encode::outcome(cell.to_string(), *outcome, &limits);
         Ok(Response::new(v1::RunResponse { outcome: Some(outcome), store: driver.session.store().export().collect() }))
     }
 }

@@ -1,6 +1,7 @@
 //! The task behind one `Session` stream.
 
 use std::{
+    pin::pin,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -9,6 +10,7 @@ use tonic::Streaming;
 
 use super::{decode, encode};
 use crate::{
+    caller::Caller,
     grpc::{
         DEFAULT_YIELD_MS,
         replies::Replies,
@@ -17,6 +19,7 @@ use crate::{
     quota::Slot,
     refusal::{Refusal, check_optional_id},
     session::{DEFAULT_BUDGET, Delivery, Driver, Event, Execute, Host, Observation, Settings, Store},
+    telemetry::Parent,
     tools::Catalog,
 };
 
@@ -33,17 +36,20 @@ struct Stream {
     replies: Replies<v1::SessionResponse>,
     catalog: Arc<Catalog>,
     may_open: bool,
+    parent: Parent,
 }
 
 pub async fn serve(
     host: Arc<Host>,
+    (caller, parent): (Caller, Parent),
     _slot: Slot,
     mut requests: Streaming<v1::SessionRequest>,
     replies: Replies<v1::SessionResponse>,
 ) {
     let settings = Settings::new(host.limits.session);
-    let driver = Driver::new(host, settings, Store::default());
-    let mut stream = Stream { driver, replies, catalog: Arc::default(), may_open: true };
+    let mut closing = pin!(host.closing.clone().cancelled_owned());
+    let driver = Driver::new(host, caller, settings, Store::default());
+    let mut stream = Stream { driver, replies, catalog: Arc::default(), may_open: true, parent };
     let mut half_closed = false;
     while !stream.driver.session.is_drained() {
         tokio::select! {
@@ -58,6 +64,7 @@ pub async fn serve(
                 Err(status) => return stream.replies.fail(status),
             },
             () = stream.driver.advance(&|_| Ok(())) => {}
+            () = &mut closing => return stream.replies.finish(Refusal::Draining.into()),
         }
         while let Some(delivery) = stream.driver.poll_event() {
             stream.deliver(delivery);
@@ -117,13 +124,17 @@ impl Stream {
         if !self.may_open {
             return Err(Refusal::OutOfOrder("open must be the first request of a session"));
         }
-        let host = self.driver.host.clone();
-        host.admit_work()?;
+        let (host, caller) = (self.driver.host.clone(), self.driver.session.caller().clone());
+        host.admit_work(&caller)?;
         let limits = decode::limits(request.limits, &host.limits)?;
         let store = Store::import(request.store, limits.store_bytes)?;
-        self.catalog = decode::catalog(request.tools)?;
-        self.driver =
-            Driver::new(host, Settings { fails_stalled: request.fail_stalled_cells, ..Settings::new(limits) }, store);
+        self.catalog = decode::catalog(request.tools, &caller)?;
+        self.driver = Driver::new(
+            host,
+            caller,
+            Settings { fails_stalled: request.fail_stalled_cells, ..Settings::new(limits) },
+            store,
+        );
         Ok(Response::Opened(encode::opened(&limits)))
     }
 
@@ -136,7 +147,7 @@ impl Stream {
             (true, false) => return Err(Refusal::invalid("no_tools", "cannot be set together with tools")),
             (true, true) => Arc::default(),
             (false, true) => self.catalog.clone(),
-            (false, false) => decode::catalog(request.tools)?,
+            (false, false) => decode::catalog(request.tools, self.driver.session.caller())?,
         };
         let execute = Execute {
             execution_id: Some(request.execution_id)
@@ -145,7 +156,8 @@ impl Stream {
             tool_call_id: request.tool_call_id,
             source: decode::source(request.source)?,
             catalog,
-            slot: self.driver.host.admit_cell()?,
+            slot: self.driver.host.admit_cell(self.driver.session.caller())?,
+            parent: Some(self.parent.clone()),
         };
         let execution = self.driver.session.execute_observed(observation.arrived, execute, observation)?;
         Ok(Response::Started(v1::CellStarted {

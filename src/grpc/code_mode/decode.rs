@@ -1,17 +1,16 @@
 //! Checks Codex's requests and turns them into the session's types.
 
-use std::{
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
 use crate::{
+    caller::Caller,
     grpc::{DEFAULT_YIELD_MS, codex as pb},
     json,
     limits::HostLimits,
     refusal::{Refusal, check_id, check_optional_id},
     sandbox::frame::{CallResult, HostErrors, Listing},
     session::{DEFAULT_BUDGET, Execute, Host, Observation, Overflow, Settings, TokenBudget, YieldWhen},
+    telemetry::Parent,
     tools::{Catalog, Definition, Tool, ToolKind},
 };
 
@@ -74,6 +73,7 @@ pub fn options(request: &pb::OpenSessionRequest, host: &HostLimits) -> Result<Op
 
 pub fn execute(
     request: pb::ExecuteRequest,
+    (caller, parent): (Caller, Parent),
     arrived: Instant,
     host: &Host,
 ) -> Result<(Execute, Option<u64>, Terms), Refusal> {
@@ -83,8 +83,9 @@ pub fn execute(
         execution_id: request.execution_id,
         tool_call_id: request.tool_call_id,
         source: request.source,
-        catalog: Arc::new(Catalog::build("enabled_tools", request.enabled_tools, definition)?),
-        slot: host.admit_cell()?,
+        catalog: Catalog::build("enabled_tools", request.enabled_tools, definition)?.shared(&caller),
+        slot: host.admit_cell(&caller)?,
+        parent: Some(parent),
     };
     let yield_time_ms = request.yield_time_ms.unwrap_or(DEFAULT_YIELD_MS);
     Ok((

@@ -79,7 +79,7 @@ pub fn call(session_id: &str, call: &Call) -> pb::ToolCall {
         tool_kind: kind.into(),
         input_json: call.input.as_deref().map(Into::into),
         sequence: call.sequence,
-        traceparent: None,
+        traceparent: call.span.header(),
         heartbeat: None,
     }
 }

@@ -1,6 +1,6 @@
 //! The task behind one of Codex's sessions.
 
-use std::{collections::HashMap, sync::Arc, time::Instant};
+use std::{collections::HashMap, pin::pin, sync::Arc, time::Instant};
 
 use tokio::sync::mpsc;
 use tonic::{Code, Status};
@@ -15,6 +15,7 @@ use super::{
     waits::{Observer, Waits},
 };
 use crate::{
+    caller::Caller,
     grpc::{
         codex::{self as pb, session_event::Event as LeaseEvent},
         replies::Replies,
@@ -87,7 +88,13 @@ pub struct Lease {
 }
 
 impl Lease {
-    pub fn open(id: Uuid, host: Arc<Host>, options: Options, events: Replies<pb::SessionEvent>) -> Self {
+    pub fn open(
+        id: Uuid,
+        host: Arc<Host>,
+        caller: Caller,
+        options: Options,
+        events: Replies<pb::SessionEvent>,
+    ) -> Self {
         let opened = pb::SessionOpened {
             session_id: id.to_string(),
             output_truncation: options.truncates.then_some(pb::OutputTruncation::Server.into()),
@@ -95,13 +102,14 @@ impl Lease {
             supports_tool_catalog_signature: true,
         };
         events.send(pb::SessionEvent { event: Some(LeaseEvent::Opened(opened)) }, None);
-        let driver = Driver::new(host, options.settings, Store::default());
+        let driver = Driver::new(host, caller, options.settings, Store::default());
         let (subscriptions, revisions, waits, execute_tokens) = Default::default();
         Self { id: id.to_string(), options, driver, events, subscriptions, revisions, waits, execute_tokens }
     }
 
     /// Runs until the session is to end, and returns the `CloseSession` that asked for that, if one did.
     pub async fn serve(&mut self, mut commands: mpsc::Receiver<Box<Command>>) -> Option<Reply<()>> {
+        let mut closing = pin!(self.driver.host.closing.clone().cancelled_owned());
         loop {
             let reach = |tool: &Tool| self.subscriptions.reach(tool);
             // Commands come first, so that an observer who has left is never handed output.
@@ -110,6 +118,10 @@ impl Lease {
                 () = self.events.closed() => return None,
                 command = commands.recv() => Some(*command?),
                 () = self.driver.advance(&reach) => None,
+                () = &mut closing => {
+                    self.events.finish(Refusal::Draining.into());
+                    return None;
+                }
             };
             if let Some(closer) = command.and_then(|command| self.handle(command)) {
                 return Some(closer);

@@ -5,6 +5,7 @@ mod encode;
 mod heartbeat;
 mod lease;
 mod revisions;
+mod route;
 mod subscriptions;
 mod waits;
 
@@ -21,9 +22,10 @@ use tonic::{Code, Request, Response, Status};
 use uuid::Uuid;
 
 use self::lease::{Command, Lease};
+pub use self::route::check_route;
 use super::{
     codex::{self as pb, code_mode_host_server::CodeModeHost},
-    parse_uuid,
+    origin, parse_uuid,
     replies::{self, ReplyStream},
     status::status,
 };
@@ -111,14 +113,14 @@ impl CodeModeHost for CodeMode {
         &self,
         request: Request<pb::OpenSessionRequest>,
     ) -> Result<Response<Self::OpenSessionStream>, Status> {
-        let request = request.into_inner();
+        let ((caller, _), request) = (origin(&request), request.into_inner());
         let options = decode::options(&request, &self.host.limits)?;
-        let slot = self.host.admit_session()?;
+        let slot = self.host.admit_session(&caller)?;
         let (events, stream) = replies::channel();
         let (commands, inbox) = mpsc::channel(64);
         let (id, sessions) = (Uuid::new_v4(), self.sessions.clone());
         sessions.lock().insert(id, Handle(commands));
-        let mut lease = Box::new(Lease::open(id, self.host.clone(), options, events));
+        let mut lease = Box::new(Lease::open(id, self.host.clone(), caller, options, events));
         tokio::spawn(async move {
             let closer = lease.serve(inbox).await;
             sessions.lock().remove(&id);
@@ -126,7 +128,7 @@ impl CodeModeHost for CodeMode {
             closer.map(|reply| reply.send(Ok(())));
         });
         let beat = pb::SessionEvent { event: Some(pb::session_event::Event::Heartbeat(pb::Empty {})) };
-        Ok(Response::new(heartbeat::when_silent(stream, request.heartbeat_interval_s, beat)))
+        Ok(route::hand_out(Response::new(heartbeat::when_silent(stream, request.heartbeat_interval_s, beat))))
     }
 
     async fn close_session(&self, request: Request<pb::CloseSessionRequest>) -> Result<Response<pb::Empty>, Status> {
@@ -135,9 +137,9 @@ impl CodeModeHost for CodeMode {
 
     async fn execute(&self, request: Request<pb::ExecuteRequest>) -> Result<Response<Self::ExecuteStream>, Status> {
         use pb::execute_event::Event;
-        let (arrived, request) = (Instant::now(), request.into_inner());
+        let (arrived, origin, request) = (Instant::now(), origin(&request), request.into_inner());
         let session = self.find(&request.session_id)?;
-        let (execute, revision, terms) = decode::execute(request, arrived, &self.host)?;
+        let (execute, revision, terms) = decode::execute(request, origin, arrived, &self.host)?;
         let (outcome_reply, outcome) = oneshot::channel();
         let (token, execution_id) = (Uuid::new_v4(), execute.execution_id.clone());
         let abandon = session.on_drop(Command::ExecuteDropped { execution_id, token });

@@ -22,13 +22,15 @@ use super::{
     store::{Store, Transaction},
 };
 use crate::{
+    caller::Caller,
     limits::{ENVELOPE_BYTES, Limit, SessionLimits},
     recent::Recent,
     refusal::Refusal,
     sandbox::{
-        Meter,
+        Charge, Label, Meter,
         frame::{CallResult, Failure, FailureKind, HostErrors, Input, Job},
     },
+    telemetry::{Subject, Watch},
 };
 
 const CALLER_GONE: &str = "the tool call failed: the caller has closed its side of the stream and cannot answer";
@@ -62,6 +64,9 @@ impl Settings {
 #[derive(Debug)]
 pub struct Session<O> {
     settings: Settings,
+    caller: Caller,
+    /// The store's share of the caller's memory.
+    store_charge: Charge,
     cells: HashMap<CellId, Box<Cell<O>>>,
     cells_started: u64,
     open_executions: HashMap<Arc<str>, CellId>,
@@ -76,9 +81,13 @@ pub struct Session<O> {
 }
 
 impl<O> Session<O> {
-    pub fn new(settings: Settings, store: Store) -> Self {
+    pub fn new(caller: Caller, settings: Settings, store: Store) -> Self {
+        let store_charge = Charge::new(caller.memory());
+        store_charge.set(store.bytes());
         Self {
             settings,
+            caller,
+            store_charge,
             cells: HashMap::new(),
             cells_started: 0,
             open_executions: HashMap::new(),
@@ -94,6 +103,10 @@ impl<O> Session<O> {
 
     pub fn settings(&self) -> &Settings {
         &self.settings
+    }
+
+    pub fn caller(&self) -> &Caller {
+        &self.caller
     }
 
     pub fn store(&self) -> &Store {
@@ -116,7 +129,7 @@ impl<O> Session<O> {
 
     /// Starts a cell that has no observer yet.
     pub fn execute(&mut self, now: Instant, request: Execute) -> Result<Arc<Execution>, Refusal> {
-        let Execute { execution_id, tool_call_id, source, catalog, slot } = request;
+        let Execute { execution_id, tool_call_id, source, catalog, slot, parent } = request;
         self.admits(&execution_id, &source)?;
         self.cells_started += 1;
         let id = CellId(self.cells_started);
@@ -133,13 +146,15 @@ impl<O> Session<O> {
             store_bytes: limits.store_bytes,
             store_room: limits.store_bytes.saturating_sub(self.store.bytes()),
         };
-        let meter = Arc::new(Meter::default());
+        let label = Label { caller: self.caller.name().into(), execution: execution.id.clone(), waits_for: None };
+        let meter = Arc::new(Meter::new(label, self.caller.memory()));
         self.actions.push_back(Action::Start(id, Box::new(job), meter.clone()));
 
         let store = Transaction::begin(&self.store);
+        let watch = parent.map(|parent| Watch::start(Subject::Cell, &parent, &execution.id));
         let cell = Cell {
             execution: execution.clone(),
-            phase: Phase::Running(Script { catalog, store, inputs_sent: 0, idle_after: None, next_timer: None }),
+            phase: Phase::Running(Script { catalog, store, inputs_sent: 0, idle_after: None, next_timer: None, watch }),
             observer: None,
             output: Unread::default(),
             budget: None,
@@ -213,6 +228,7 @@ impl<O> Session<O> {
     /// Answers a call. A late or repeated answer changes nothing.
     pub fn complete(&mut self, invocation: Uuid, result: CallResult) -> Result<(), Refusal> {
         if let Some(invocation) = self.invocations.finish(invocation)? {
+            invocation.watch.end(if matches!(result, CallResult::Error(_)) { "failed" } else { "completed" });
             self.send(invocation.call.execution.cell, Input::Settle { call: invocation.promise, result });
         }
         Ok(())
@@ -308,7 +324,9 @@ impl<O> Session<O> {
 
     /// Sends a result or a wake-up, either of which sets the script going.
     fn send(&mut self, id: CellId, input: Input) {
-        if let Some(script) = self.cells.get_mut(&id).and_then(|cell| cell.script()) {
+        let Some(cell) = self.cells.get_mut(&id) else { return };
+        cell.meter.label.lock().waits_for = None;
+        if let Some(script) = cell.script() {
             script.inputs_sent += 1;
             self.actions.push_back(Action::Send(id, input));
         }

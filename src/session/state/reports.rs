@@ -7,7 +7,7 @@ use uuid::Uuid;
 use super::{CALLER_GONE, Ended, Session};
 use crate::{
     json,
-    limits::Limit,
+    limits::{Limit, SessionLimits},
     sandbox::frame::{Answer, CallResult, Failure, FailureKind, Input, Report},
     session::{
         cell::Phase,
@@ -16,6 +16,7 @@ use crate::{
         invocations::Invocation,
         output::Overflowed,
     },
+    telemetry::{self, Subject, Watch},
     tools::Tool,
 };
 
@@ -33,15 +34,20 @@ impl<O> Session<O> {
     pub(in crate::session) fn handle_end(&mut self, now: Instant, id: CellId, ended: Ended) {
         self.stop_script(id);
         let Some(cell) = self.cells.get_mut(&id).filter(|cell| matches!(cell.phase, Phase::Running(_))) else { return };
-        let running = replace(&mut cell.phase, Phase::Finished { result: Ok(()), at: now });
-        let result = match (ended, running) {
-            (Ended::Aborted(failure), _) => Err(failure),
-            (Ended::Finished(result), Phase::Running(script)) => {
-                script.store.commit(&mut self.store, self.settings.limits.store_bytes).and(result)
-            }
-            (Ended::Finished(result), Phase::Finished { .. }) => result,
+        let Phase::Running(script) = replace(&mut cell.phase, Phase::Finished { result: Ok(()), at: now }) else {
+            return;
         };
+        let limits = &self.settings.limits;
+        let result = match ended {
+            Ended::Aborted(failure) => Err(failure),
+            Ended::Finished(result) => script.store.commit(&mut self.store, limits.store_bytes).and(result),
+        };
+        self.store_charge.set(self.store.bytes());
+        let kind = result.as_ref().err().map(|failure| failure.kind);
+        script.watch.into_iter().for_each(|watch| watch.end(kind.map_or("completed", FailureKind::name)));
+        kind.and_then(|kind| limit_behind(kind, limits)).into_iter().for_each(telemetry::count_limit);
         cell.phase = Phase::Finished { result, at: now };
+        cell.update_held_bytes();
         self.review(now, id);
     }
 
@@ -100,6 +106,9 @@ impl<O> Session<O> {
             }
             Report::Yield => self.yield_now(now, id),
             Report::Idle { inputs, next_timer } => {
+                let waits_for =
+                    describe_wait(self.invocations.of(id).map(|call| &*call.tool.name), next_timer.is_some());
+                cell.meter.label.lock().waits_for = Some(waits_for).filter(|_| inputs == script.inputs_sent);
                 script.idle_after = Some(inputs);
                 script.next_timer = next_timer.map(|(timer, _)| timer);
                 match next_timer {
@@ -129,9 +138,11 @@ impl<O> Session<O> {
         if self.draining {
             Err(CallResult::Error(CALLER_GONE.into()))
         } else if self.invocations.len() >= limits.pending_calls {
+            telemetry::count_limit(Limit::Count("pending calls", limits.pending_calls));
             Err(CallResult::TooManyPending)
         } else if self.invocations.input_bytes() + input.len() > limits.pending_bytes {
             let limit = Limit::Bytes("pending call size", limits.pending_bytes);
+            telemetry::count_limit(limit);
             Err(CallResult::Error(format!("the tool call failed: the session's unanswered calls would pass {limit}")))
         } else {
             reach(tool).map_err(CallResult::Error)
@@ -141,14 +152,35 @@ impl<O> Session<O> {
     fn open_call(&mut self, id: CellId, promise: u64, tool: Arc<Tool>, input: Option<String>) {
         let Some(cell) = self.cells.get_mut(&id) else { return };
         cell.last_sequence += 1;
+        let parent = cell.script().and_then(|script| script.watch.as_ref()).map(Watch::as_parent).unwrap_or_default();
+        let watch = Watch::start(Subject::ToolCall, &parent, &tool.name);
         let call = Call {
+            span: watch.as_parent(),
             execution: cell.execution.clone(),
             invocation: Uuid::new_v4(),
             sequence: cell.last_sequence,
             tool,
             input: input.map(Arc::from),
         };
-        self.invocations.insert(Invocation { call: call.clone(), promise });
+        self.invocations.insert(Invocation { call: call.clone(), promise, watch });
         self.events.push_back(Event::Call(call));
     }
+}
+
+fn limit_behind(kind: FailureKind, limits: &SessionLimits) -> Option<Limit> {
+    Some(match kind {
+        FailureKind::Memory => Limit::Bytes("memory", limits.memory_bytes),
+        FailureKind::Cpu => Limit::Time("CPU time", limits.cpu_time),
+        FailureKind::WallTime => Limit::Time("wall time", limits.wall_time),
+        FailureKind::Output => Limit::Bytes("unread output", limits.output_bytes),
+        FailureKind::Store => Limit::Bytes("store", limits.store_bytes),
+        _ => return None,
+    })
+}
+
+/// For an operator. It names only the oldest calls, so that its cost does not grow with their number.
+fn describe_wait<'a>(mut tools: impl Iterator<Item = &'a str>, has_timer: bool) -> String {
+    let mut parts: Vec<_> = tools.by_ref().take(3).collect();
+    parts.extend(tools.next().map(|_| "more calls").into_iter().chain(has_timer.then_some("a timer")));
+    if parts.is_empty() { "nothing".into() } else { parts.join(", ") }
 }

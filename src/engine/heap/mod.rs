@@ -4,11 +4,12 @@
 //! first pages back restores the whole engine. What does not fit there spills to `malloc`, and
 //! a process that has spilled is not reused.
 
+pub mod image;
+
 use std::{
     cell::Cell,
     io,
     ptr::{self, null_mut},
-    slice,
 };
 
 use dlmalloc::Dlmalloc;
@@ -244,37 +245,4 @@ pub fn set_limit(bytes: usize) {
         heap.limit.set(bytes);
         heap.schedule_collection(heap.extent.get());
     });
-}
-
-/// A copy of the arena. Forks share it with the zygote, since nothing ever writes to it.
-pub struct Image(Vec<u8>);
-
-impl Image {
-    pub fn take() -> Self {
-        HEAP.with(|heap| {
-            let size = heap.extent.get().next_multiple_of(PAGE_BYTES).min(ARENA_BYTES);
-            // SAFETY: the arena is mapped and initialised for `ARENA_BYTES`, and the engine is not running.
-            Self(unsafe { slice::from_raw_parts(heap.arena.get(), size) }.to_vec())
-        })
-    }
-
-    pub fn can_restore(&self) -> bool {
-        !HEAP.with(|heap| heap.spilled.get())
-    }
-
-    /// # Safety
-    /// The engine is not running, and nothing refers to a value that was made after the image was taken.
-    pub unsafe fn restore(&self) {
-        HEAP.with(|heap| {
-            // SAFETY: the image is no longer than the arena, and the caller promises that it is not in use.
-            let arena = unsafe { slice::from_raw_parts_mut(heap.arena.get(), self.0.len()) };
-            for (page, original) in arena.chunks_mut(PAGE_BYTES).zip(self.0.chunks(PAGE_BYTES)) {
-                // A page that is left alone stays shared with the zygote.
-                if page != original {
-                    page.copy_from_slice(original);
-                }
-            }
-            heap.extent.set(self.0.len());
-        });
-    }
 }

@@ -1,0 +1,59 @@
+//! The admin service, for a client whose bearer token is the admin token.
+
+use std::time::Duration;
+
+use super::{
+    Client, Error,
+    error::refused,
+    outcome::duration,
+    pb::{self, admin_service_client::AdminServiceClient},
+    session::LARGEST_MESSAGE_BYTES,
+};
+
+/// A cell that has a process.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct LiveCell {
+    /// What [`Client::kill_cell`] takes.
+    pub id: u64,
+    /// The caller's name. Empty without credentials.
+    pub caller: String,
+    /// The caller's id for the cell.
+    pub execution_id: String,
+    /// The time since it started.
+    pub age: Duration,
+    /// The CPU time that it has used.
+    pub cpu_time: Duration,
+    /// Its private memory, and what the host holds for it.
+    pub memory_bytes: u64,
+    /// For people: what it is doing.
+    pub waits_for: String,
+}
+
+impl Client {
+    /// The server's live cells, oldest first. This needs the admin token.
+    pub async fn list_cells(&self) -> Result<Vec<LiveCell>, Error> {
+        let mut service =
+            AdminServiceClient::new(self.transport.clone()).max_decoding_message_size(LARGEST_MESSAGE_BYTES);
+        let cells = service.list_cells(pb::ListCellsRequest {}).await.map_err(refused)?.into_inner().cells.into_iter();
+        let live = |pb::LiveCell { id, caller, execution_id, age, cpu_time, memory_bytes, waits_for }| LiveCell {
+            id,
+            caller,
+            execution_id,
+            age: duration(age),
+            cpu_time: duration(cpu_time),
+            memory_bytes,
+            waits_for,
+        };
+        Ok(cells.map(live).collect())
+    }
+
+    /// Ends a live cell. This needs the admin token.
+    pub async fn kill_cell(&self, id: u64) -> Result<(), Error> {
+        AdminServiceClient::new(self.transport.clone())
+            .kill_cell(pb::KillCellRequest { id })
+            .await
+            .map(drop)
+            .map_err(refused)
+    }
+}

@@ -1,0 +1,29 @@
+//! The header by which a proxy keeps a session's requests on the replica that holds it.
+
+use std::sync::LazyLock;
+
+use tonic::{Code, Request, Response, Status, metadata::AsciiMetadataValue};
+use uuid::Uuid;
+
+use crate::grpc::status;
+
+const ROUTE: &str = "x-code-mode-route";
+const ROUTE_LOST: &str = "x-code-mode-route-lost";
+
+/// New in each run, since a restarted replica has none of its predecessor's sessions.
+static OURS: LazyLock<AsciiMetadataValue> = LazyLock::new(|| Uuid::new_v4().as_u64_pair().1.into());
+
+pub fn hand_out<T>(mut lease: Response<T>) -> Response<T> {
+    lease.metadata_mut().insert(ROUTE, OURS.clone());
+    lease
+}
+
+/// A proxy sends a request elsewhere only when its replica is gone, which Codex must be told in these terms.
+pub fn check_route(request: Request<()>) -> Result<Request<()>, Status> {
+    if request.metadata().get(ROUTE).is_none_or(|route| *route == *OURS) {
+        return Ok(request);
+    }
+    let mut lost = status(Code::Unavailable, "ROUTE_LOST", "the replica that held this session is gone");
+    lost.metadata_mut().insert(ROUTE_LOST, AsciiMetadataValue::from_static("true"));
+    Err(lost)
+}

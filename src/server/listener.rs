@@ -1,0 +1,82 @@
+//! A TCP listener, with or without TLS.
+
+use std::{net::SocketAddr, sync::Arc, time::Duration};
+
+use anyhow::Context;
+use tokio::{
+    net::{TcpListener, TcpSocket, TcpStream},
+    time::timeout,
+};
+use tokio_rustls::TlsAcceptor;
+use tracing::{debug, warn};
+
+use super::{
+    connection::{self, Peer, Site},
+    reloading::Reloading,
+    tls::{self, TlsFiles},
+};
+
+const BACKLOG: u32 = 4096;
+/// How long to leave the listener alone after an error, which as a rule is a lack of descriptors.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+/// How long a peer has to say something, and to finish a TLS handshake.
+const GREETING_TIME: Duration = Duration::from_secs(20);
+
+pub struct Listener {
+    socket: TcpListener,
+    url: String,
+    tls: Option<Reloading<TlsAcceptor>>,
+}
+
+impl Listener {
+    pub fn bind(address: SocketAddr, tls: Option<&TlsFiles>) -> anyhow::Result<Self> {
+        let tls = tls.map(TlsFiles::watch).transpose()?;
+        let bind = || {
+            let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+            socket.set_reuseaddr(true)?;
+            socket.bind(address)?;
+            socket.listen(BACKLOG)
+        };
+        let socket = bind().with_context(|| format!("listening on {address}"))?;
+        Ok(Self {
+            url: format!("{}://{}", if tls.is_some() { "https" } else { "http" }, socket.local_addr()?),
+            socket,
+            tls,
+        })
+    }
+
+    /// Starts to accept, and returns the URL.
+    pub fn serve(self, site: Arc<Site>) -> String {
+        let url = self.url.clone();
+        tokio::spawn(site.lifetime.closing.clone().run_until_cancelled_owned(self.accept(site)));
+        url
+    }
+
+    async fn accept(self, site: Arc<Site>) {
+        loop {
+            match self.socket.accept().await {
+                Ok((socket, peer)) => {
+                    let served = greet(socket, self.tls.as_ref().map(Reloading::current), site.clone());
+                    site.lifetime.connections.spawn(async move {
+                        served.await.inspect_err(|error| debug!(%peer, "connection lost: {error}"))
+                    });
+                }
+                Err(error) => {
+                    warn!("cannot accept a connection: {error}");
+                    tokio::time::sleep(ACCEPT_PAUSE).await;
+                }
+            }
+        }
+    }
+}
+
+async fn greet(socket: TcpStream, tls: Option<Arc<TlsAcceptor>>, site: Arc<Site>) -> anyhow::Result<()> {
+    socket.set_nodelay(true)?;
+    let Some(tls) = tls else {
+        timeout(GREETING_TIME, socket.readable()).await??;
+        return connection::serve(socket, site, Peer::Remote { certified_as: None }).await;
+    };
+    let socket = Box::pin(timeout(GREETING_TIME, tls.accept(socket))).await??;
+    let certified_as = socket.get_ref().1.peer_certificates().and_then(|chain| tls::name_in(chain.first()?));
+    Box::pin(connection::serve(socket, site, Peer::Remote { certified_as })).await
+}

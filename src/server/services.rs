@@ -1,0 +1,150 @@
+//! The gRPC services, and their health.
+
+use std::{
+    convert::Infallible,
+    sync::{Arc, LazyLock},
+    task::{Context, Poll},
+};
+
+use hyper::{Request, Response};
+use tokio_util::sync::CancellationToken;
+use tonic::{
+    body::Body,
+    server::NamedService,
+    service::{Routes, interceptor::InterceptedService},
+};
+use tonic_health::{
+    ServingStatus,
+    pb::health_server::HealthServer,
+    server::{HealthReporter, HealthService},
+};
+use tower::{Service, ServiceExt, util::Oneshot};
+
+use crate::{
+    agent::Agent,
+    grpc::{
+        self,
+        admin::Admin,
+        agent::Agents,
+        cells::Cells,
+        code_mode::{CodeMode, check_route},
+        codex::code_mode_host_server::{self, CodeModeHostServer},
+        v1::{
+            admin_service_server::AdminServiceServer,
+            agent_service_server::{self, AgentServiceServer},
+            cell_service_server::{self, CellServiceServer},
+        },
+    },
+    session::Host,
+    telemetry::Gauges,
+};
+
+/// The empty name stands for the whole server.
+const ALWAYS_SERVED: [&str; 3] = ["", cell_service_server::SERVICE_NAME, code_mode_host_server::SERVICE_NAME];
+
+pub struct Services {
+    host: Arc<Host>,
+    health: HealthReporter,
+}
+
+impl Services {
+    pub fn new(host: Arc<Host>) -> Self {
+        Self { host, health: HealthReporter::new() }
+    }
+
+    pub fn main(&self, agent: Option<Arc<Agent>>, with_code_mode: bool) -> Routes {
+        let message_bytes = self.host.limits.session.message_bytes;
+        let base = if with_code_mode { self.code_mode_alone() } else { self.basics() };
+        base.add_service(CellServiceServer::new(Cells::new(self.host.clone())).max_decoding_message_size(message_bytes))
+            .add_service(AgentServiceServer::new(Agents::new(agent)).max_decoding_message_size(message_bytes))
+            .add_service(AdminServiceServer::new(Admin(self.host.clone())))
+            .prepare()
+    }
+
+    /// Each such set has sessions of its own, which no other listener can reach.
+    pub fn code_mode_alone(&self) -> Routes {
+        let service = CodeModeHostServer::new(CodeMode::new(self.host.clone()));
+        let service = service.max_decoding_message_size(self.host.limits.session.message_bytes);
+        self.basics().add_service(InterceptedService::new(service, check_route)).prepare()
+    }
+
+    fn basics(&self) -> Routes {
+        Routes::new(HealthServer::new(HealthService::from_health_reporter(self.health.clone())))
+            .add_service(Reflection::<true>)
+            .add_service(Reflection::<false>)
+    }
+
+    /// Reports the services as healthy, and the agent's for as long as its link is up.
+    pub async fn announce(&self, agent: Option<Arc<Agent>>, unready: CancellationToken) {
+        for name in ALWAYS_SERVED {
+            self.health.set_service_status(name, ServingStatus::Serving).await;
+        }
+        let health = self.health.clone();
+        let report = async move |is_up| {
+            let status = if is_up { ServingStatus::Serving } else { ServingStatus::NotServing };
+            health.set_service_status(agent_service_server::SERVICE_NAME, status).await;
+        };
+        report(agent.as_ref().is_some_and(|agent| agent.link.connection().is_some())).await;
+        let Some(agent) = agent else { return };
+        let mut link = agent.link.watch();
+        link.mark_changed();
+        tokio::spawn(async move {
+            while let Some(Ok(())) = unready.run_until_cancelled(link.changed()).await {
+                report(agent.link.connection().is_some()).await;
+            }
+            report(false).await;
+        });
+    }
+
+    pub async fn withdraw(&self) {
+        for name in ALWAYS_SERVED {
+            self.health.set_service_status(name, ServingStatus::NotServing).await;
+        }
+    }
+}
+
+pub fn gauges(host: Arc<Host>, agent: Option<Arc<Agent>>) -> Box<dyn Fn() -> Gauges + Send + Sync> {
+    Box::new(move || Gauges {
+        sessions: host.sessions.in_use(),
+        cells: host.cells.in_use(),
+        turns: agent.as_ref().map_or(0, |agent| agent.running_turns()),
+        conversations: agent.as_ref().map_or(0, |agent| agent.conversations_in_hand()),
+        memory_bytes: host.sandbox.memory_in_use(),
+        memory_limit_bytes: host.limits.memory_bytes,
+    })
+}
+
+/// Reflection, built on first use: indexing the protos would be a quarter of the host's start-up.
+#[derive(Clone)]
+struct Reflection<const V1: bool>;
+
+static REFLECTION: LazyLock<Routes> = LazyLock::new(|| {
+    let builder = || {
+        let sets = [grpc::DESCRIPTORS, tonic_health::pb::FILE_DESCRIPTOR_SET, tonic_types::pb::FILE_DESCRIPTOR_SET];
+        sets.into_iter().fold(tonic_reflection::server::Builder::configure(), |builder, set| {
+            builder.register_encoded_file_descriptor_set(set)
+        })
+    };
+    // The sets are fixed at build time, and a test reads them back.
+    let both = builder().build_v1().and_then(|v1| Ok(Routes::new(v1).add_service(builder().build_v1alpha()?)));
+    both.unwrap_or_default()
+});
+
+impl<const V1: bool> NamedService for Reflection<V1> {
+    const NAME: &str =
+        if V1 { "grpc.reflection.v1.ServerReflection" } else { "grpc.reflection.v1alpha.ServerReflection" };
+}
+
+impl<const V1: bool> Service<Request<Body>> for Reflection<V1> {
+    type Response = Response<Body>;
+    type Error = Infallible;
+    type Future = Oneshot<Routes, Request<Body>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, request: Request<Body>) -> Self::Future {
+        REFLECTION.clone().oneshot(request)
+    }
+}

@@ -1,0 +1,58 @@
+//! Bearer tokens. Only their hashes are kept, and no message quotes a line that may hold one.
+
+use std::{collections::HashSet, path::Path, sync::Arc};
+
+use anyhow::{bail, ensure};
+use sha2::{Digest, Sha256};
+use subtle::{ConditionallySelectable, ConstantTimeEq};
+
+use super::reloading::Reloading;
+use crate::{
+    limits::MAX_ID_BYTES,
+    text_file::{entries, is_sendable, single_token},
+};
+
+pub struct Tokens(Vec<(Arc<str>, [u8; 32])>);
+
+impl Tokens {
+    /// A file with a caller's name and a token on each line.
+    pub fn watch_named(file: &Path) -> anyhow::Result<Reloading<Self>> {
+        Reloading::start([file.into()], |[text]| Self::parse_named(&text))
+    }
+
+    /// A file that holds one token.
+    pub fn watch_single(file: &Path) -> anyhow::Result<Reloading<Self>> {
+        Reloading::start([file.into()], |[text]| Ok(Self(vec![("".into(), hash(single_token(&text)?))])))
+    }
+
+    fn parse_named(text: &str) -> anyhow::Result<Self> {
+        let (mut tokens, mut seen) = (Vec::new(), HashSet::new());
+        for (number, line) in entries(text) {
+            let words: Vec<_> = line.split_whitespace().take_while(|word| !word.starts_with('#')).collect();
+            let [name, token] = words[..] else {
+                bail!("line {number}: expected a caller's name, a space and a token")
+            };
+            ensure!(
+                name.len() <= MAX_ID_BYTES && !name.ends_with([':', '=', ',']),
+                "line {number}: the name is too long or ends in punctuation"
+            );
+            ensure!(is_sendable(token), "line {number}: a token must be printable ASCII, without quotes");
+            ensure!(seen.insert(token), "line {number}: this token is also on an earlier line");
+            tokens.push((name.into(), hash(token)));
+        }
+        Ok(Self(tokens))
+    }
+
+    /// Takes the same time wherever the token is in the file, and however nearly it matches.
+    pub fn name_of(&self, token: &str) -> Option<Arc<str>> {
+        let (given, mut found) = (hash(token), u64::MAX);
+        for (index, (_, known)) in (0..).zip(&self.0) {
+            found.conditional_assign(&index, known.ct_eq(&given));
+        }
+        Some(self.0.get(usize::try_from(found).ok()?)?.0.clone())
+    }
+}
+
+fn hash(token: &str) -> [u8; 32] {
+    Sha256::digest(token).into()
+}
