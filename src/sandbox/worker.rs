@@ -191,3 +191,44 @@ impl<R: AsyncRead + Unpin> FrameReader<R> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::session::tests::seeded;
+
+    const MAX_BYTES: usize = 1024;
+
+    /// The reports before the first error, that error, and the room that reading them took.
+    fn read_all(bytes: &[u8]) -> (Vec<Report>, ReadError, usize) {
+        let (mut reader, mut reports) = (FrameReader::new(bytes, MAX_BYTES), Vec::new());
+        loop {
+            match reader.next().now_or_never().unwrap() {
+                Ok(report) => reports.push(report),
+                Err(error) => return (reports, error, reader.buffer.capacity()),
+            }
+        }
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+        #[test]
+        fn garbage_is_refused_without_taking_memory(
+            size in prop_oneof![0..64_u32, any::<u32>()],
+            body in prop::collection::vec(prop_oneof![0..12_u8, any::<u8>()], 0..64),
+        ) {
+            let mut bytes = Vec::new();
+            frame::encode(&Report::Yield, &mut bytes).unwrap();
+            bytes.extend(size.to_le_bytes().iter().chain(&body));
+            let (reports, error, room) = read_all(&bytes);
+            prop_assert_eq!(&reports[0], &Report::Yield);
+            prop_assert!(room <= 2 * MAX_BYTES);
+            if size as usize > MAX_BYTES {
+                prop_assert!(matches!(error, ReadError::Frame(FrameError::TooLarge(_))));
+            }
+        }
+    }
+}

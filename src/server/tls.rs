@@ -41,6 +41,7 @@ fn certificates(pem: &str) -> anyhow::Result<Vec<CertificateDer<'static>>> {
 }
 
 fn acceptor(certificate: &str, key: &str, client_ca: Option<&str>) -> anyhow::Result<TlsAcceptor> {
+    #[allow(deprecated, reason = "it has no post-quantum key exchange, but it is the provider that the client uses")]
     let provider = Arc::new(ring::default_provider());
     let verifier = match client_ca {
         None => WebPkiClientVerifier::no_client_auth(),

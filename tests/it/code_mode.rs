@@ -1,7 +1,7 @@
 //! Codex's wire: what the adapter adds to the session's rules.
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tonic::{Code, Streaming, transport::Channel};
+use tonic::{Code, Streaming, metadata::AsciiMetadataValue, transport::Channel};
 
 use crate::support::{
     PARK, Server, assert_has, eventually, soon,
@@ -11,9 +11,12 @@ use crate::support::{
     },
 };
 
+const ROUTE: &str = "x-code-mode-route";
+
 pub struct Lease {
-    pub rpc: CodeModeHostClient<Channel>,
-    pub id: String,
+    rpc: CodeModeHostClient<Channel>,
+    id: String,
+    pub route: AsciiMetadataValue,
     events: Streaming<wire::SessionEvent>,
 }
 
@@ -39,10 +42,23 @@ fn tool(name: &str) -> wire::ToolDefinition {
 
 impl Lease {
     pub async fn open(server: &Server, request: wire::OpenSessionRequest) -> Self {
-        let mut rpc = CodeModeHostClient::new(server.channel().await).max_decoding_message_size(64 << 20);
-        let mut events = rpc.open_session(request).await.unwrap().into_inner();
+        Self::open_on(server.channel().await, request).await.unwrap()
+    }
+
+    pub async fn open_on(channel: Channel, request: wire::OpenSessionRequest) -> tonic::Result<Self> {
+        let mut rpc = CodeModeHostClient::new(channel).max_decoding_message_size(64 << 20);
+        let (headers, mut events, _) = rpc.open_session(request).await?.into_parts();
         let Some(Event::Opened(opened)) = events.message().await.unwrap().unwrap().event else { panic!() };
-        Self { rpc, id: opened.session_id, events }
+        Ok(Self { rpc, id: opened.session_id, route: headers.get(ROUTE).unwrap().clone(), events })
+    }
+
+    /// Runs a cell as Codex does behind a proxy.
+    pub async fn run_routed(&mut self, source: &str) -> tonic::Result<String> {
+        let mut request = tonic::Request::new(self.request(source));
+        request.metadata_mut().insert(ROUTE, self.route.clone());
+        let mut events = self.rpc.execute(request).await?.into_inner();
+        events.message().await?;
+        Ok(outcome(events).await)
     }
 
     async fn event(&mut self) -> Option<Event> {

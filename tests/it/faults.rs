@@ -5,13 +5,9 @@ use std::{fs, time::Duration};
 use cellhost::client::{Cell, CellErrorKind as Kind, Execute, Limits, Observation, Session, State, Tool};
 use rustix::process::Signal;
 
-use crate::support::{PARK, Server, assert_has, eventually, is_alive, soon};
+use crate::support::{PARK, Server, assert_has, eventually, is_alive, parked, soon};
 
-async fn parked(session: &Session, source: &str) -> Cell {
-    let mut cell = session.execute(Execute::new(format!("{source}; yield_control(); {PARK}"))).await.unwrap();
-    assert_eq!(cell.wait().await.unwrap().state, State::Yielded);
-    cell
-}
+
 
 async fn failure(cell: Cell) -> (Kind, String) {
     match soon(cell.finish()).await.unwrap().state {

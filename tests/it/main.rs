@@ -2,14 +2,20 @@
 
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, reason = "a test fails by panicking")]
 
+mod access;
 mod cli;
 mod client;
 mod code_mode;
 mod codex_cells;
 mod codex_turns;
+mod deploy;
 mod faults;
 mod grpcurl;
 mod language;
+mod operations;
+mod replicas;
 mod session;
+mod settings;
 mod support;
+mod telemetry;
 mod turn_rules;

@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 use tokio::{
     io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
     net::TcpListener,
+    process::Command,
     sync::mpsc,
 };
 use tokio_util::task::AbortOnDropHandle;
@@ -96,16 +97,12 @@ impl Fake {
     }
 
     pub async fn host(&self, flags: &[&str]) -> Server {
+        Server::spawn(self.as_codex_of(cellhost().args(["serve", "--listen", "grpc://127.0.0.1:0"])).args(flags)).await
+    }
+
+    pub fn as_codex_of<'a>(&self, command: &'a mut Command) -> &'a mut Command {
         let program = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/it/support/fake-codex");
-        let mut command = cellhost();
-        command.env("FAKE_CODEX_PORT", self.port.to_string()).args([
-            "serve",
-            "--listen",
-            "grpc://127.0.0.1:0",
-            "--codex",
-            program,
-        ]);
-        Server::spawn(command.args(flags)).await
+        command.env("FAKE_CODEX_PORT", self.port.to_string()).args(["--codex", program])
     }
 
     /// The next message that is not housekeeping.

@@ -2,17 +2,21 @@
 
 pub mod codex;
 pub mod fake;
+mod log;
 pub mod model;
 mod server;
 mod stream;
 pub mod turns;
 
-use std::{process::Stdio, time::Duration};
+use std::{fs, process::Stdio, time::Duration};
 
-use tokio::{io::AsyncWriteExt, process::Command};
+use cellhost::client::{Cell, Client, Code, Error, Execute, Session, State};
+use tempfile::TempDir;
+use tokio::{io::{AsyncReadExt, AsyncWriteExt}, net::TcpStream, process::Command};
 
 pub use self::{
-    server::{Server, is_alive},
+    log::Log,
+server::{Server, is_alive},
     stream::Stream,
 };
 
@@ -66,4 +70,52 @@ pub async fn finish(command: &mut Command, input: impl AsRef<[u8]>) -> (i32, Str
 pub fn assert_has(text: impl ToString, part: &str) {
     let text = text.to_string();
     assert!(text.contains(part), "{part:?} is not in {text:.2000?}");
+}
+
+/// A cell that has run `source` and now waits.
+pub async fn parked(session: &Session, source: &str) -> Cell {
+    let mut cell = session.execute(Execute::new(format!("{source}; yield_control(); {PARK}"))).await.unwrap();
+    assert_eq!(cell.wait().await.unwrap().state, State::Yielded);
+    cell
+}
+
+/// Runs a cell in a new session, and returns its text.
+pub async fn try_cell(client: &Client, source: &str) -> Result<String, Error> {
+    let session = client.session().open().await?;
+    Ok(soon(session.execute(Execute::new(source)).await?.finish()).await?.text())
+}
+
+/// The whole response, or nothing if no server is there.
+pub async fn http_get(url: &str, path: &str) -> String {
+    let mut response = String::new();
+    if let Ok(mut socket) = TcpStream::connect(url.trim_start_matches("http://")).await {
+        _ = socket.write_all(format!("GET {path} HTTP/1.1\r\nHost: h\r\nConnection: close\r\n\r\n").as_bytes()).await;
+        _ = socket.read_to_string(&mut response).await;
+    }
+    response
+}
+
+/// A scratch folder.
+pub struct Files(TempDir);
+
+impl Files {
+    pub fn new() -> Self {
+        Self(tempfile::tempdir().unwrap())
+    }
+
+    pub fn path(&self, name: &str) -> String {
+        self.0.path().join(name).to_str().unwrap().into()
+    }
+
+    /// Replaces the file in one step, and returns its path.
+    pub fn write(&self, name: &str, content: impl AsRef<[u8]>) -> String {
+        fs::write(self.path("draft"), content).unwrap();
+        fs::rename(self.path("draft"), self.path(name)).unwrap();
+        self.path(name)
+    }
+}
+
+#[track_caller]
+pub fn assert_refused(error: Error, code: Code) {
+    assert!(matches!(&error, Error::Refused(refusal) if refusal.code == code), "{error:?}");
 }

@@ -43,6 +43,11 @@ impl Model {
         Self { origin, shared, _server: AbortOnDropHandle::new(server) }
     }
 
+    /// The body of the latest request that has `text` in it.
+    pub fn latest_with(&self, text: &str) -> Option<String> {
+        self.shared.requests.borrow().iter().rev().map(Value::to_string).find(|body| body.contains(text))
+    }
+
     /// The bodies of all requests, once there are at least `count`.
     pub async fn requests(&self, count: usize) -> Vec<Value> {
         super::soon(self.shared.requests.subscribe().wait_for(|requests| requests.len() >= count))

@@ -8,7 +8,7 @@ use tokio::{
 };
 use tonic::transport::Channel;
 
-use super::{cellhost, soon};
+use super::{Log, cellhost, soon};
 
 /// A `cellhost` process on a free port. It is killed on drop.
 pub struct Server {
@@ -27,6 +27,21 @@ impl Server {
         let mut lines = BufReader::new(process.stdout.take().unwrap()).lines();
         let url = soon(lines.next_line()).await.unwrap().expect("the server exited");
         Self { url, pid: Pid::from_raw(process.id().unwrap() as i32).unwrap(), process }
+    }
+
+    /// A server and its log, which is where it announces its other listeners.
+    pub async fn start_logged(flags: &[&str]) -> (Self, Log) {
+        let mut command = cellhost();
+        command.args(["serve", "--listen=grpc://127.0.0.1:0", "--log=debug", "--log-format=json"]).args(flags);
+        let mut server = Self::spawn(command.stderr(Stdio::piped())).await;
+        let log = Log::follow(server.process.stderr.take().unwrap());
+        (server, log)
+    }
+
+    /// Sends SIGTERM and waits for a clean exit.
+    pub async fn stop(mut self) {
+        self.signal(self.pid, Signal::TERM);
+        assert!(soon(self.process.wait()).await.unwrap().success());
     }
 
     pub fn address(&self) -> &str {

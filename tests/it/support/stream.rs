@@ -1,11 +1,13 @@
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::Streaming;
+use tonic::{Streaming, transport::Channel};
 
 use super::{
     Server, soon,
     v1::{self, cell_service_client::CellServiceClient, session_request::Request, session_response::Response},
 };
+
+type Requests = ReceiverStream<v1::SessionRequest>;
 
 /// A `Session` stream, message by message.
 pub struct Stream {
@@ -32,9 +34,13 @@ impl Stream {
     }
 
     pub async fn try_open(server: &Server) -> tonic::Result<Self> {
+        Self::open_on(server.channel().await, tonic::Request::new).await
+    }
+
+    pub async fn open_on(channel: Channel, with_headers: fn(Requests) -> tonic::Request<Requests>) -> tonic::Result<Self> {
         let (requests, queued) = mpsc::channel(16);
-        let mut service = CellServiceClient::new(server.channel().await).max_decoding_message_size(64 << 20);
-        let responses = service.session(ReceiverStream::new(queued)).await?.into_inner();
+        let mut service = CellServiceClient::new(channel).max_decoding_message_size(64 << 20);
+        let responses = service.session(with_headers(ReceiverStream::new(queued))).await?.into_inner();
         Ok(Self { requests: Some(requests), responses, request_id: String::new() })
     }
 

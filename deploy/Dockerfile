@@ -1,0 +1,40 @@
+# From the top of the checkout:
+#   docker build -f deploy/Dockerfile -t cellhost .
+#   docker build -f deploy/Dockerfile -t cellhost-codex --target with-codex .
+
+FROM rust:1.95-bookworm AS build
+WORKDIR /source
+COPY . .
+RUN --mount=type=cache,target=/usr/local/cargo/registry --mount=type=cache,target=/source/target \
+    CARGO_PROFILE_RELEASE_STRIP=true cargo build --release --locked \
+    && deploy/make-root target/release/cellhost /image
+
+FROM node:22-bookworm-slim AS codex
+RUN npm install --ignore-scripts --prefix /npm @openai/codex@0.177.3 \
+    && mv /npm/node_modules/@openai/codex-linux-*/vendor/* /codex
+
+# Codex needs certificates to reach its model, and a shell for the callers who may use one.
+FROM debian:bookworm-slim AS with-codex
+RUN apt-get update && apt-get install --yes --no-install-recommends ca-certificates tzdata \
+    && rm -r /var/lib/apt/lists/* \
+    && useradd --uid 65532 --create-home --home-dir /var/lib/codex cellhost
+COPY --from=codex /codex /opt/codex
+COPY --from=build /image/usr/local/bin/cellhost /usr/local/bin/
+USER 65532:65532
+WORKDIR /var/lib/codex
+VOLUME /var/lib/codex
+ENV CODEX_HOME=/var/lib/codex CELLHOST_CODEX=/opt/codex/bin/codex
+ENV CELLHOST_LISTEN=grpc://0.0.0.0:50051 CELLHOST_METRICS_LISTEN=0.0.0.0:9090 CELLHOST_LOG_FORMAT=json
+EXPOSE 50051 9090
+HEALTHCHECK --interval=10s --timeout=6s CMD ["/usr/local/bin/cellhost", "health", "127.0.0.1:9090"]
+ENTRYPOINT ["/usr/local/bin/cellhost"]
+CMD ["serve"]
+
+FROM scratch AS cellhost
+COPY --from=build /image /
+USER 65532:65532
+ENV CELLHOST_LISTEN=grpc://0.0.0.0:50051 CELLHOST_METRICS_LISTEN=0.0.0.0:9090 CELLHOST_LOG_FORMAT=json
+EXPOSE 50051 9090
+HEALTHCHECK --interval=10s --timeout=6s CMD ["/usr/local/bin/cellhost", "health", "127.0.0.1:9090"]
+ENTRYPOINT ["/usr/local/bin/cellhost"]
+CMD ["serve"]

@@ -1,0 +1,81 @@
+//! What can be checked of `deploy/` without a container engine or a cluster.
+
+use std::{fs, os::unix::fs::PermissionsExt, path::Path};
+
+use cellhost::client::Execute;
+use rustix::process::Signal;
+use tokio::process::Command;
+
+use crate::support::{BINARY, Files, PARK, Server, assert_refused, cellhost, eventually, finish, soon, try_cell};
+
+async fn output_of(program: &str, args: &[&str]) -> String {
+    let mut command = Command::new(program);
+    let (status, stdout, stderr) = finish(command.args(args).current_dir(env!("CARGO_MANIFEST_DIR")), "").await;
+    assert_eq!(status, 0, "{stderr}");
+    stdout
+}
+
+/// A server that is PID 1 of a read-only root that holds only the image's files.
+async fn contained(files: &Files) -> Server {
+    let root = files.path("root");
+    output_of("deploy/make-root", &[BINARY, &root]).await;
+    let mut command = Command::new("bwrap");
+    command.args(["--ro-bind", &root, "/", "--proc", "/proc", "--dev", "/dev", "--setenv", "TZ", "Asia/Tokyo"]);
+    command.args(["--unshare-user", "--uid", "65532", "--gid", "65532", "--unshare-pid", "--as-pid-1"]);
+    command.args(["--die-with-parent", "/usr/local/bin/cellhost", "serve", "--listen=grpc://127.0.0.1:0"]);
+    Server::spawn(command.kill_on_drop(true)).await
+}
+
+#[tokio::test]
+#[ignore = "needs bubblewrap"]
+async fn the_images_files_are_enough_for_a_user_who_is_pid_1() {
+    let files = Files::new();
+    let mut container = contained(&files).await;
+    let client = container.client().await;
+    let source = "text(new Date(0).getHours()); text(new Date(0).toLocaleTimeString('en-GB'))";
+    assert_eq!(try_cell(&client, source).await.unwrap(), "9\n09:00:00");
+    container.signal(container.children("")[0], Signal::TERM);
+    assert!(soon(container.process.wait()).await.unwrap().success());
+}
+
+#[tokio::test]
+#[ignore = "needs prlimit and unshare"]
+async fn running_out_of_pids_refuses_cells_until_some_are_free() {
+    // The limit does not bind root, and only in a user namespace does it count nobody else's processes.
+    let (files, mut command) = (Files::new(), Command::new("unshare"));
+    fs::copy(BINARY, files.path("cellhost")).unwrap();
+    fs::set_permissions(files.path(""), fs::Permissions::from_mode(0o755)).unwrap();
+    command.args(["--user", "prlimit", "--nproc=24", &files.path("cellhost"), "serve", "--listen=grpc://127.0.0.1:0"]);
+    if rustix::process::getuid().is_root() {
+        command.uid(65532).gid(65532);
+    }
+    let server = Server::spawn(command.env("TOKIO_WORKER_THREADS", "2").kill_on_drop(true)).await;
+    let (session, mut cells) = (server.session().await, Vec::new());
+    let refusal = loop {
+        match session.execute(Execute::new(PARK)).await {
+            Ok(cell) if cells.len() < 24 => cells.push(cell),
+            other => break other.err().expect("the limit binds"),
+        }
+    };
+    assert_refused(refusal, cellhost::client::Code::RESOURCE_EXHAUSTED);
+    drop(cells);
+    eventually(async || session.execute(Execute::new("")).await.is_ok()).await;
+}
+
+#[tokio::test]
+#[ignore = "needs docker-compose and kubectl"]
+async fn the_compose_file_and_the_manifests_are_well_formed() {
+    let compose = output_of("docker-compose", &["-f", "deploy/compose.yaml", "--profile", "turns", "config"]).await;
+    assert_eq!(compose.matches("read_only: true").count(), 2);
+    let manifests = output_of("kubectl", &["kustomize", "deploy"]).await;
+    assert_eq!(manifests.matches("startupProbe").count(), 2, "the patch reaches both kinds of host");
+    assert_eq!(manifests.matches("readOnlyRootFilesystem: true").count(), 3);
+}
+
+#[tokio::test]
+async fn the_clusters_settings_are_valid() {
+    let file = Path::new(env!("CARGO_MANIFEST_DIR")).join("deploy/kubernetes/cellhost.toml");
+    
+    let (status, _, stderr) = finish(cellhost().args(["doctor", "--config"]).arg(file), "").await;
+    assert_eq!(status, 0, "{stderr}");
+}

@@ -1,0 +1,202 @@
+//! Three replicas, each with its own Codex, behind HAProxy with the config in `deploy/`.
+
+use std::{
+    collections::{HashMap, HashSet},
+    process::Stdio,
+    sync::atomic::{AtomicU8, Ordering},
+    time::Duration,
+};
+
+use cellhost::client::{Client, Error, Execute, Prompt, Session, Tool, TurnStatus};
+use futures_util::future::join_all;
+use serde_json::json;
+use tokio::{
+    io::{AsyncBufReadExt, BufReader, Lines},
+    process::{Child, ChildStderr, Command},
+};
+use tokio_util::sync::CancellationToken;
+use tonic::{Code, transport::Channel};
+
+use crate::{
+    code_mode::Lease,
+    support::{
+        Files, Server, assert_has, assert_refused, cellhost,
+        codex::{AppServer, Codex},
+        eventually, soon, try_cell,
+    },
+};
+
+const USERS: [&str; 6] = ["u1", "u2", "u3", "u4", "u5", "u6"];
+
+struct Cluster {
+    /// The proxy's config has fixed ports, so each member takes a loopback address of its own.
+    network: String,
+    files: Files,
+    homes: Vec<Codex>,
+    replicas: HashMap<usize, Server>,
+    proxy: Option<(Child, Lines<BufReader<ChildStderr>>)>,
+}
+
+impl Cluster {
+    async fn start() -> Self {
+        static CLUSTERS: AtomicU8 = AtomicU8::new(1);
+        let network = format!("127.{}.{}", CLUSTERS.fetch_add(1, Ordering::Relaxed), std::process::id() % 256);
+        let (files, homes) = (Files::new(), join_all((0..3).map(|_| Codex::set_up())).await);
+        files.write("tokens", "team secret");
+        let mut cluster = Self { network, files, homes, replicas: HashMap::new(), proxy: None };
+        let mut proxy = Command::new("haproxy");
+        proxy.args(["-db", "-f", concat!(env!("CARGO_MANIFEST_DIR"), "/deploy/haproxy.cfg")]);
+        for index in 0..3 {
+            cluster.start_replica(index).await;
+            proxy.env(format!("SHARD_{index}"), cluster.host(index));
+        }
+        let mut proxy = proxy.env("BIND", cluster.host(9)).stderr(Stdio::piped()).kill_on_drop(true).spawn().unwrap();
+        let log = BufReader::new(proxy.stderr.take().unwrap()).lines();
+        cluster.proxy = Some((proxy, log));
+        eventually(async || Channel::from_shared(cluster.url(50052)).unwrap().connect().await.is_ok()).await;
+        cluster
+    }
+
+    fn host(&self, index: usize) -> String {
+        format!("{}.{}", self.network, index + 1)
+    }
+
+    fn url(&self, port: u16) -> String {
+        format!("http://{}:{port}", self.host(9))
+    }
+
+    async fn start_replica(&mut self, index: usize) {
+        let (host, codex, mut command) = (self.host(index), &self.homes[index], cellhost());
+        codex.isolate(&mut command).arg("serve").arg("--codex").arg(&codex.program);
+        command.args([format!("--listen=grpc://{host}:50051"), format!("--code-mode-listen=grpc://{host}:50052")]);
+        command.args(["--token-file", &self.files.path("tokens"), "--shutdown-delay=2s"]);
+        self.replicas.insert(index, Server::spawn(&mut command).await);
+    }
+
+    /// Waits until the proxy has logged the replica as `state` in both pools.
+    async fn until_seen(&mut self, index: usize, state: &str) {
+        let mut awaited = HashSet::from(["cells", "leases"].map(|pool| format!("{pool}{} is {state}", index + 1)));
+        while !awaited.is_empty() {
+            let line = soon(self.proxy.as_mut().unwrap().1.next_line()).await.unwrap().unwrap();
+            // Each change is both a warning and a log line.
+            awaited.retain(|text| !(line.starts_with("Server") && line.contains(text)));
+        }
+    }
+
+    async fn client(&self, shard: &str) -> Client {
+        Client::builder(&self.url(50051)).bearer_token("secret").shard(shard).connect().await.unwrap()
+    }
+
+    async fn lease(&self) -> Lease {
+        let channel = Channel::from_shared(self.url(50052)).unwrap().connect().await.unwrap();
+        Lease::open_on(channel, Default::default()).await.unwrap()
+    }
+}
+
+/// One turn, in which Codex runs a cell that calls the caller's tool.
+async fn converse(client: &Client, user: &str, number: usize) -> Result<(), Error> {
+    let steps = json!([{ "exec": "await new Promise(r => setTimeout(r, 200)); text(await tools.mark({}))" }]);
+    let mark = Tool::new("mark", move |_| async move { Ok(format!("mark {number}")) });
+    let prompt = Prompt::new(steps.to_string()).conversation(user).instructions(format!("You work for {user}.")).tool(mark);
+    let result = soon(client.run_turn(prompt).await?.finish()).await?;
+    assert_eq!(result.status, TurnStatus::Completed, "{result:?}");
+    assert_has(result.text, &format!("mark {number}"));
+    Ok(())
+}
+
+async fn text(session: &Session, source: &str) -> Result<String, Error> {
+    Ok(soon(session.execute(Execute::new(source)).await?.finish()).await?.text())
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs Codex and HAProxy"]
+async fn a_rolling_restart_loses_no_cell_turn_or_conversation() {
+    let (mut cluster, done) = (Cluster::start().await, CancellationToken::new());
+    let clients = join_all(USERS.map(|user| cluster.client(user))).await;
+    let cells = join_all(clients.iter().map(async |client| {
+        while !done.is_cancelled() {
+            let source = "await new Promise(r => setTimeout(r, 300)); text('whole')";
+            assert_eq!(try_cell(client, source).await.unwrap(), "whole");
+        }
+    }));
+    let turns = join_all(USERS.iter().zip(&clients).map(async |(user, client)| {
+        let mut taken = 0;
+        while !done.is_cancelled() {
+            match converse(client, user, taken).await {
+                Ok(()) => taken += 1,
+                // A shard that is down refuses a turn before it starts. The caller backs off and asks again.
+                Err(Error::Refused(refusal)) if refusal.code.number() == Code::Unavailable as i32 => {
+                    tokio::time::sleep(Duration::from_millis(100)).await;
+                }
+                Err(error) => panic!("{error}"),
+            }
+        }
+        taken
+    }));
+    let restarts = async {
+        for index in 0..3 {
+            cluster.replicas.remove(&index).unwrap().stop().await;
+            cluster.until_seen(index, "DOWN").await;
+            cluster.start_replica(index).await;
+            cluster.until_seen(index, "UP").await;
+        }
+        done.cancel();
+    };
+    let (_, taken, ()) = tokio::join!(cells, turns, restarts);
+
+    for ((user, client), taken) in USERS.iter().zip(&clients).zip(taken) {
+        converse(client, user, taken).await.unwrap();
+        let requests: Vec<_> = cluster.homes.iter().filter_map(|home| home.model.latest_with(&format!("work for {user}"))).collect();
+        let [history] = &requests[..] else { panic!("{user} spoke to {} shards", requests.len()) };
+        assert!(taken > 0);
+        (0..=taken).for_each(|number| assert_has(history, &format!("mark {number}")));
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs Codex and HAProxy"]
+async fn killing_a_replica_harms_only_its_own_sessions() {
+    let mut cluster = Cluster::start().await;
+    let (client, mut sessions, mut leases) = (cluster.client("u1").await, Vec::new(), Vec::new());
+    for _ in 0..6 {
+        let (session, mut lease) = (client.session().open().await.unwrap(), cluster.lease().await);
+        text(&session, "store('k', 'kept')").await.unwrap();
+        lease.run_routed("store('k', 'kept')").await.unwrap();
+        sessions.push(session);
+        leases.push(lease);
+    }
+    assert_eq!(leases.iter().map(|lease| lease.route.clone()).collect::<HashSet<_>>().len(), 3);
+    let anonymous = Client::builder(&cluster.url(50051)).bearer_token("secret").connect().await.unwrap();
+    assert_has(anonymous.run_turn(Prompt::new("hi")).await.err().unwrap(), "x-cellhost-shard is required");
+
+    // Real Codex, whose three threads land on the three replicas.
+    let codex = Codex::set_up().await;
+    let mut app = AppServer::start(&codex, &codex.program, &["--code-mode-host", &cluster.url(50052)]).await;
+    let (mut threads, load) = (Vec::new(), || json!([{ "exec": "text(load('k'))" }]));
+    for _ in 0..3 {
+        let thread = app.request("thread/start", json!({ "ephemeral": true })).await["thread"]["id"].take();
+        app.turn(&thread, json!([{ "exec": "store('k', 'kept')" }])).await;
+        assert_has(app.turn(&thread, load()).await, "kept");
+        threads.push(thread);
+    }
+
+    cluster.replicas.remove(&0).unwrap().process.kill().await.unwrap();
+    let kept = join_all(sessions.iter().map(|session| text(session, "text(load('k'))"))).await;
+    assert_eq!(kept.iter().flatten().filter(|text| *text == "kept").count(), 4, "{kept:?}");
+    let kept = join_all(leases.iter_mut().map(|lease| lease.run_routed("text(load('k'))"))).await;
+    assert_eq!(kept.iter().flatten().filter(|text| *text == "completed kept").count(), 4, "{kept:?}");
+    for lost in kept.iter().filter_map(|result| result.as_ref().err()) {
+        assert_eq!(lost.code(), Code::Unavailable);
+        assert_eq!(lost.metadata().get("x-code-mode-route-lost").unwrap(), "true");
+    }
+    let mut intact = 0;
+    for thread in &threads {
+        intact += usize::from(app.turn(thread, load()).await.contains("kept"));
+        assert_has(app.turn(thread, json!([{ "exec": "text(6 * 7)" }])).await, "42");
+    }
+    assert_eq!(intact, 2);
+
+    let turns = join_all(USERS.map(async |user| converse(&cluster.client(user).await, user, 0).await)).await;
+    assert!(turns.iter().any(Result::is_ok) && turns.iter().any(Result::is_err), "{turns:?}");
+    turns.into_iter().filter_map(Result::err).for_each(|error| assert_refused(error, cellhost::client::Code::UNAVAILABLE));
+}
