@@ -55,17 +55,20 @@ impl Engine {
         std::panic::set_hook(Box::new(|panic| {
             finish(Err(Failure::new(FailureKind::Crashed, format!("the engine failed: {panic}"))));
         }));
+        let (mut job, mut is_first) = (channel::next_job(), true);
         loop {
-            let job = channel::next_job();
             let result = self.context.with(|ctx| event_loop::run(&ctx, *job));
             if !image::can_restore() {
                 finish(result);
             }
             channel::send(&Report::Done { result, reusable: true });
             cell::clear();
+            // Many sessions have one cell, so only a process that has been reused gets ready in advance.
+            let awaited = std::mem::take(&mut is_first).then(channel::next_job);
             // SAFETY: `run` has returned and the cell's state is dropped, so the only values that Rust
             // still holds were made before the image was taken.
             unsafe { image::restore() };
+            job = awaited.unwrap_or_else(channel::next_job);
         }
     }
 }

@@ -11,7 +11,14 @@ mod monitor;
 mod worker;
 pub mod zygote;
 
-use std::{collections::VecDeque, sync::Arc, time::Duration};
+use std::{
+    collections::VecDeque,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+    time::Duration,
+};
 
 use parking_lot::Mutex;
 use tokio::task::JoinHandle;
@@ -32,6 +39,8 @@ use crate::limits::Limit;
 
 /// Processes forked ahead of need, which hides the fork from a cell's latency.
 const SPARES: usize = 2;
+/// The trial cell and the first session. A host that Codex starts often needs no other process.
+const TAKEN_WITHOUT_SPARES: u64 = 2;
 
 /// A cell that has a process, as an operator sees it.
 pub struct LiveCell {
@@ -48,6 +57,7 @@ pub struct Sandbox {
     monitor: Arc<Monitor>,
     /// Oldest first. A fork runs as a task, so that it is finished even if its taker goes away.
     spares: Mutex<VecDeque<JoinHandle<anyhow::Result<Worker>>>>,
+    taken: AtomicU64,
     /// The anonymous memory of a new process, nearly all of which it shares with the zygote.
     inherited_bytes: usize,
 }
@@ -65,7 +75,7 @@ impl Sandbox {
         }
         let inherited_bytes = first.anonymous_bytes();
         let spares = Mutex::new(VecDeque::from([tokio::spawn(async { Ok(first) })]));
-        Ok(Self { layers, forker, monitor, spares, inherited_bytes })
+        Ok(Self { layers, forker, monitor, spares, taken: 0.into(), inherited_bytes })
     }
 
     /// The host's memory budget, if it is used up.
@@ -133,6 +143,11 @@ impl Sandbox {
         }
     }
 
+    /// For the process of the trial cell alone, which has run nothing of any session's.
+    pub fn take_back(&self, worker: Worker) {
+        self.spares.lock().push_front(tokio::spawn(async { Ok(worker) }));
+    }
+
     async fn take(&self) -> anyhow::Result<Worker> {
         // A spare may have died, or failed for a reason that has passed.
         for _ in 0..SPARES {
@@ -148,7 +163,9 @@ impl Sandbox {
     fn next_spare(&self) -> JoinHandle<anyhow::Result<Worker>> {
         let mut spares = self.spares.lock();
         let oldest = spares.pop_front().unwrap_or_else(|| self.fork());
-        spares.resize_with(SPARES, || self.fork());
+        if self.taken.fetch_add(1, Ordering::Relaxed) >= TAKEN_WITHOUT_SPARES {
+            spares.resize_with(SPARES, || self.fork());
+        }
         oldest
     }
 

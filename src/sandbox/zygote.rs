@@ -62,6 +62,9 @@ pub fn main(settings: &str) -> anyhow::Result<()> {
         unsafe { libc::close(descriptor) };
     }
 
+    // Without seccomp, each cell says so when its own filter fails.
+    _ = seccompiler::apply_filter(&confine::zygote_filter(CELL_SOCKET)?);
+
     while let Some(socket) = receive_socket()? {
         let mut socket = File::from(socket);
         match fork_sibling() {

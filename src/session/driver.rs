@@ -125,6 +125,10 @@ impl<O> Driver<O> {
         }
     }
 
+    pub(super) fn into_used_worker(mut self) -> Option<Worker> {
+        self.used.take().map(|used| used.worker)
+    }
+
     fn start(&mut self, cell: CellId, job: Box<Job>, meter: Arc<Meter>) {
         let Settings { limits, reports_memory, .. } = *self.session.settings();
         let (sender, inputs) = queue::bounded(self.unread_input_bytes());

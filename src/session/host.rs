@@ -87,7 +87,7 @@ impl Host {
             slot: self.admit_cell(&Caller::default())?,
             parent: None,
         };
-        let mut driver = Driver::<()>::new(self, Caller::default(), settings, Store::default());
+        let mut driver = Driver::<()>::new(self.clone(), Caller::default(), settings, Store::default());
         driver.session.execute(Instant::now(), request)?;
         driver.session.drain(Instant::now(), None);
         let outcome = driver.next_outcome().await;
@@ -96,6 +96,9 @@ impl Host {
         }
         let output = outcome.output.render(None);
         ensure!(output == [Content::Text("42".into())], "the trial cell printed {output:?}");
+        if let Some(worker) = driver.into_used_worker() {
+            self.sandbox.take_back(worker);
+        }
         Ok(())
     }
 }

@@ -10,9 +10,9 @@ use tonic::{
 use crate::{
     code_mode::Lease,
     support::{
-        Files, PARK, Server, assert_has, cellhost,
+        Files, PARK, Server, assert_has, cellhost, eventually,
         fake::Fake,
-        eventually, finish, parked, soon, try_cell,
+        finish, parked, soon, try_cell,
         turns::{Agents, prompt},
         v1,
     },
@@ -110,7 +110,8 @@ async fn with_credentials_codexs_wire_has_only_its_own_listener() {
 #[tokio::test]
 async fn an_open_address_needs_credentials_or_a_waiver() {
     for flag in ["--listen=grpc://0.0.0.0:0", "--code-mode-listen=grpc://0.0.0.0:0"] {
-        let (status, _, stderr) = finish(cellhost().env("CELLHOST_LISTEN", "grpc://127.0.0.1:0").args(["serve", flag]), "").await;
+        let (status, _, stderr) =
+            finish(cellhost().env("CELLHOST_LISTEN", "grpc://127.0.0.1:0").args(["serve", flag]), "").await;
         assert_eq!(status, 1);
         assert_has(stderr, "--allow-unauthenticated");
     }
@@ -151,7 +152,10 @@ async fn a_caller_cannot_reach_anothers_conversation_or_turn() {
 
     let mut agents = host.agents().await;
     let conversation = || v1::GetConversationRequest { conversation: "k".into() };
-    assert_eq!(agents.get_conversation(bearing("blue-secret", conversation())).await.unwrap_err().code(), Code::NotFound);
+    assert_eq!(
+        agents.get_conversation(bearing("blue-secret", conversation())).await.unwrap_err().code(),
+        Code::NotFound
+    );
     let watch = || v1::WatchTurnRequest { turn_id: turn.control().id().into(), ..Default::default() };
     assert_eq!(agents.watch_turn(bearing("blue-secret", watch())).await.unwrap_err().code(), Code::NotFound);
     agents.watch_turn(bearing("red-secret", watch())).await.unwrap();

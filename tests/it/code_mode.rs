@@ -221,7 +221,7 @@ async fn dropping_a_stream_ends_what_it_stands_for() {
     assert_eq!(lease.event().await, Some(Event::Heartbeat(wire::Empty {})));
     drop(lease.start(lease.request(PARK)).await);
     while !matches!(lease.event().await, Some(Event::CellClosed(_))) {}
-    let Lease { mut rpc, id, events } = lease;
+    let Lease { mut rpc, id, events, .. } = lease;
     drop(events);
     let probe = wire::CancelWaitRequest { session_id: id, wait_id: "w".into() };
     eventually(async || rpc.cancel_wait(probe.clone()).await.is_err_and(|status| status.code() == Code::NotFound))

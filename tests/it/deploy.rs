@@ -54,7 +54,7 @@ async fn running_out_of_pids_refuses_cells_until_some_are_free() {
     let refusal = loop {
         match session.execute(Execute::new(PARK)).await {
             Ok(cell) if cells.len() < 24 => cells.push(cell),
-            other => break other.err().expect("the limit binds"),
+            other => break other.expect_err("the limit binds"),
         }
     };
     assert_refused(refusal, cellhost::client::Code::RESOURCE_EXHAUSTED);
@@ -66,7 +66,7 @@ async fn running_out_of_pids_refuses_cells_until_some_are_free() {
 #[ignore = "needs docker-compose and kubectl"]
 async fn the_compose_file_and_the_manifests_are_well_formed() {
     let compose = output_of("docker-compose", &["-f", "deploy/compose.yaml", "--profile", "turns", "config"]).await;
-    assert_eq!(compose.matches("read_only: true").count(), 2);
+    assert_eq!(compose.matches("\n    read_only: true").count(), 2, "both services have the shared settings");
     let manifests = output_of("kubectl", &["kustomize", "deploy"]).await;
     assert_eq!(manifests.matches("startupProbe").count(), 2, "the patch reaches both kinds of host");
     assert_eq!(manifests.matches("readOnlyRootFilesystem: true").count(), 3);
@@ -75,7 +75,7 @@ async fn the_compose_file_and_the_manifests_are_well_formed() {
 #[tokio::test]
 async fn the_clusters_settings_are_valid() {
     let file = Path::new(env!("CARGO_MANIFEST_DIR")).join("deploy/kubernetes/cellhost.toml");
-    
+
     let (status, _, stderr) = finish(cellhost().args(["doctor", "--config"]).arg(file), "").await;
     assert_eq!(status, 0, "{stderr}");
 }

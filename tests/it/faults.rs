@@ -5,9 +5,7 @@ use std::{fs, time::Duration};
 use cellhost::client::{Cell, CellErrorKind as Kind, Execute, Limits, Observation, Session, State, Tool};
 use rustix::process::Signal;
 
-use crate::support::{PARK, Server, assert_has, eventually, is_alive, parked, soon};
-
-
+use crate::support::{Server, assert_has, eventually, is_alive, parked, soon};
 
 async fn failure(cell: Cell) -> (Kind, String) {
     match soon(cell.finish()).await.unwrap().state {
@@ -157,6 +155,8 @@ async fn stores_count_towards_the_hosts_memory() {
 #[tokio::test]
 async fn a_crashed_process_is_explained_and_dead_spares_are_replaced() {
     let server = Server::start(&[]).await;
+    // Spares are forked from the second session on.
+    server.run("").await;
     let session = server.session().await;
     let cell = parked(&session, "store('k', 1)").await;
     eventually(async || server.cells().len() == 3).await;

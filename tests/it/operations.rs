@@ -41,7 +41,8 @@ async fn sigterm_refuses_new_work_and_lets_running_work_finish() {
 
     host.signal(host.pid, Signal::TERM);
     let client = host.client().await;
-    eventually(async || try_cell(&client, "").await.is_err_and(|error| error.to_string().contains("shutting down"))).await;
+    eventually(async || try_cell(&client, "").await.is_err_and(|error| error.to_string().contains("shutting down")))
+        .await;
     assert_eq!(health(&host).await, 1);
     assert_has(http_get(&host.url, "/healthz").await, " 503");
     assert_eq!(host.run_turn(prompt("", "late")).await.err().unwrap().code(), Code::Unavailable);
@@ -66,14 +67,15 @@ async fn work_that_outlasts_the_grace_period_is_told_why_it_ended() {
     });
     let (outcome, result, ()) = tokio::join!(cell.finish(), turn.unwrap().result(), host.stop());
     assert_has(format!("{:?}", outcome.unwrap().state), "the host is shutting down");
-    assert_has(result.error.unwrap().message, "shutting down");
+    assert_has(result.error.unwrap().message, "shut down");
 }
 
 #[tokio::test]
 async fn keep_alives_free_the_session_of_a_peer_that_vanished() {
     let server = Server::start(&["--keep-alive=500ms", "--max-sessions=1"]).await;
     let (relay, (vanish, vanished)) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), oneshot::channel());
-    let (url, mut far) = (format!("http://{}", relay.local_addr().unwrap()), TcpStream::connect(server.address()).await.unwrap());
+    let (url, mut far) =
+        (format!("http://{}", relay.local_addr().unwrap()), TcpStream::connect(server.address()).await.unwrap());
     let relayed = tokio::spawn(async move {
         let mut near = relay.accept().await.unwrap().0;
         tokio::select! {

@@ -95,9 +95,11 @@ impl Cluster {
 
 /// One turn, in which Codex runs a cell that calls the caller's tool.
 async fn converse(client: &Client, user: &str, number: usize) -> Result<(), Error> {
-    let steps = json!([{ "exec": "await new Promise(r => setTimeout(r, 200)); text(await tools.mark({}))" }]);
-    let mark = Tool::new("mark", move |_| async move { Ok(format!("mark {number}")) });
-    let prompt = Prompt::new(steps.to_string()).conversation(user).instructions(format!("You work for {user}.")).tool(mark);
+    let source = format!("await new Promise(r => setTimeout(r, 200)); text(await tools.mark({{n: {number}}}))");
+    let steps = json!([{ "exec": source }]);
+    let mark = Tool::new("mark", move |_| async move { Ok(json!(format!("mark {number}"))) });
+    let prompt =
+        Prompt::new(steps.to_string()).conversation(user).instructions(format!("You work for {user}.")).tool(mark);
     let result = soon(client.run_turn(prompt).await?.finish()).await?;
     assert_eq!(result.status, TurnStatus::Completed, "{result:?}");
     assert_has(result.text, &format!("mark {number}"));
@@ -146,7 +148,8 @@ async fn a_rolling_restart_loses_no_cell_turn_or_conversation() {
 
     for ((user, client), taken) in USERS.iter().zip(&clients).zip(taken) {
         converse(client, user, taken).await.unwrap();
-        let requests: Vec<_> = cluster.homes.iter().filter_map(|home| home.model.latest_with(&format!("work for {user}"))).collect();
+        let requests: Vec<_> =
+            cluster.homes.iter().filter_map(|home| home.model.latest_with(&format!("work for {user}"))).collect();
         let [history] = &requests[..] else { panic!("{user} spoke to {} shards", requests.len()) };
         assert!(taken > 0);
         (0..=taken).for_each(|number| assert_has(history, &format!("mark {number}")));
@@ -172,11 +175,11 @@ async fn killing_a_replica_harms_only_its_own_sessions() {
     // Real Codex, whose three threads land on the three replicas.
     let codex = Codex::set_up().await;
     let mut app = AppServer::start(&codex, &codex.program, &["--code-mode-host", &cluster.url(50052)]).await;
-    let (mut threads, load) = (Vec::new(), || json!([{ "exec": "text(load('k'))" }]));
+    let mut threads = Vec::new();
     for _ in 0..3 {
         let thread = app.request("thread/start", json!({ "ephemeral": true })).await["thread"]["id"].take();
         app.turn(&thread, json!([{ "exec": "store('k', 'kept')" }])).await;
-        assert_has(app.turn(&thread, load()).await, "kept");
+        assert_has(app.turn(&thread, json!([{ "exec": "text('before: ' + load('k'))" }])).await, "before: kept");
         threads.push(thread);
     }
 
@@ -191,12 +194,18 @@ async fn killing_a_replica_harms_only_its_own_sessions() {
     }
     let mut intact = 0;
     for thread in &threads {
-        intact += usize::from(app.turn(thread, load()).await.contains("kept"));
-        assert_has(app.turn(thread, json!([{ "exec": "text(6 * 7)" }])).await, "42");
+        intact += usize::from(
+            app.turn(thread, json!([{ "exec": "text('after: ' + load('k'))" }])).await.contains("after: kept"),
+        );
+        // Codex spends one `exec` on telling the model that its runtime was replaced.
+        assert_has(app.turn(thread, json!([{ "exec": "1" }, { "exec": "text(6 * 7)" }])).await, "42");
     }
     assert_eq!(intact, 2);
 
     let turns = join_all(USERS.map(async |user| converse(&cluster.client(user).await, user, 0).await)).await;
     assert!(turns.iter().any(Result::is_ok) && turns.iter().any(Result::is_err), "{turns:?}");
-    turns.into_iter().filter_map(Result::err).for_each(|error| assert_refused(error, cellhost::client::Code::UNAVAILABLE));
+    turns
+        .into_iter()
+        .filter_map(Result::err)
+        .for_each(|error| assert_refused(error, cellhost::client::Code::UNAVAILABLE));
 }

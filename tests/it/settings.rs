@@ -13,7 +13,8 @@ async fn a_flag_beats_a_variable_which_beats_the_file() {
     ];
     for (variables, flags, limit) in cases {
         let mut command = cellhost();
-        let server = Server::spawn(command.envs(variables.to_vec()).args(["serve", "--config", &file]).args(flags)).await;
+        let server =
+            Server::spawn(command.envs(variables.to_vec()).args(["serve", "--config", &file]).args(flags)).await;
         assert_has(format!("{:?}", server.run("'x'.repeat(99e6)").await.state), limit);
     }
 }

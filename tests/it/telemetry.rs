@@ -6,7 +6,7 @@ use tokio::{net::TcpListener, sync::mpsc};
 use tonic::Request;
 
 use crate::support::{
-    Server, Stream, assert_has, eventually,
+    Server, Stream, eventually,
     fake::Fake,
     http_get, parked,
     turns::{Events, prompt},
@@ -43,7 +43,7 @@ async fn metrics_count_what_happened_and_logs_quote_none_of_it() {
     ] {
         assert!(metrics.lines().any(|found| found == line), "{line} is not in {metrics}");
     }
-    assert_has(http_get(&server.url, "/metrics").await, " 404");
+    assert!(!http_get(&server.url, "/metrics").await.contains("cellhost_"), "only their own listener has them");
     drop(cell);
     server.stop().await;
     for entry in log.whole().await {

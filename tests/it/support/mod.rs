@@ -12,11 +12,15 @@ use std::{fs, process::Stdio, time::Duration};
 
 use cellhost::client::{Cell, Client, Code, Error, Execute, Session, State};
 use tempfile::TempDir;
-use tokio::{io::{AsyncReadExt, AsyncWriteExt}, net::TcpStream, process::Command};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::TcpStream,
+    process::Command,
+};
 
 pub use self::{
     log::Log,
-server::{Server, is_alive},
+    server::{Server, is_alive},
     stream::Stream,
 };
 

@@ -37,7 +37,10 @@ impl Stream {
         Self::open_on(server.channel().await, tonic::Request::new).await
     }
 
-    pub async fn open_on(channel: Channel, with_headers: fn(Requests) -> tonic::Request<Requests>) -> tonic::Result<Self> {
+    pub async fn open_on(
+        channel: Channel,
+        with_headers: fn(Requests) -> tonic::Request<Requests>,
+    ) -> tonic::Result<Self> {
         let (requests, queued) = mpsc::channel(16);
         let mut service = CellServiceClient::new(channel).max_decoding_message_size(64 << 20);
         let responses = service.session(with_headers(ReceiverStream::new(queued))).await?.into_inner();
