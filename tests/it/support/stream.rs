@@ -60,7 +60,15 @@ impl Stream {
     /// Starts a cell with the tool `t`, and returns its id.
     pub async fn execute(&mut self, source: &str, options: v1::ExecuteRequest) -> String {
         let tools = vec![v1::Tool { name: "t".into(), ..Default::default() }];
-        self.send(Request::Execute(v1::ExecuteRequest { source: Some(source.into()), tools, ..options })).await;
+        // On a busy machine the default would pass, and put an outcome where the test expects none.
+        let yield_time_ms = options.yield_time_ms.or(Some(u64::MAX));
+        self.send(Request::Execute(v1::ExecuteRequest {
+            source: Some(source.into()),
+            tools,
+            yield_time_ms,
+            ..options
+        }))
+        .await;
         self.started().await.cell_id
     }
 
