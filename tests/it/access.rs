@@ -143,10 +143,7 @@ async fn a_caller_cannot_reach_anothers_conversation_or_turn() {
     let (files, mut fake) = (Files::new(), Fake::start().await);
     let host = fake.host(&["--token-file", &files.write("tokens", TOKENS), "--caller-max-turns=1"]).await;
     let red = with_token(&host, "red-secret").await;
-    let (turn, ()) = tokio::join!(red.run_turn(Prompt::new("hi").conversation("k")), async {
-        let start = fake.expect("turn/start").await;
-        fake.name_turn(&start, "A");
-    });
+    let (turn, ()) = tokio::join!(red.run_turn(Prompt::new("hi").conversation("k")), fake.accept("A"));
     let turn = turn.unwrap();
     assert_has(red.run_turn(Prompt::new("more")).await.err().unwrap(), "limit of 1");
 

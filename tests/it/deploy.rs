@@ -91,3 +91,23 @@ async fn the_proxys_config_is_valid_with_discovery_and_tls() {
     let (status, _, stderr) = finish(&mut command, "").await;
     assert_eq!(status, 0, "{stderr}");
 }
+
+#[tokio::test]
+#[ignore = "needs bubblewrap"]
+async fn as_pid_1_it_reaps_orphans() {
+    let mut command = Command::new("bwrap");
+    command.args(["--ro-bind", "/", "/", "--proc", "/proc", "--dev", "/dev", "--unshare-user", "--unshare-pid"]);
+    command.args([
+        "--as-pid-1",
+        "--die-with-parent",
+        BINARY,
+        "run",
+        "-",
+        "--tool",
+        "orphan=setsid sleep 0.1 & echo $!",
+    ]);
+    command.args(["--tool", "exists=read -r pid; [ -d /proc/$pid ] && echo true || echo false"]);
+    let source = "const pid = await tools.orphan(); while (await tools.exists(pid)); text('reaped')";
+    let (_, stdout, stderr) = finish(command.kill_on_drop(true), source).await;
+    assert_eq!(stdout, "reaped\n", "{stderr}");
+}

@@ -32,11 +32,7 @@ async fn sigterm_refuses_new_work_and_lets_running_work_finish() {
     let mut stream = Stream::open(&host).await;
     stream.execute("text(await tools.t())", Default::default()).await;
     let call = stream.call().await;
-    let (turn, ()) = tokio::join!(host.run_turn(prompt("k", "hi")), async {
-        let start = fake.expect("turn/start").await;
-        fake.name_turn(&start, "A");
-        fake.begin("A");
-    });
+    let (turn, ()) = tokio::join!(host.run_turn(prompt("k", "hi")), fake.accept("A"));
     assert_eq!(health(&host).await, 0);
 
     host.signal(host.pid, Signal::TERM);
@@ -61,10 +57,7 @@ async fn work_that_outlasts_the_grace_period_is_told_why_it_ended() {
     let host = fake.host(&["--shutdown-grace=10ms"]).await;
     let session = host.session().await;
     let cell = parked(&session, "").await;
-    let (turn, ()) = tokio::join!(host.run_turn(prompt("k", "hi")), async {
-        let start = fake.expect("turn/start").await;
-        fake.name_turn(&start, "A");
-    });
+    let (turn, ()) = tokio::join!(host.run_turn(prompt("k", "hi")), fake.accept("A"));
     let (outcome, result, ()) = tokio::join!(cell.finish(), turn.unwrap().result(), host.stop());
     assert_has(format!("{:?}", outcome.unwrap().state), "the host is shutting down");
     assert_has(result.error.unwrap().message, "shut down");

@@ -6,7 +6,9 @@ use tokio::{net::TcpListener, sync::mpsc};
 use tonic::Request;
 
 use crate::support::{
-    Server, Stream, eventually,
+    Server, Stream, assert_has, cellhost,
+    codex::Codex,
+    eventually,
     fake::Fake,
     http_get, parked,
     turns::{Events, prompt},
@@ -67,9 +69,7 @@ async fn spans_continue_the_callers_trace() {
     stream.outcome().await;
     let mut agents = host.agents().await;
     let (turn, ()) = tokio::join!(agents.run_turn(traced(prompt("", "hi"))), async {
-        let start = fake.expect("turn/start").await;
-        fake.name_turn(&start, "A");
-        fake.begin("A");
+        fake.accept("A").await;
         fake.end("A", "completed");
     });
     Events::new(turn.unwrap().into_inner()).result().await;
@@ -87,4 +87,18 @@ async fn spans_continue_the_callers_trace() {
     assert_eq!(traced("cell")["parentSpanId"], CALLER_SPAN);
     assert_eq!(traced("tool_call")["parentSpanId"], traced("cell")["spanId"]);
     assert_eq!(traced("turn")["parentSpanId"], CALLER_SPAN);
+}
+
+#[tokio::test]
+#[ignore = "needs Codex"]
+async fn turns_and_tokens_are_counted_and_prompts_are_not_logged() {
+    let codex = Codex::set_up().await;
+    let flags = ["--metrics-listen=127.0.0.1:0", "--codex", codex.program.to_str().unwrap()];
+    let (host, mut log) = Server::spawn_logged(codex.isolate(&mut cellhost()), &flags).await;
+    assert_eq!(host.run_turn(prompt("k", "PRIVATE")).await.unwrap().ending().await, "COMPLETED PRIVATE");
+    let metrics = http_get(&log.url_of("metrics").await, "/metrics").await;
+    assert_has(&metrics, "cellhost_turns_total{outcome=\"completed\"} 1\n");
+    assert_has(&metrics, "cellhost_tokens_total{kind=\"input\"} 20\n");
+    host.stop().await;
+    assert!(!format!("{:?}", log.whole().await).contains("PRIVATE"));
 }

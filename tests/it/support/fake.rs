@@ -151,6 +151,13 @@ impl Fake {
         self.reply(start, json!({ "turn": { "id": turn, "status": "inProgress" } }));
     }
 
+    /// Waits for a `turn/start`, and begins it as `turn`.
+    pub async fn accept(&mut self, turn: &str) {
+        let start = self.expect("turn/start").await;
+        self.name_turn(&start, turn);
+        self.begin(turn);
+    }
+
     pub fn begin(&self, turn: &str) {
         self.send(json!({ "method": "turn/started", "params": { "threadId": "T", "turn": { "id": turn } } }));
     }

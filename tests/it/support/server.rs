@@ -31,7 +31,10 @@ impl Server {
 
     /// A server and its log, which is where it announces its other listeners.
     pub async fn start_logged(flags: &[&str]) -> (Self, Log) {
-        let mut command = cellhost();
+        Self::spawn_logged(&mut cellhost(), flags).await
+    }
+
+    pub async fn spawn_logged(command: &mut Command, flags: &[&str]) -> (Self, Log) {
         command.args(["serve", "--listen=grpc://127.0.0.1:0", "--log=debug", "--log-format=json"]).args(flags);
         let mut server = Self::spawn(command.stderr(Stdio::piped())).await;
         let log = Log::follow(server.process.stderr.take().unwrap());
