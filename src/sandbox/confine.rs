@@ -55,7 +55,7 @@ pub fn seccomp_filter(socket: RawFd) -> anyhow::Result<BpfProgram> {
 /// What a cell may do, and what it takes to fork and confine one.
 ///
 /// The kernel tries a new filter on each system call that the earlier ones allow. So with this one
-/// beneath it, a cell's own filter takes less than half as long to install.
+/// beneath it, a cell's own filter is tried on a few calls instead of on hundreds.
 pub fn zygote_filter(socket: RawFd) -> anyhow::Result<BpfProgram> {
     use libc::{
         SYS_clone, SYS_close, SYS_getpid, SYS_getppid, SYS_prctl, SYS_prlimit64, SYS_recvmsg, SYS_seccomp, SYS_write,
