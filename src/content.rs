@@ -5,6 +5,10 @@ use std::{io::Cursor, time::Duration};
 use base64::{Engine, engine::general_purpose::STANDARD};
 use serde::{Deserialize, Serialize};
 
+pub const BYTES_PER_TOKEN: usize = 4;
+/// The longest error text in an outcome whose content has a budget.
+pub const BUDGETED_ERROR_BYTES: usize = 64 << 10;
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Content {
     Text(String),

@@ -12,6 +12,9 @@ pub const MAX_ID_BYTES: usize = 256;
 /// Room in a message for the ids and framing around its one large field.
 pub const ENVELOPE_BYTES: usize = 128 << 10;
 
+pub const CONTINUATION_BYTES: usize = 16 * MIB;
+pub const UNPACKED_CONTINUATION_BYTES: usize = 64 * MIB;
+
 /// Limits on everything that a host runs.
 #[derive(Clone, Copy, Debug)]
 pub struct HostLimits {
@@ -20,6 +23,9 @@ pub struct HostLimits {
     pub memory_bytes: usize,
     /// How far a session may raise `session.pending_calls`.
     pub pending_calls_ceiling: usize,
+    /// How many paused runs keep their process, and for how long.
+    pub kept_runs: usize,
+    pub kept_run_time: Duration,
     /// What a session gets unless it asks for less.
     pub session: SessionLimits,
 }

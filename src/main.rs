@@ -9,8 +9,11 @@ mod content;
 #[allow(unsafe_code, reason = "it owns QuickJS's heap")]
 mod engine;
 mod grpc;
+mod http_client;
 mod json;
 mod limits;
+mod mcp_server;
+mod place;
 mod queue;
 mod quota;
 mod recent;

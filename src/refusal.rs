@@ -22,6 +22,14 @@ pub enum Refusal {
     Draining,
     #[error("{0}")]
     OutOfOrder(&'static str),
+    #[error("{0:?} is not an MCP server or tool that this caller may use")]
+    McpDenied(String),
+    #[error("the MCP server {0:?} is not available; the host's log has the cause")]
+    McpUnavailable(String),
+    #[error("continuation {0}")]
+    BadContinuation(String),
+    #[error("results[{0}].invocation_id names no call that this continuation has made")]
+    UnknownCall(usize),
 }
 
 impl Refusal {

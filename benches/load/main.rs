@@ -1,11 +1,12 @@
 //! A load driver for both wires.
 //!
-//! `cargo bench --bench load -- [latency] [throughput] [scale] [growth] [soak]` runs the named parts, or
-//! all. If `REFERENCE` names `codex-code-mode-host`, the first two measure that as well.
+//! `cargo bench --bench load -- [latency] [throughput] [scale] [growth] [resumes] [paused] [soak]` runs the
+//! named parts, or all. If `REFERENCE` names `codex-code-mode-host`, the first two measure that as well.
 
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, reason = "a benchmark fails by panicking")]
 
 mod meter;
+mod pauses;
 #[allow(dead_code, unused_imports, reason = "shared with the tests")]
 #[path = "../../tests/it/support/mod.rs"]
 mod support;
@@ -29,7 +30,7 @@ const REST: Duration = Duration::from_secs(3);
 #[tokio::main(flavor = "current_thread")]
 async fn main() {
     let named: Vec<_> = env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
-    for part in ["latency", "throughput", "scale", "growth", "soak"] {
+    for part in ["latency", "throughput", "scale", "growth", "resumes", "paused", "soak"] {
         if !named.is_empty() && !named.iter().any(|name| name == part) {
             continue;
         }
@@ -39,6 +40,8 @@ async fn main() {
             "throughput" => throughput().await,
             "scale" => scale().await,
             "growth" => growth().await,
+            "resumes" => pauses::resumes().await,
+            "paused" => pauses::paused().await,
             _ => soak().await,
         }
     }

@@ -26,3 +26,14 @@ pub fn holdings(server: &Server) -> String {
     let descriptors = fs::read_dir(format!("/proc/{}/fd", server.pid.as_raw_nonzero())).unwrap().count();
     format!("{:.1} MiB, {descriptors} descriptors, {} child processes", memory(server), server.children("").len())
 }
+
+/// The CPU time of the whole tree, with the children that have been reaped.
+pub fn cpu_millis(server: &Server) -> f64 {
+    let ticks = |pid: Pid| {
+        let stat = fs::read_to_string(format!("/proc/{}/stat", pid.as_raw_nonzero())).unwrap_or_default();
+        let fields = stat.rsplit_once(") ").unwrap_or_default().1.split(' ');
+        fields.skip(11).take(4).map(|field| field.parse::<f64>().unwrap()).sum::<f64>()
+    };
+    let total: f64 = server.children("").into_iter().chain([server.pid]).map(ticks).sum();
+    total * 1e3 / rustix::param::clock_ticks_per_second() as f64
+}

@@ -10,22 +10,29 @@ use std::{
 
 use anyhow::{Context, anyhow};
 use clap::{Arg, ArgAction, Command};
+use serde::de::DeserializeOwned;
 use toml::{
     Spanned,
-    de::{DeTable, DeValue},
+    de::{DeTable, DeValue, ValueDeserializer},
 };
 
 use super::{
+    mcp_settings::McpTables,
     server_settings::trace_endpoint,
     settings::{count, size},
 };
-use crate::{caller::Quotas, text_file};
+use crate::{
+    caller::Quotas,
+    text_file,
+    tools::mcp::{Entry, Grant},
+};
 
 #[derive(Default)]
 pub struct ConfigFile {
     /// By flag.
     values: HashMap<String, Vec<String>>,
     pub quotas_by_caller: HashMap<String, Quotas>,
+    pub mcp: McpTables,
 }
 
 struct Source<'a> {
@@ -34,8 +41,7 @@ struct Source<'a> {
 }
 
 impl ConfigFile {
-    /// `serve` is the command that has every setting.
-    pub fn read(path: &Path, serve: &Command) -> anyhow::Result<Self> {
+    pub fn read(path: &Path, flags: &[&Arg]) -> anyhow::Result<Self> {
         let text = text_file::read(path)?;
         let source = Source { path, text: &text };
         let table =
@@ -43,12 +49,20 @@ impl ConfigFile {
         let mut file = Self::default();
         for (key, value) in table.get_ref() {
             if key.get_ref() == "callers" {
-                for (name, quotas) in source.table(value, "[callers.NAME]")? {
-                    file.quotas_by_caller.insert(name.get_ref().to_string(), source.quotas(quotas)?);
+                for (name, settings) in source.table(value, "[callers.NAME]")? {
+                    let (name, (quotas, grants)) = (name.get_ref().to_string(), source.caller(settings)?);
+                    file.mcp.grants_by_caller.extend(grants.map(|grants| (name.clone(), grants)));
+                    file.quotas_by_caller.insert(name, quotas);
                 }
                 continue;
             }
-            let flag = source.flag(key, serve)?;
+            if key.get_ref().replace('-', "_") == "mcp_servers" {
+                for (name, entry) in source.table(value, "[mcp_servers.NAME]")? {
+                    file.mcp.servers.push((name.get_ref().to_string(), source.mcp_server(entry)?, path.into()));
+                }
+                continue;
+            }
+            let flag = source.flag(key, flags)?;
             let values = source
                 .values(flag, value)
                 .map_err(|problem| source.error(value.span(), format!("{}: {problem}", key.get_ref())))?;
@@ -74,9 +88,9 @@ impl Source<'_> {
         anyhow!("{}, line {line}: {problem}", self.path.display())
     }
 
-    fn flag<'c>(&self, key: &Spanned<impl AsRef<str>>, serve: &'c Command) -> anyhow::Result<&'c Arg> {
+    fn flag<'c>(&self, key: &Spanned<impl AsRef<str>>, flags: &[&'c Arg]) -> anyhow::Result<&'c Arg> {
         let (spelled, flags) =
-            (key.get_ref().as_ref(), || serve.get_arguments().filter(|flag| flag.get_id() != "config"));
+            (key.get_ref().as_ref(), || flags.iter().copied().filter(|flag| flag.get_id() != "config"));
         flags().find(|flag| flag.get_id() == &spelled.replace('-', "_")).ok_or_else(|| {
             let nearest = flags()
                 .map(|flag| flag.get_id().as_str())
@@ -131,17 +145,38 @@ impl Source<'_> {
         value.get_ref().as_table().ok_or_else(|| self.error(value.span(), format!("expected a table, as in {form}")))
     }
 
-    fn quotas(&self, table: &Spanned<DeValue<'_>>) -> anyhow::Result<Quotas> {
-        let mut quotas = Quotas::default();
+    fn parse<T: DeserializeOwned>(&self, value: &Spanned<DeValue<'_>>) -> anyhow::Result<T> {
+        let parsed = T::deserialize(ValueDeserializer::from(value.clone()));
+        parsed.map_err(|error| self.error(error.span().unwrap_or(value.span()), error.message()))
+    }
+
+    fn mcp_server(&self, table: &Spanned<DeValue<'_>>) -> anyhow::Result<Entry> {
+        match self.table(table, "[mcp_servers.NAME]")?.keys().find(|key| !Entry::KEYS.contains(&&**key.get_ref())) {
+            Some(key) => Err(self.error(
+                key.span(),
+                format!("an MCP server has no setting {:?}, only {}", key.get_ref(), Entry::KEYS.join(", ")),
+            )),
+            None => self.parse(table),
+        }
+    }
+
+    fn caller(&self, table: &Spanned<DeValue<'_>>) -> anyhow::Result<(Quotas, Option<Vec<Grant>>)> {
+        let (mut quotas, mut grants) = (Quotas::default(), None);
         for (key, value) in self.table(table, "[callers.NAME]")? {
             let (quota, parse): (_, fn(&str) -> _) = match &*key.get_ref().replace('-', "_") {
                 "max_sessions" => (&mut quotas.sessions, count),
                 "max_cells" => (&mut quotas.cells, count),
                 "max_memory" => (&mut quotas.memory_bytes, size),
                 "max_turns" => (&mut quotas.turns, count),
+                "allow_mcp" => {
+                    let parsed: Result<_, _> =
+                        self.parse::<Vec<String>>(value)?.iter().map(|text| text.parse()).collect();
+                    grants = Some(parsed.map_err(|problem| self.error(value.span(), format!("allow_mcp: {problem}")))?);
+                    continue;
+                }
                 other => {
                     let problem = format!(
-                        "a caller has no setting {other:?}, only max_sessions, max_cells, max_memory and max_turns"
+                        "a caller has no setting {other:?}, only max_sessions, max_cells, max_memory, max_turns and allow_mcp"
                     );
                     return Err(self.error(key.span(), problem));
                 }
@@ -149,7 +184,7 @@ impl Source<'_> {
             let parsed = scalar(value.get_ref()).and_then(|text| parse(&text).map_err(anyhow::Error::msg));
             *quota = Some(parsed.map_err(|problem| self.error(value.span(), format!("{}: {problem}", key.get_ref())))?);
         }
-        Ok(quotas)
+        Ok((quotas, grants))
     }
 }
 

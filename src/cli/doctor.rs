@@ -6,13 +6,20 @@ use bytesize::ByteSize;
 use rustix::process::{Resource, getrlimit};
 
 use crate::{
+    caller::Caller,
+    refusal::Refusal,
     server::{AppServer, Config},
     session::Host,
+    tools::mcp::{Grant, Offer},
 };
 
-/// Fails if `serve` would not start with these settings for want of the sandbox, or could not reach Codex.
+/// Fails if `serve` would not start with these settings for want of the sandbox, or could not reach Codex
+/// or an MCP server.
 pub async fn main(config: Config) -> anyhow::Result<ExitCode> {
-    let host = Host::start(config.limits, false).await?;
+    let mut mcp = config.mcp;
+    (mcp.grants, mcp.grants_by_caller) = (vec![Grant::everything()], Default::default());
+    let mcp_servers: Vec<_> = mcp.servers.keys().cloned().collect();
+    let host = Host::start(config.limits, false, mcp).await?;
     let layers = host.sandbox.layers;
     let mut is_fit = layers.seccomp || config.allow_no_seccomp;
     println!("cells        a trial cell ran");
@@ -30,6 +37,16 @@ pub async fn main(config: Config) -> anyhow::Result<ExitCode> {
     let remark = if descriptors < config.limits.open_cells as u64 { ", fewer than --max-cells needs" } else { "" };
     println!("descriptors  {descriptors}{remark}");
 
+    for name in mcp_servers {
+        let tools = count_mcp_tools(&host, &name).await;
+        is_fit &= tools.is_ok();
+        println!(
+            "mcp          {name}: {}",
+            tools.map_or_else(|refusal| refusal.to_string(), |count| format!("{count} tools"))
+        );
+    }
+    host.mcp.stop().await;
+
     let Some(turns) = config.turns else {
         println!("codex        not set up; give --codex or --app-server to forward turns");
         return Ok(ExitCode::from(u8::from(!is_fit)));
@@ -46,4 +63,9 @@ pub async fn main(config: Config) -> anyhow::Result<ExitCode> {
         }
     }
     Ok(ExitCode::from(u8::from(!is_fit)))
+}
+
+async fn count_mcp_tools(host: &Host, server: &str) -> Result<usize, Refusal> {
+    let (toolbox, _) = host.mcp.connect(&Caller::default(), &[server.into()]).await?;
+    Ok(Offer::new(Default::default(), toolbox.as_ref()).catalog(&Caller::default())?.definitions().count())
 }

@@ -9,6 +9,8 @@ mod config_file;
 mod doctor;
 mod health;
 mod init;
+mod mcp;
+mod mcp_settings;
 mod remote;
 mod run;
 mod serve;
@@ -51,9 +53,11 @@ enum Command {
     Serve(Box<serve::Args>),
     /// Run one script and print its output
     Run(Box<run::Args>),
+    /// Serve MCP on standard input and output, with other MCP servers behind one exec tool
+    Mcp(Box<mcp::Args>),
     /// Ask the agent of a running server, and print its answer as it comes
     Ask(Box<ask::Args>),
-    /// Say which sandbox layers this machine gives, and whether Codex is reachable
+    /// Say which sandbox layers this machine gives, and whether Codex and the MCP servers are reachable
     Doctor(Box<serve::Args>),
     /// List the live cells of a running server. It needs the admin token
     Ps(remote::Remote),
@@ -100,12 +104,12 @@ fn dispatch() -> anyhow::Result<ExitCode> {
     // Cells do the heavy work, in processes of their own, and need the other cores.
     let workers = thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(2));
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(workers).enable_all().build()?;
-    let quotas = file.quotas_by_caller;
     let command = runtime.spawn(async {
         match cli.command {
-            None => serve::main(cli.code_mode_host.into_config(quotas)?).await,
-            Some(Command::Serve(args)) => serve::main(args.into_config(quotas)?).await,
-            Some(Command::Doctor(args)) => doctor::main(args.into_config(quotas)?.1).await,
+            None => serve::main(cli.code_mode_host.into_config(file.quotas_by_caller)?).await,
+            Some(Command::Serve(args)) => serve::main(args.into_config(file)?).await,
+            Some(Command::Doctor(args)) => doctor::main(args.into_config(file)?.1).await,
+            Some(Command::Mcp(args)) => mcp::main(*args, file.mcp).await,
             Some(Command::Run(args)) => run::main(*args).await,
             Some(Command::Ask(args)) => ask::main(*args).await,
             Some(Command::Ps(remote)) => admin::ps(remote).await,
@@ -125,7 +129,8 @@ fn parse() -> anyhow::Result<(Cli, ConfigFile)> {
     let (name, given) = matches.subcommand().unwrap_or(("", &matches));
     if let Ok(Some(path)) = given.try_get_one::<PathBuf>("config") {
         let command = Cli::command();
-        file = ConfigFile::read(path, command.find_subcommand("serve").unwrap_or(&command))?;
+        let with_settings = ["serve", "mcp"].into_iter().filter_map(|name| command.find_subcommand(name));
+        file = ConfigFile::read(path, &with_settings.flat_map(clap::Command::get_arguments).collect::<Vec<_>>())?;
         let command = if name.is_empty() {
             file.apply(command)
         } else {
@@ -138,9 +143,11 @@ fn parse() -> anyhow::Result<(Cli, ConfigFile)> {
 
 fn start_logging(operations: Option<&Operations>, default_level: &str) {
     let asked = operations.map_or_else(|| env::var("CELLHOST_LOG").ok(), |operations| operations.log.clone());
-    // At their finer levels, other crates log the headers and bodies that pass through them.
-    let own_detail_only =
-        filter_fn(|event| event.target().starts_with("cellhost") || *event.level() <= tracing::Level::INFO);
+    // At their finer levels, other crates log the headers and bodies that pass through them. rmcp does at any.
+    let own_detail_only = filter_fn(|event| {
+        event.target().starts_with("cellhost")
+            || (*event.level() <= tracing::Level::INFO && !event.target().starts_with("rmcp"))
+    });
     let logs = tracing_subscriber::fmt()
         .with_env_filter(EnvFilter::new(asked.as_deref().unwrap_or(default_level)))
         .with_writer(io::stderr);

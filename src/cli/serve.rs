@@ -1,7 +1,6 @@
 //! `cellhost serve`.
 
 use std::{
-    collections::HashMap,
     io::{self, Write},
     process::ExitCode,
 };
@@ -9,11 +8,10 @@ use std::{
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::info;
 
-use super::{agent_settings::AgentSettings, server_settings::ServerSettings};
-use crate::{
-    caller::Quotas,
-    server::{Address, Config, Server},
+use super::{
+    agent_settings::AgentSettings, config_file::ConfigFile, mcp_settings::McpSettings, server_settings::ServerSettings,
 };
+use crate::server::{Address, Config, Server};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -23,12 +21,16 @@ pub struct Args {
     #[command(flatten)]
     pub server: ServerSettings,
     #[command(flatten)]
+    mcp: McpSettings,
+    #[command(flatten)]
     agent: AgentSettings,
 }
 
 impl Args {
-    pub fn into_config(self, quotas_by_caller: HashMap<String, Quotas>) -> anyhow::Result<(Address, Config)> {
-        Ok((self.listen, Config { turns: self.agent.into_config()?, ..self.server.into_config(quotas_by_caller)? }))
+    pub fn into_config(self, file: ConfigFile) -> anyhow::Result<(Address, Config)> {
+        let config = self.server.into_config(file.quotas_by_caller)?;
+        let mcp = self.mcp.into_config(file.mcp, config.access.has_credentials())?;
+        Ok((self.listen, Config { turns: self.agent.into_config()?, mcp, ..config }))
     }
 }
 

@@ -106,7 +106,10 @@ fn log_filter(text: &str) -> Result<String, String> {
 
 /// Not a parser for clap, so that a bad URL exits with status 1, as it does with Codex's host.
 pub fn trace_endpoint(text: &str) -> anyhow::Result<Url> {
-    Url::parse(text).ok().filter(|url| url.scheme() == "http").context("this is not a URL that starts with http://")
+    Url::parse(text)
+        .ok()
+        .filter(|url| matches!(url.scheme(), "http" | "https"))
+        .context("this is not a URL that starts with http:// or https://")
 }
 
 impl ServerSettings {

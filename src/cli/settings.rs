@@ -9,6 +9,7 @@ use crate::{
     limits::{HostLimits, MIB, SessionLimits},
     sandbox::kernel,
     server::{Access, Config},
+    tools::mcp,
 };
 
 /// A stream's queue of replies must hold one message and more.
@@ -69,6 +70,12 @@ struct Limits {
     /// The store of a session; at most half a message [default: 32MiB]
     #[arg(long, env = "CELLHOST_MAX_STORE_SIZE", value_name = "SIZE", value_parser = size)]
     max_store_size: Option<usize>,
+    /// Paused runs whose process is kept, which spares them a replay; it may be 0
+    #[arg(long, env = "CELLHOST_MAX_KEPT_RUNS", value_name = "COUNT", default_value = "256")]
+    max_kept_runs: usize,
+    /// How long such a process is kept
+    #[arg(long, env = "CELLHOST_KEPT_RUN_TIME", value_name = "TIME", value_parser = time, default_value = "30s")]
+    kept_run_time: Duration,
 }
 
 impl Settings {
@@ -79,6 +86,7 @@ impl Settings {
             allow_no_seccomp: self.allow_no_seccomp,
             access: Access::default(),
             turns: None,
+            mcp: mcp::Config::default(),
             metrics_address: None,
             keep_alive: crate::clock::FOREVER,
             shutdown_delay: Duration::ZERO,
@@ -117,6 +125,8 @@ impl Limits {
             open_cells: self.max_cells,
             memory_bytes: self.max_memory.unwrap_or_else(|| kernel::available_memory() / 4 * 3),
             pending_calls_ceiling: self.max_pending_calls,
+            kept_runs: self.max_kept_runs,
+            kept_run_time: self.kept_run_time,
             session,
         })
     }

@@ -1,6 +1,11 @@
 //! One session's stream: sends requests, matches replies to them, and runs the handlers.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::HashMap,
+    fmt,
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::Arc,
+};
 
 use parking_lot::Mutex;
 use tokio::sync::{Notify, mpsc, oneshot};
@@ -8,7 +13,7 @@ use tokio_util::sync::CancellationToken;
 use tonic::Streaming;
 
 use super::{
-    Code, Error, Outcome, Refusal,
+    Code, Error, Outcome, PendingCall, Refusal,
     error::Ending,
     options::NotificationHandler,
     pb::{self, session_request::Request, session_response::Response},
@@ -25,7 +30,16 @@ pub enum Waiter {
     Store(Replier<pb::StoreExported>),
 }
 
+pub struct McpWatcher(pub Option<Box<dyn Fn(PendingCall) + Send + Sync>>);
+
+impl fmt::Debug for McpWatcher {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("McpWatcher").finish_non_exhaustive()
+    }
+}
+
 pub struct Connection {
+    watcher: McpWatcher,
     requests: mpsc::Sender<pb::SessionRequest>,
     message_bytes: usize,
     runtime: tokio::runtime::Handle,
@@ -54,9 +68,11 @@ impl Connection {
         responses: Streaming<pb::SessionResponse>,
         opened: &pb::SessionOpened,
         over: CancellationToken,
+        watcher: McpWatcher,
     ) -> Arc<Self> {
         let tables = Tables::new(opened.limits.unwrap_or_default().pending_calls() as usize, over.clone());
         let connection = Arc::new(Self {
+            watcher,
             requests,
             message_bytes: opened.message_bytes.try_into().unwrap_or(usize::MAX),
             runtime: tokio::runtime::Handle::current(),
@@ -117,6 +133,17 @@ impl Connection {
                 self.notification_handled.notified().await;
             }
             let handled = match responses.message().await {
+                Ok(Some(pb::SessionResponse { response: Some(Response::ToolCall(call)), .. }))
+                    if call.answered_by_host =>
+                {
+                    // A watcher's panic loses only its own event.
+                    _ = self
+                        .watcher
+                        .0
+                        .as_ref()
+                        .map(|watch| catch_unwind(AssertUnwindSafe(|| watch(PendingCall::from_wire(call)))));
+                    continue;
+                }
                 Ok(Some(response)) => self.handle(response),
                 Ok(None) => return Ending::closed(),
                 Err(status) => return Ending::Status(Refusal::from_status(&status)),

@@ -17,9 +17,11 @@
 mod admin;
 mod cell;
 mod connection;
+mod describe;
 mod error;
 mod options;
 mod outcome;
+mod run;
 mod session;
 mod tables;
 mod tool;
@@ -35,9 +37,11 @@ use self::transport::Transport;
 pub use self::{
     admin::LiveCell,
     cell::Cell,
+    describe::{Describe, ExecTool},
     error::{Code, Error, Refusal},
     options::{Execute, Limits, Observation},
     outcome::{CellError, CellErrorKind, Content, ImageDetail, Outcome, PendingCall, State, Usage},
+    run::{Progress, Resume, Run},
     session::{Session, SessionBuilder},
     tool::{Tool, ToolCall, ToolError},
     transport::ClientBuilder,

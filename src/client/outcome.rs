@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use serde::de::DeserializeOwned;
+
 use super::pb;
 
 /// The end of one observation.
@@ -30,7 +32,7 @@ pub enum State {
     Failed(CellError),
     /// The cell is still running.
     Yielded,
-    /// The cell is waiting for these calls, whose handlers are running.
+    /// The cell is waiting for these calls. In a session, their handlers are running.
     Pending(Vec<PendingCall>),
     /// The caller stopped the cell.
     Terminated,
@@ -42,12 +44,25 @@ pub enum State {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct PendingCall {
-    /// As the call's handler got it.
+    /// Names the call. In a run it is the same at every replay, so it can serve as an idempotency key.
     pub invocation_id: String,
     /// The tool's name.
     pub name: String,
     /// The tool's namespace, or nothing.
     pub namespace: String,
+    /// The script's argument as JSON, if it passed one.
+    pub input_json: Option<String>,
+}
+
+impl PendingCall {
+    /// The input as a `T`. A missing input reads as `null`.
+    pub fn parse<T: DeserializeOwned>(&self) -> serde_json::Result<T> {
+        serde_json::from_str(self.input_json.as_deref().unwrap_or("null"))
+    }
+
+    pub(super) fn from_wire(pb::ToolCall { invocation_id, name, namespace, input_json, .. }: pb::ToolCall) -> Self {
+        Self { invocation_id, name, namespace, input_json }
+    }
 }
 
 /// Why a cell failed.
@@ -89,6 +104,8 @@ pub enum CellErrorKind {
     Stopped,
     /// A cause that this client does not know.
     Other,
+    /// The run had to pause, and its continuation would have been too large.
+    ContinuationLimit,
 }
 
 /// One item of output.
@@ -135,7 +152,7 @@ pub struct Usage {
     pub cpu_time: Duration,
     /// The most private memory that its process was seen to hold.
     pub peak_memory_bytes: u64,
-    /// Calls sent to this client.
+    /// Calls made, to this client and to MCP servers.
     pub tool_calls: u64,
     /// Notifications that found the session's pending limit used up by calls.
     pub dropped_notifications: u64,
@@ -164,17 +181,14 @@ impl Outcome {
 
     /// `None` if the state is unknown, since the caller could not tell whether the cell is open.
     pub(super) fn from_wire(outcome: pb::Outcome) -> Option<Self> {
-        let pending = |call: pb::ToolCall| PendingCall {
-            invocation_id: call.invocation_id,
-            name: call.name,
-            namespace: call.namespace,
-        };
         let state = match outcome.state() {
             pb::CellState::Unspecified => return None,
             pb::CellState::Completed => State::Completed,
             pb::CellState::Failed => State::Failed(error(outcome.error.unwrap_or_default())),
             pb::CellState::Yielded => State::Yielded,
-            pb::CellState::Pending => State::Pending(outcome.pending_calls.into_iter().map(pending).collect()),
+            pb::CellState::Pending => {
+                State::Pending(outcome.pending_calls.into_iter().map(PendingCall::from_wire).collect())
+            }
             pb::CellState::Terminated => State::Terminated,
             pb::CellState::Missing => State::Missing,
         };
@@ -219,6 +233,7 @@ fn error(error: pb::CellError) -> CellError {
         pb::CellErrorKind::Stalled => CellErrorKind::Stalled,
         pb::CellErrorKind::Crashed => CellErrorKind::Crashed,
         pb::CellErrorKind::Unavailable => CellErrorKind::Unavailable,
+        pb::CellErrorKind::ContinuationLimit => CellErrorKind::ContinuationLimit,
         pb::CellErrorKind::Stopped => CellErrorKind::Stopped,
     };
     CellError { kind, message: error.message }

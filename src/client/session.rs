@@ -9,8 +9,8 @@ use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
 use super::{
-    Cell, Error, Execute, Limits, Refusal, Tool, Transport,
-    connection::{Connection, Waiter},
+    Cell, Error, Execute, Limits, PendingCall, Refusal, Tool, Transport,
+    connection::{Connection, McpWatcher, Waiter},
     error::{Ending, refused},
     pb::{self, cell_service_client::CellServiceClient, session_request::Request, session_response::Response},
     tables::Toolset,
@@ -27,6 +27,7 @@ pub struct SessionBuilder {
     transport: Transport,
     tools: Vec<Tool>,
     open: pb::OpenRequest,
+    watcher: McpWatcher,
 }
 
 /// An open session. Dropping it ends its cells and cancels their calls.
@@ -37,12 +38,29 @@ pub struct Session {
 
 impl SessionBuilder {
     pub(super) fn new(transport: Transport) -> Self {
-        Self { transport, tools: Vec::new(), open: pb::OpenRequest::default() }
+        Self { transport, tools: Vec::new(), open: pb::OpenRequest::default(), watcher: McpWatcher(None) }
     }
 
     /// Adds a tool for every cell that names none of its own.
     pub fn tool(mut self, tool: Tool) -> Self {
         self.tools.push(tool);
+        self
+    }
+
+    /// Adds the tools of one of the host's MCP servers or, with `*`, of all that this caller may use.
+    pub fn mcp_server(mut self, name: impl Into<String>) -> Self {
+        self.open.mcp_servers.push(name.into());
+        self
+    }
+
+    /// Is told of each call that the host makes to an MCP server. The session reads nothing until it returns.
+    pub fn on_mcp_call(self, watcher: impl Fn(PendingCall) + Send + Sync + 'static) -> Self {
+        Self { watcher: McpWatcher(Some(Box::new(watcher))), ..self }
+    }
+
+    /// Lets calls through whose input breaks their tool's schema.
+    pub fn skip_input_validation(mut self) -> Self {
+        self.open.skip_input_validation = true;
         self
     }
 
@@ -77,7 +95,7 @@ impl SessionBuilder {
         let mut responses = service.session(outgoing).await.map_err(refused)?.into_inner();
         match responses.message().await.map_err(refused)?.and_then(|response| response.response) {
             Some(Response::Opened(opened)) => {
-                Ok(Session { connection: Connection::start(requests, responses, &opened, over), tools })
+                Ok(Session { connection: Connection::start(requests, responses, &opened, over, self.watcher), tools })
             }
             Some(Response::Refused(refusal)) => Err(Error::Refused(Refusal::from_wire(refusal))),
             _ => Err(Error::Protocol("its first reply was not `opened`".into())),

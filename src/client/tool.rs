@@ -54,6 +54,11 @@ impl Tool {
         }
     }
 
+    /// A tool without a handler, for a [`Run`](super::Run) or a description. In a session, its calls fail.
+    pub fn declared(name: impl Into<String>) -> Self {
+        Self::new(name, |_| async { Err("this tool has no handler".into()) })
+    }
+
     /// Scripts then call it as `tools.<namespace>__<name>`.
     pub fn namespace(mut self, namespace: impl Into<String>) -> Self {
         self.definition.namespace = namespace.into();
@@ -86,7 +91,7 @@ impl Tool {
 
     /// Marks the results as MCP `CallToolResult`s, which `text()` prints without repeating themselves.
     pub fn mcp_results(mut self) -> Self {
-        self.format = pb::ResultFormat::Mcp;
+        (self.format, self.definition.gives_mcp_results) = (pb::ResultFormat::Mcp, true);
         self
     }
 

@@ -1,15 +1,10 @@
 //! The state of the cell that this process is running.
 
-use std::{
-    cell::RefCell,
-    collections::{BTreeMap, BTreeSet},
-    rc::Rc,
-    sync::Arc,
-    time::Duration,
-};
+use std::{cell::RefCell, collections::BTreeMap, sync::Arc};
 
 use rquickjs::{Function, Object, Persistent};
 
+use super::{source::Source, timers::Timers, tools::Validators, web::Decoders};
 use crate::sandbox::frame::{HostErrors, Job};
 
 pub type Callback = Persistent<Function<'static>>;
@@ -23,9 +18,11 @@ pub struct OpenCall {
 
 #[derive(Default)]
 pub struct Cell {
-    pub source: Rc<String>,
+    pub source: Source,
     pub tools: Arc<str>,
     pub throws_strings: bool,
+    pub checks_inputs: bool,
+    pub validators: Validators,
     pub output_bytes: usize,
     pub payload_bytes: usize,
     pub store_bytes: usize,
@@ -34,9 +31,8 @@ pub struct Cell {
     pub compiling: bool,
     pub calls_made: u64,
     pub calls: BTreeMap<u64, OpenCall>,
-    pub timers_made: u64,
-    pub timers: BTreeMap<u64, (Duration, Callback)>,
-    pub timers_by_time: BTreeSet<(Duration, u64)>,
+    pub timers: Timers,
+    pub decoders: Decoders,
 }
 
 thread_local! {
@@ -44,9 +40,11 @@ thread_local! {
 }
 
 pub fn begin(job: Job) {
-    let Job { source, tools, host_errors, output_bytes, payload_bytes, store_bytes, store_room, memory_bytes: _ } = job;
+    let Job { source, tools, host_errors, output_bytes, payload_bytes, store_bytes, store_room, checks_inputs, .. } =
+        job;
     CELL.set(Cell {
-        source: Rc::new(source),
+        source: Source::new(source),
+        checks_inputs,
         tools,
         throws_strings: host_errors == HostErrors::Strings,
         output_bytes,

@@ -1,28 +1,19 @@
 //! Evaluates the source, then feeds it results and timers until its promise settles.
 
-use std::time::Duration;
+use rquickjs::{Ctx, Error, Promise, Result, Value};
 
-use rquickjs::{Coerced, Ctx, Error, Object, Persistent, Promise, Result, Value, function::Opt};
-
-use super::{
-    cell, channel,
-    convert::{or_undefined, throw, throw_instead},
-    define, errors, heap, modules, tools, world,
-};
+use super::{cell, channel, errors, heap, source, timers, tools, world};
 use crate::sandbox::frame::{Failure, FailureKind, Input, Job, Report};
 
-pub fn install(globals: &Object<'_>) -> Result<()> {
-    define(globals, "setTimeout", set_timeout)?;
-    define(globals, "clearTimeout", clear_timeout)
-}
-
-pub fn run(ctx: &Ctx<'_>, job: Job) -> std::result::Result<(), Failure> {
+pub fn run(ctx: &Ctx<'_>, mut job: Job) -> std::result::Result<(), Failure> {
     heap::set_limit(job.memory_bytes);
-    world::begin();
+    let (recording, finds_tools) = (job.recording.take(), job.finds_tools);
     cell::begin(job);
-    let failed = |kind| move |error| errors::failure(ctx, kind, error);
-    let module = tools::begin(ctx).and_then(|()| modules::compile_cell(ctx)).map_err(failed(FailureKind::Syntax))?;
-    module.evaluate().and_then(|promise| drive(ctx, &promise)).map_err(failed(FailureKind::Exception))
+    let failed = |error| errors::failure(ctx, FailureKind::Exception, error);
+    world::begin(ctx, recording).and_then(|()| tools::begin(ctx, finds_tools)).map_err(failed)?;
+    let module = source::compile(ctx)?;
+    cell::with(|cell| cell.compiling = false);
+    module.evaluate().and_then(|promise| drive(ctx, &promise)).map_err(failed)
 }
 
 fn drive<'js>(ctx: &Ctx<'js>, module: &Promise<'js>) -> Result<()> {
@@ -37,11 +28,7 @@ fn drive<'js>(ctx: &Ctx<'js>, module: &Promise<'js>) -> Result<()> {
         inputs += 1;
         match input {
             Input::Settle { call, result } => tools::settle(ctx, call, result)?,
-            Input::Wake { timer } => {
-                if let Some(callback) = remove_timer(timer) {
-                    callback.restore(ctx)?.call::<_, ()>(()).map_err(|error| after_microtasks(ctx, error))?;
-                }
-            }
+            Input::Wake { timer } => timers::fire(ctx, timer).map_err(|error| after_microtasks(ctx, error))?,
             Input::Run(_) | Input::Answer(_) | Input::Doze => return Err(Error::Unknown),
         }
     }
@@ -55,7 +42,8 @@ fn next_input(inputs: u64) -> Input {
             input => return input,
         }
     }
-    channel::send(&Report::Idle { inputs, next_timer: next_timer() });
+    world::flush();
+    channel::send(&Report::Idle { inputs, next_timer: timers::next() });
     loop {
         // SAFETY: no script is running between inputs, and receiving one touches no value of the engine's.
         match if may_doze { unsafe { heap::image::doze(channel::receive) } } else { channel::receive() } {
@@ -75,41 +63,4 @@ fn after_microtasks(ctx: &Ctx<'_>, error: Error) -> Error {
         drop(later.into_value(ctx));
     }
     ctx.throw(thrown)
-}
-
-/// The server keeps the clock for the earliest timer and says when it fires, so its table stays
-/// one row a cell however many timers a script sets.
-fn next_timer() -> Option<(u64, Duration)> {
-    let (due, timer) = cell::with(|cell| cell.timers_by_time.first().copied())?;
-    Some((timer, due.saturating_sub(world::elapsed())))
-}
-
-fn remove_timer(timer: u64) -> Option<cell::Callback> {
-    cell::with(|cell| {
-        let (due, callback) = cell.timers.remove(&timer)?;
-        cell.timers_by_time.remove(&(due, timer));
-        Some(callback)
-    })
-}
-
-fn set_timeout<'js>(ctx: Ctx<'js>, callback: Opt<Value<'js>>, delay: Opt<Value<'js>>) -> Result<f64> {
-    let callback = callback.0.and_then(Value::into_function);
-    let callback = callback.ok_or_else(|| throw(&ctx, "setTimeout expects a function callback"))?;
-    let Coerced(millis) = or_undefined(&ctx, delay).get::<Coerced<f64>>()?;
-    let due =
-        world::elapsed().saturating_add(Duration::from_millis(if millis.is_finite() { millis as u64 } else { 0 }));
-    let callback = Persistent::save(&ctx, callback);
-    Ok(cell::with(|cell| {
-        cell.timers_made += 1;
-        cell.timers.insert(cell.timers_made, (due, callback));
-        cell.timers_by_time.insert((due, cell.timers_made));
-        cell.timers_made as f64
-    }))
-}
-
-fn clear_timeout<'js>(ctx: Ctx<'js>, timer: Opt<Value<'js>>) -> Result<()> {
-    let timer = or_undefined(&ctx, timer).get::<Coerced<f64>>();
-    let Coerced(timer) = timer.map_err(|_| throw_instead(&ctx, "clearTimeout expects a numeric timeout id"))?;
-    remove_timer(timer as u64);
-    Ok(())
 }

@@ -16,7 +16,10 @@ mod math;
 mod mcp;
 mod media;
 mod modules;
+mod source;
+mod timers;
 mod tools;
+mod web;
 mod world;
 
 use std::fs::File;
@@ -33,7 +36,6 @@ pub struct Engine {
 
 impl Engine {
     pub fn new() -> anyhow::Result<Self> {
-        world::load_zone();
         let stack_bytes = errors::reserve_stack()?;
         let runtime = Runtime::new_with_alloc(heap::Allocator::new()?)?;
         runtime.set_max_stack_size(stack_bytes);
@@ -77,7 +79,8 @@ fn install(ctx: &Ctx<'_>) -> rquickjs::Result<()> {
     let host = Object::new(ctx.clone())?;
     helpers::install(&ctx.globals())?;
     media::install(&ctx.globals())?;
-    event_loop::install(&ctx.globals())?;
+    timers::install(&ctx.globals())?;
+    web::install(&host)?;
     errors::install(&host)?;
     tools::install(&host)?;
     world::install(&host)?;

@@ -1,6 +1,6 @@
 //! The cell's module, which may import nothing, and the host's own, which are loaded on first use.
 
-use std::{cell::OnceCell, ffi::CStr, thread::LocalKey};
+use std::{cell::OnceCell, ffi::CString, thread::LocalKey};
 
 use rquickjs::{
     Ctx, Error, Function, Module, Object, Persistent, Promise, Result, Value,
@@ -10,31 +10,13 @@ use rquickjs::{
 
 use super::{cell, convert::string, define};
 
-pub const CELL_FILE: &CStr = c"exec_main.mjs";
+pub const CELL_FILE: &str = "exec_main.mjs";
 
 /// Starts the name of each of the host's modules. Stack traces leave their frames out.
 const OWN: &str = "cellhost:";
 
-macro_rules! sources {
-    ($($name:literal),* $(,)?) => { [$(($name, include_str!(concat!("js/", $name)))),*] };
-}
-
-const SOURCES: &[(&str, &str)] = &sources![
-    "prelude.js",
-    "define.js",
-    "stack.js",
-    "date.js",
-    "regexp.js",
-    "locale-methods.js",
-    "settled.js",
-    "intl/index.js",
-    "intl/options.js",
-    "intl/numbers.js",
-    "intl/dates.js",
-    "intl/text.js",
-    "intl/phrases.js",
-    "intl/locale.js"
-];
+/// Each file in `js` by its name, as the build compiled it.
+const BYTECODE: &[(&str, &[u8])] = &include!(concat!(env!("OUT_DIR"), "/modules.rs"));
 
 type Root = OnceCell<Persistent<Object<'static>>>;
 
@@ -59,6 +41,10 @@ pub fn run_prelude(host: Object<'_>) -> Result<()> {
     Ok(())
 }
 
+pub fn host<'js>(ctx: &Ctx<'js>) -> Result<Object<'js>> {
+    root(ctx, &HOST)
+}
+
 /// A function that the prelude exports.
 pub fn prelude<'js>(ctx: &Ctx<'js>, name: &str) -> Result<Function<'js>> {
     root(ctx, &PRELUDE)?.get(name)
@@ -74,9 +60,10 @@ fn load(ctx: Ctx<'_>, name: String) -> Result<Object<'_>> {
 }
 
 fn declare<'js>(ctx: &Ctx<'js>, name: &str) -> Result<Module<'js>> {
-    let source = SOURCES.iter().find(|(file, _)| name.strip_prefix(OWN) == Some(file));
-    let module = Module::declare(ctx.clone(), name, source.ok_or_else(|| Error::new_loading(name))?.1)?;
-    module.meta()?.set("host", root(ctx, &HOST)?)?;
+    let (_, bytecode) = BYTECODE.iter().find(|(file, _)| *file == name).ok_or_else(|| Error::new_loading(name))?;
+    // SAFETY: the build wrote these bytes with the same release of QuickJS, and they live for ever.
+    let module = unsafe { Module::load(ctx.clone(), bytecode) }?;
+    module.meta()?.set("host", host(ctx)?)?;
     Ok(module)
 }
 
@@ -113,19 +100,17 @@ impl Loader for Imports {
 pub struct Compiled<'js>(Value<'js>);
 
 /// Goes round `Module::declare`, which refuses a source with a NUL in it.
-pub fn compile_cell<'js>(ctx: &Ctx<'js>) -> Result<Compiled<'js>> {
-    let source = cell::with(|cell| cell.source.clone());
-    if may_read_regexp_statics(&source) {
+pub fn compile_cell<'js>(ctx: &Ctx<'js>, source: &str) -> Result<Compiled<'js>> {
+    if may_read_regexp_statics(source) {
         prelude(ctx, "trackMatches")?.call::<_, ()>(())?;
     }
-    let terminated = [source.as_bytes(), b"\0"].concat();
+    let (terminated, file) = ([source.as_bytes(), b"\0"].concat(), CString::new(CELL_FILE)?);
     let flags = (qjs::JS_EVAL_TYPE_MODULE | qjs::JS_EVAL_FLAG_COMPILE_ONLY) as i32;
     // SAFETY: the text is followed by a NUL as QuickJS requires, and the value that it returns is ours.
     let module = unsafe {
         let raw = ctx.as_raw().as_ptr();
-        owned(ctx, qjs::JS_Eval(raw, terminated.as_ptr().cast(), source.len() as _, CELL_FILE.as_ptr(), flags))
+        owned(ctx, qjs::JS_Eval(raw, terminated.as_ptr().cast(), source.len() as _, file.as_ptr(), flags))
     };
-    cell::with(|cell| cell.compiling = false);
     module.map(Compiled)
 }
 

@@ -20,12 +20,16 @@ pub mod v1 {
 }
 
 #[allow(clippy::all, reason = "generated")]
+mod continuation {
+    pub mod v1 {
+        include!(concat!(env!("OUT_DIR"), "/server/cellhost.continuation.v1.rs"));
+    }
+}
+
+#[allow(clippy::all, reason = "generated")]
 pub mod codex {
     include!(concat!(env!("OUT_DIR"), "/server/codex.code_mode.v1.rs"));
 }
-
-/// The longest error text in an outcome whose content has a budget.
-const BUDGETED_ERROR_BYTES: usize = 64 << 10;
 
 /// How long an observation lasts if its request does not say.
 const DEFAULT_YIELD_MS: u64 = 10_000;

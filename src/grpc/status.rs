@@ -22,6 +22,10 @@ fn classify(refusal: &Refusal) -> (Code, &'static str, HashMap<String, String>) 
         Refusal::AlreadyObserved => (Code::FailedPrecondition, "ALREADY_OBSERVED", None, None),
         Refusal::Starved(_) => (Code::ResourceExhausted, "NO_PROCESS", None, None),
         Refusal::Draining => (Code::Unavailable, "SHUTTING_DOWN", None, None),
+        Refusal::McpDenied(_) => (Code::PermissionDenied, "MCP_NOT_ALLOWED", None, None),
+        Refusal::McpUnavailable(_) => (Code::Unavailable, "MCP_UNAVAILABLE", None, None),
+        Refusal::BadContinuation(_) => (Code::InvalidArgument, "BAD_CONTINUATION", Some("continuation"), None),
+        Refusal::UnknownCall(_) => (Code::NotFound, "UNKNOWN_ID", Some("invocation_id"), None),
         Refusal::OutOfOrder(_) => (Code::FailedPrecondition, "OUT_OF_ORDER", None, None),
     };
     // Not the message, which may quote a key of the caller's.

@@ -58,6 +58,41 @@ pub struct Job {
     pub store_bytes: usize,
     /// How much the cell may write to the store without asking.
     pub store_room: usize,
+    /// Whether the script has `searchTools` and `describeTool`.
+    pub finds_tools: bool,
+    /// Whether a call's input is held against its tool's schema.
+    pub checks_inputs: bool,
+    /// For a cell that can pause.
+    pub recording: Option<Box<Recording>>,
+}
+
+/// What makes a cell do again what it did before, given the same results and wake-ups.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub struct Recording {
+    pub origin: Origin,
+    pub facts: Vec<Fact>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Origin {
+    /// Since 1970.
+    pub began: Duration,
+    pub seed: [u8; 32],
+    pub place: Place,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Place {
+    /// An IANA name, a POSIX rule or, for a zone that has neither, nothing.
+    pub zone: String,
+    pub locale: String,
+}
+
+/// Something that a script learned without an input. The continuation's proto says what each holds.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Fact {
+    Clock(Vec<u8>),
+    Lookup(String),
 }
 
 /// What a failed tool or a misused helper throws.
@@ -67,7 +102,7 @@ pub enum HostErrors {
     Errors,
 }
 
-#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum CallResult {
     Json(String),
     McpJson(String),
@@ -81,13 +116,40 @@ pub enum Answer {
     Loaded(Option<Arc<str>>),
     Stored { fits: bool },
     Listings(Arc<[Listing]>),
+    Defined { description: String, schemas: Arc<Schemas> },
 }
 
 /// A tool's entry in `ALL_TOOLS`, less its name.
-#[derive(Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Listing {
     pub description: String,
     pub signature: Option<String>,
+}
+
+/// What a tool takes and gives. Each schema is JSON text, or empty.
+#[derive(Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Schemas {
+    pub input: String,
+    pub output: String,
+    pub takes_text: bool,
+    /// The result is an MCP `CallToolResult`, and `output` describes its `structuredContent`.
+    pub gives_mcp_result: bool,
+}
+
+impl Schemas {
+    pub fn checked_input(&self) -> Option<&str> {
+        Some(&*self.input).filter(|schema| !schema.is_empty() && !self.takes_text)
+    }
+}
+
+/// A script's earliest timer.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct NextTimer {
+    pub id: u64,
+    /// Since the cell began.
+    pub due: Duration,
+    /// From now.
+    pub delay: Duration,
 }
 
 /// From a process to the server.
@@ -108,7 +170,7 @@ pub enum Report {
     /// The script cannot go on by itself, having handled `inputs` results and wake-ups.
     Idle {
         inputs: u64,
-        next_timer: Option<(u64, Duration)>,
+        next_timer: Option<NextTimer>,
     },
     Load {
         key: String,
@@ -119,6 +181,10 @@ pub enum Report {
         wants_answer: bool,
     },
     ListTools,
+    Define {
+        tool: usize,
+    },
+    Fact(Fact),
     Done {
         result: Result<(), Failure>,
         reusable: bool,
@@ -144,6 +210,10 @@ pub enum FailureKind {
     Crashed,
     Unavailable,
     Stopped,
+    /// The run cannot pause, since its continuation would be too large.
+    Continuation,
+    /// The script did not do again what its journal says.
+    Diverged,
 }
 
 impl FailureKind {
@@ -161,6 +231,8 @@ impl FailureKind {
             Self::Crashed => "crashed",
             Self::Unavailable => "unavailable",
             Self::Stopped => "stopped",
+            Self::Continuation => "continuation_limit",
+            Self::Diverged => "diverged",
         }
     }
 }
@@ -188,17 +260,23 @@ impl Failure {
     }
 }
 
+impl CallResult {
+    pub fn bytes(&self) -> usize {
+        match self {
+            Self::Json(text) | Self::McpJson(text) | Self::Error(text) => text.len(),
+            Self::TooManyPending => 0,
+        }
+    }
+}
+
 impl Input {
     /// About how much memory the frame holds while it is queued.
     pub fn bytes(&self) -> usize {
         match self {
             Self::Run(job) => job.source.len(),
-            Self::Settle {
-                result: CallResult::Json(text) | CallResult::McpJson(text) | CallResult::Error(text),
-                ..
-            } => text.len(),
+            Self::Settle { result, .. } => result.bytes(),
             // Answers share their data with the session.
-            Self::Settle { .. } | Self::Wake { .. } | Self::Answer(_) | Self::Doze => 0,
+            Self::Wake { .. } | Self::Answer(_) | Self::Doze => 0,
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::{
     sync::{
         Arc,
-        atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed},
     },
     time::Duration,
 };
@@ -69,6 +69,8 @@ pub struct Meter {
     pub label: Mutex<Label>,
     pub(super) cpu_nanos: AtomicU64,
     pub(super) peak_bytes: AtomicUsize,
+    /// The cell is paused, and its process only spares it a replay.
+    pub(super) is_dispensable: AtomicBool,
 }
 
 /// What an operator is shown of a cell.
@@ -83,6 +85,16 @@ pub struct Label {
 impl Meter {
     pub fn new(label: Label, allowance: Option<Arc<Allowance>>) -> Self {
         Self { held: Charge::new(allowance), label: label.into(), ..Self::default() }
+    }
+
+    /// Makes the process the first to go when memory runs short.
+    pub fn offer_process(&self) {
+        self.is_dispensable.store(true, Relaxed);
+    }
+
+    /// Takes the offer, or takes it back. Only the first to do either gets `true`.
+    pub fn claim_process(&self) -> bool {
+        self.is_dispensable.swap(false, Relaxed)
     }
 
     pub fn cpu_time(&self) -> Duration {

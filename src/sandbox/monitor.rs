@@ -227,10 +227,14 @@ impl Tables {
 
     /// Returns what the server was holding for the cell, unless none was worth ending.
     fn end_largest(&mut self, limit: Limit, among: impl Fn(&Account) -> bool) -> Option<usize> {
-        let largest = self.cells.values().filter(|account| among(account)).max_by_key(|account| account.bytes());
-        let account = largest.filter(|account| account.bytes() >= SMALLEST_VICTIM)?.clone();
-        warn!("ending the largest cell to stay within {limit}");
-        telemetry::count_limit(limit);
+        let candidates = self.cells.values().filter(|account| among(account));
+        let account =
+            candidates.max_by_key(|account| (account.meter.is_dispensable.load(Relaxed), account.bytes()))?.clone();
+        if !account.meter.claim_process() {
+            (account.bytes() >= SMALLEST_VICTIM).then_some(())?;
+            warn!("ending the largest cell to stay within {limit}");
+            telemetry::count_limit(limit);
+        }
         account.end(Failure::new(
             FailureKind::Memory,
             format!("the cell was stopped: it was the largest when {limit} was reached"),

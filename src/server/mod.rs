@@ -32,6 +32,7 @@ use crate::{
     caller::{Caller, Callers, Quotas},
     limits::HostLimits,
     session::Host,
+    tools::mcp,
 };
 
 /// How often a draining host looks whether its work is done.
@@ -44,6 +45,7 @@ pub struct Config {
     pub allow_no_seccomp: bool,
     pub access: Access,
     pub turns: Option<TurnsConfig>,
+    pub mcp: mcp::Config,
     pub metrics_address: Option<SocketAddr>,
     pub keep_alive: Duration,
     pub shutdown_delay: Duration,
@@ -64,7 +66,7 @@ pub struct Access {
 }
 
 impl Access {
-    fn has_credentials(&self) -> bool {
+    pub fn has_credentials(&self) -> bool {
         self.token_file.is_some() || self.tls.as_ref().is_some_and(|tls| tls.client_ca.is_some())
     }
 
@@ -125,7 +127,8 @@ impl Server {
         let credentials = Credentials::load(access, Callers::new(access.quotas, access.quotas_by_caller.clone()))?;
 
         raise_descriptor_limit();
-        let host = Host::start(config.limits, !config.allow_no_seccomp).await.context("starting the sandbox")?;
+        let host =
+            Host::start(config.limits, !config.allow_no_seccomp, config.mcp).await.context("starting the sandbox")?;
         let (connections, unready, closing) = Default::default();
         let lifetime = Lifetime { connections, unready, closing, keep_alive: config.keep_alive };
         let site = |routes, gate| Arc::new(Site { routes, gate, metrics: None, lifetime: lifetime.clone() });
@@ -192,6 +195,7 @@ impl Server {
         }
         self.until(LAST_WORDS, || self.turns() == 0 && self.host.callers_cells() == 0).await;
         self.host.closing.cancel();
+        self.host.mcp.stop().await;
         if let Some(agent) = &self.agent {
             agent.link.stop().await;
         }

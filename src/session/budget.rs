@@ -1,9 +1,8 @@
 //! Cuts an outcome's content to a number of tokens, in the words that Codex's models are used to.
 
 use super::output::Unread;
-use crate::content::{Content, ends, wav_duration};
+use crate::content::{BYTES_PER_TOKEN, Content, ends, wav_duration};
 
-const BYTES_PER_TOKEN: usize = 4;
 const AUDIO_MILLIS_PER_TOKEN: u128 = 100;
 
 pub const DEFAULT_BUDGET: TokenBudget = TokenBudget(10_000);

@@ -5,12 +5,16 @@ use std::{sync::Arc, time::Instant};
 use super::{
     budget::TokenBudget,
     events::{Execution, Observation, Outcome, State, Usage},
+    journal::Recorder,
     output::Unread,
     store::Transaction,
 };
 use crate::{
     quota::Slot,
-    sandbox::{Meter, frame::Failure},
+    sandbox::{
+        Meter,
+        frame::{Failure, NextTimer},
+    },
     telemetry::Watch,
     tools::Catalog,
 };
@@ -28,7 +32,8 @@ pub struct Cell<O> {
     pub last_sequence: u64,
     pub dropped_notifications: u64,
     pub meter: Arc<Meter>,
-    pub _slot: Slot,
+    /// Empty while the cell is paused.
+    pub slot: Slot,
 }
 
 #[derive(Debug)]
@@ -50,14 +55,24 @@ pub struct Script {
     pub inputs_sent: u64,
     /// How many of those it had handled when it last fell idle.
     pub idle_after: Option<u64>,
-    pub next_timer: Option<u64>,
+    pub next_timer: Option<NextTimer>,
+    pub recorder: Option<Box<Recorder>>,
     pub watch: Option<Watch>,
 }
 
 impl Script {
+    /// Whether it has handled all that it was sent.
+    pub fn is_idle(&self) -> bool {
+        self.idle_after == Some(self.inputs_sent)
+    }
+
+    pub fn is_replaying(&self) -> bool {
+        self.recorder.as_ref().is_some_and(|recorder| recorder.is_replaying())
+    }
+
     /// Whether only a tool result can move the script on.
     pub fn is_blocked(&self) -> bool {
-        self.idle_after == Some(self.inputs_sent) && self.next_timer.is_none()
+        self.is_idle() && self.next_timer.is_none()
     }
 }
 
@@ -67,6 +82,10 @@ impl<O> Cell<O> {
             Phase::Running(script) => Some(script),
             Phase::Finished { .. } => None,
         }
+    }
+
+    pub fn recorder(&self) -> Option<&Recorder> {
+        if let Phase::Running(script) = &self.phase { script.recorder.as_deref() } else { None }
     }
 
     /// The state that an observer who is there at `now` gets, if the script has ended.
@@ -94,6 +113,6 @@ impl<O> Cell<O> {
 
     pub fn update_held_bytes(&self) {
         let written = if let Phase::Running(script) = &self.phase { script.store.written_bytes() } else { 0 };
-        self.meter.held.set(self.output.bytes() + written);
+        self.meter.held.set(self.output.bytes() + written + self.recorder().map_or(0, Recorder::held_bytes));
     }
 }

@@ -7,9 +7,11 @@ use std::{
 };
 
 use tokio::sync::mpsc;
+use tokio_util::task::AbortOnDropHandle;
+use uuid::Uuid;
 
 use super::{
-    events::{Action, CellId, Event, Outcome},
+    events::{Action, Call, CellId, Event, Outcome},
     host::Host,
     link::{Credit, Link, Signal, Uplink},
     state::{Ended, Reach, Session, Settings},
@@ -25,6 +27,7 @@ use crate::{
         Assignment, CellLimits, Ending, Meter, Worker,
         frame::{Failure, FailureKind, Input, Job},
     },
+    tools::mcp::Toolbox,
 };
 
 /// How long a process waits for its session's next cell. After that an idle session holds none.
@@ -41,6 +44,12 @@ pub struct Driver<O> {
     /// Came with the latest report, and goes out with the event that it causes.
     credit: Option<Credit>,
     used: Option<UsedWorker>,
+    mcp: Option<Box<McpCalls>>,
+}
+
+struct McpCalls {
+    toolbox: Toolbox,
+    running: HashMap<Uuid, AbortOnDropHandle<()>>,
 }
 
 struct UsedWorker {
@@ -59,7 +68,16 @@ impl<O> Driver<O> {
     pub fn new(host: Arc<Host>, caller: Caller, settings: Settings, store: Store) -> Self {
         let (uplink, signals) = Uplink::new();
         let session = Session::new(caller, settings, store);
-        Self { session, host, links: HashMap::new(), uplink, signals, credit: None, used: None }
+        Self { session, host, links: HashMap::new(), uplink, signals, credit: None, used: None, mcp: None }
+    }
+
+    pub fn with_toolbox(self, toolbox: Option<Toolbox>) -> Self {
+        Self { mcp: toolbox.map(|toolbox| Box::new(McpCalls { toolbox, running: HashMap::new() })), ..self }
+    }
+
+    /// Whether no process has said anything, or ended, since the driver last advanced.
+    pub fn is_undisturbed(&self) -> bool {
+        self.signals.is_empty()
     }
 
     /// Waits for a process or a deadline and applies what happened. It is safe to cancel.
@@ -79,6 +97,11 @@ impl<O> Driver<O> {
             Some((cell, Signal::Report(report, credit))) => {
                 self.credit = credit;
                 self.session.handle_report(now, cell, report, reach);
+            }
+            Some((_, Signal::Answered(invocation, result))) => {
+                self.mcp.as_mut().map(|mcp| mcp.running.remove(&invocation));
+                // It may have been cancelled meanwhile.
+                _ = self.session.settle(invocation, result);
             }
             Some((cell, Signal::Ended(Ending::Lost(failure)))) => {
                 self.session.handle_end(now, cell, Ended::Aborted(failure));
@@ -110,15 +133,22 @@ impl<O> Driver<O> {
             }
         }
         let credit = self.credit.take();
-        Some(Delivery { event: self.session.poll_event()?, credit })
+        let event = self.session.poll_event()?;
+        match (&event, &mut self.mcp) {
+            (Event::Call(call), Some(mcp)) if call.tool.is_mcp => mcp.start(call.clone(), self.uplink.clone()),
+            (Event::CallCancelled { invocation, .. }, Some(mcp)) => drop(mcp.running.remove(invocation)),
+            _ => {}
+        }
+        Some(Delivery { event, credit })
     }
 
-    /// Runs until the next outcome, for a session whose other events have no receiver.
-    pub async fn next_outcome(&mut self) -> Box<Outcome> {
+    /// Runs until the next outcome, for a session without a stream. `note` gets the events before it.
+    pub async fn next_outcome(&mut self, mut note: impl FnMut(Event<O>)) -> Box<Outcome> {
         loop {
             while let Some(delivery) = self.poll_event() {
-                if let Event::Outcome(_, outcome) = delivery.event {
-                    return outcome;
+                match delivery.event {
+                    Event::Outcome(_, outcome) => return outcome,
+                    event => note(event),
                 }
             }
             self.advance(&|_| Ok(())).await;
@@ -159,5 +189,16 @@ impl<O> Driver<O> {
     fn unread_input_bytes(&self) -> usize {
         let limits = &self.session.settings().limits;
         limits.memory_bytes.saturating_add(limits.message_bytes)
+    }
+}
+
+impl McpCalls {
+    fn start(&mut self, Call { execution, invocation, tool, input, .. }: Call, uplink: Uplink) {
+        let toolbox = self.toolbox.clone();
+        let task = tokio::spawn(async move {
+            let result = toolbox.call(&tool, input.as_deref(), invocation).await;
+            uplink.signal(execution.cell, Signal::Answered(invocation, result)).await;
+        });
+        self.running.insert(invocation, AbortOnDropHandle::new(task));
     }
 }

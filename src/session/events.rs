@@ -8,7 +8,7 @@ use std::{
 
 use uuid::Uuid;
 
-use super::{budget::TokenBudget, output::Unread};
+use super::{budget::TokenBudget, journal::Journal, output::Unread};
 use crate::{
     quota::Slot,
     sandbox::{
@@ -53,6 +53,8 @@ pub struct Execute {
     pub slot: Slot,
     /// The caller's span. With `None`, the cell is neither traced nor counted.
     pub parent: Option<Parent>,
+    /// Lets the cell pause, once what it holds has been replayed.
+    pub journal: Option<Box<Journal>>,
 }
 
 /// A request for a cell's next outcome.

@@ -13,6 +13,7 @@ use crate::{
     quota::{Quota, Slot},
     refusal::Refusal,
     sandbox::{Sandbox, zygote},
+    tools::mcp,
 };
 
 /// How many processes, over all sessions, may wait for their session's next cell.
@@ -21,6 +22,7 @@ const WAITING_FOR_REUSE: usize = 32;
 pub struct Host {
     pub limits: HostLimits,
     pub sandbox: Sandbox,
+    pub mcp: mcp::Hub,
     /// New work is refused.
     pub draining: CancellationToken,
     /// Sessions end.
@@ -35,12 +37,13 @@ pub struct Host {
 
 impl Host {
     /// Starts the sandbox and proves it by running one cell.
-    pub async fn start(limits: HostLimits, require_seccomp: bool) -> anyhow::Result<Arc<Self>> {
+    pub async fn start(limits: HostLimits, require_seccomp: bool, mcp: mcp::Config) -> anyhow::Result<Arc<Self>> {
         let (memory_bytes, cpu_time) = (limits.session.memory_bytes, limits.session.cpu_time);
         let settings = zygote::Settings { memory_bytes, cpu_time, require_seccomp };
         let host = Arc::new(Self {
             limits,
             sandbox: Sandbox::start(settings, limits.memory_bytes).await?,
+            mcp: mcp::Hub::new(mcp),
             draining: CancellationToken::new(),
             closing: CancellationToken::new(),
             callers_cells: Quota::new("", usize::MAX),
@@ -86,11 +89,12 @@ impl Host {
             catalog: Arc::default(),
             slot: self.admit_cell(&Caller::default())?,
             parent: None,
+            journal: None,
         };
         let mut driver = Driver::<()>::new(self.clone(), Caller::default(), settings, Store::default());
         driver.session.execute(Instant::now(), request)?;
         driver.session.drain(Instant::now(), None);
-        let outcome = driver.next_outcome().await;
+        let outcome = driver.next_outcome(drop).await;
         if let State::Finished { result: Err(failure), .. } = outcome.state {
             bail!("the trial cell failed: {}", failure.message);
         }

@@ -12,7 +12,8 @@ pub struct Invocation {
     pub call: Call,
     /// The number by which the cell's process knows the call.
     pub promise: u64,
-    pub watch: Watch,
+    /// `None` once its cell has paused.
+    pub watch: Option<Watch>,
 }
 
 #[derive(Debug, Default)]
@@ -55,8 +56,16 @@ impl Invocations {
         self.pending.range((cell, 0)..=(cell, u64::MAX)).map(|(_, invocation)| &invocation.call)
     }
 
-    pub fn finish_oldest_of(&mut self, cell: CellId) -> Option<Invocation> {
-        let id = self.of(cell).next()?.invocation;
-        self.finish(id).ok()?
+    /// Whether a cell has open calls, and none of them is one that the host will answer.
+    pub fn waits_for_caller_alone(&self, cell: CellId) -> bool {
+        self.of(cell).next().is_some() && self.of(cell).all(|call| !call.tool.is_mcp)
+    }
+
+    pub fn is_mcp(&self, id: Uuid) -> bool {
+        self.by_id.get(&id).and_then(|key| self.pending.get(key)).is_some_and(|invocation| invocation.call.tool.is_mcp)
+    }
+
+    pub fn take_watches(&mut self, cell: CellId) -> impl Iterator<Item = Watch> {
+        self.pending.range_mut((cell, 0)..=(cell, u64::MAX)).filter_map(|(_, invocation)| invocation.watch.take())
     }
 }

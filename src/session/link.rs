@@ -6,6 +6,7 @@ use tokio::{
     sync::{OwnedSemaphorePermit, Semaphore, mpsc},
     task::AbortHandle,
 };
+use uuid::Uuid;
 
 use super::{events::CellId, host::Host};
 use crate::{
@@ -13,7 +14,7 @@ use crate::{
     queue,
     sandbox::{
         Assignment, Ending, ReportSink, Worker,
-        frame::{Input, Report},
+        frame::{CallResult, Input, Report},
     },
 };
 
@@ -29,6 +30,8 @@ pub struct Credit(#[expect(dead_code, reason = "held for its drop")] OwnedSemaph
 pub enum Signal {
     Report(Report, Option<Credit>),
     Ended(Ending),
+    /// An MCP server has answered a call.
+    Answered(Uuid, CallResult),
 }
 
 /// A session's end of all its links.
@@ -42,6 +45,11 @@ impl Uplink {
     pub fn new() -> (Self, mpsc::Receiver<Box<(CellId, Signal)>>) {
         let (signals, receiver) = mpsc::channel(16);
         (Self { signals, backlog: Arc::new(Semaphore::new(BACKLOG_BYTES)) }, receiver)
+    }
+
+    pub async fn signal(&self, cell: CellId, signal: Signal) {
+        // With the session gone, the sender's task is about to be aborted.
+        _ = self.signals.send(Box::new((cell, signal))).await;
     }
 }
 
@@ -62,7 +70,7 @@ impl Link {
         let task = tokio::spawn(async move {
             let mut sink = Sink { cell, uplink };
             let ending = host.sandbox.run(used, assignment, &mut sink).await;
-            sink.signal(Signal::Ended(ending)).await;
+            sink.uplink.signal(cell, Signal::Ended(ending)).await;
         });
         Self { inputs, task: task.abort_handle() }
     }
@@ -79,13 +87,6 @@ struct Sink {
     uplink: Uplink,
 }
 
-impl Sink {
-    async fn signal(&self, signal: Signal) {
-        // With the session gone, this task is about to be aborted.
-        _ = self.uplink.signals.send(Box::new((self.cell, signal))).await;
-    }
-}
-
 impl ReportSink for Sink {
     async fn deliver(&mut self, report: Report) {
         let for_the_caller = match &report {
@@ -98,6 +99,6 @@ impl ReportSink for Sink {
             let share = (bytes + EVENT_BYTES).min(BACKLOG_BYTES) as u32;
             credit = self.uplink.backlog.clone().acquire_many_owned(share).await.ok().map(Credit);
         }
-        self.signal(Signal::Report(report, credit)).await;
+        self.uplink.signal(self.cell, Signal::Report(report, credit)).await;
     }
 }

@@ -10,8 +10,10 @@ mod driver;
 mod events;
 mod host;
 mod invocations;
+mod journal;
 mod link;
 mod output;
+mod shelf;
 mod state;
 mod store;
 #[cfg(test)]
@@ -22,8 +24,10 @@ pub use self::{
     driver::{Delivery, Driver},
     events::{Call, CellId, Event, Execute, Observation, Outcome, State, YieldWhen},
     host::Host,
+    journal::{ENTRY_BYTES, Journal, MadeCall, Step},
     link::Credit,
     output::Overflow,
-    state::Settings,
+    shelf::{Key, Shelf},
+    state::{Resume, Settings},
     store::Store,
 };

@@ -20,7 +20,7 @@ use crate::{
     quota::Quota,
     recent::REMEMBERED_IDS,
     refusal::Refusal,
-    sandbox::frame::{CallResult, Failure, FailureKind, Input, Report},
+    sandbox::frame::{CallResult, Failure, FailureKind, Input, NextTimer, Report},
     tools::{Catalog, Definition, Tool, ToolKind},
 };
 
@@ -119,9 +119,10 @@ impl Rig {
     }
 
     fn execute(&mut self, execution_id: &str) -> Result<CellId, Refusal> {
-        let tool = Tool { name: "t".into(), namespace: None, kind: ToolKind::Function };
-        let catalog = Catalog::new(vec![Definition { script_name: "t".into(), tool, listing: Default::default() }]);
+        let tool = Tool { name: "t".into(), namespace: None, kind: ToolKind::Function, is_mcp: false };
+        let catalog = Catalog::new(vec![Definition::new(tool, String::new(), Default::default())]);
         let request = Execute {
+            journal: None,
             execution_id: execution_id.into(),
             tool_call_id: String::new(),
             source: String::new(),
@@ -196,7 +197,17 @@ impl Rig {
             }
             Step::Idle { timer } => {
                 let inputs = seen.inputs;
-                self.report(cell, Report::Idle { inputs, next_timer: timer.then_some((1, Duration::from_millis(9))) });
+                self.report(
+                    cell,
+                    Report::Idle {
+                        inputs,
+                        next_timer: timer.then_some(NextTimer {
+                            id: 1,
+                            due: Duration::ZERO,
+                            delay: Duration::from_millis(9),
+                        }),
+                    },
+                );
             }
             Step::Finish { fails } => {
                 if seen.running && seen.stored {

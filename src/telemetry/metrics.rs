@@ -24,6 +24,7 @@ struct Metrics {
     endings: [(Labelled<Counter>, Histogram); 3],
     limits_hit: Labelled<Counter>,
     tokens: Labelled<Counter>,
+    resumes: Labelled<Counter>,
     gauges: [Gauge; 6],
 }
 
@@ -40,7 +41,12 @@ static METRICS: LazyLock<Metrics> = LazyLock::new(|| {
         );
         (count, duration)
     });
-    let (limits_hit, tokens) = (Labelled::default(), Labelled::default());
+    let [limits_hit, tokens, resumes] = std::array::from_fn(|_| Labelled::default());
+    registry.register(
+        "resumes",
+        "Resumes of paused runs, by whether the process was kept or replayed",
+        resumes.clone(),
+    );
     registry.register("limits_hit", "Requests refused and cells ended, by limit", limits_hit.clone());
     registry.register("tokens", "Tokens that turns have used, by kind", tokens.clone());
     let gauges = [
@@ -56,7 +62,7 @@ static METRICS: LazyLock<Metrics> = LazyLock::new(|| {
         registry.register(name, help, gauge.clone());
         gauge
     });
-    Metrics { registry, endings, limits_hit, tokens, gauges }
+    Metrics { registry, endings, limits_hit, tokens, resumes, gauges }
 });
 
 /// What is read off the host when the metrics are asked for.
@@ -78,6 +84,10 @@ pub(super) fn count_ending(subject: Subject, outcome: &'static str, took: Durati
 pub fn count_limit(limit: Limit) {
     let (Limit::Bytes(name, _) | Limit::Count(name, _) | Limit::Time(name, _)) = limit;
     METRICS.limits_hit.get_or_create(&[("limit", name)]).inc();
+}
+
+pub fn count_resume(was_kept: bool) {
+    METRICS.resumes.get_or_create(&[("process", if was_kept { "kept" } else { "replayed" })]).inc();
 }
 
 pub fn count_tokens(kind: &'static str, tokens: u64) {

@@ -4,6 +4,6 @@ mod metrics;
 mod spans;
 
 pub use self::{
-    metrics::{Gauges, count_limit, count_tokens, render},
+    metrics::{Gauges, count_limit, count_resume, count_tokens, render},
     spans::{Exporter, Parent, Subject, Watch},
 };

@@ -11,7 +11,7 @@ use opentelemetry::{
     propagation::TextMapPropagator,
     trace::{Span as _, SpanContext, Status, TraceContextExt, Tracer, TracerProvider},
 };
-use opentelemetry_otlp::{Protocol, SpanExporter, WithExportConfig};
+use opentelemetry_otlp::{Protocol, SpanExporter, WithExportConfig, WithHttpConfig};
 use opentelemetry_sdk::{
     Resource,
     propagation::TraceContextPropagator,
@@ -19,8 +19,10 @@ use opentelemetry_sdk::{
 };
 
 use super::metrics::count_ending;
+use crate::http_client;
 
 const HEADER: &str = "traceparent";
+const EXPORT_TIME: Duration = Duration::from_secs(10);
 const FLUSH_TIME: Duration = Duration::from_secs(2);
 
 /// Unset unless traces are exported, and then a span costs nothing.
@@ -33,8 +35,16 @@ impl Exporter {
     /// `url` takes OTLP/HTTP as JSON. Call this outside the runtime, since its HTTP client blocks.
     pub fn start(url: &url::Url) -> anyhow::Result<Self> {
         let url = if url.path() == "/" { url.join("v1/traces")? } else { url.clone() };
-        let exporter =
-            SpanExporter::builder().with_http().with_protocol(Protocol::HttpJson).with_endpoint(url).build()?;
+        let client = reqwest::blocking::Client::builder()
+            .tls_backend_preconfigured(http_client::tls(&url)?)
+            .timeout(EXPORT_TIME)
+            .build()?;
+        let exporter = SpanExporter::builder()
+            .with_http()
+            .with_http_client(client)
+            .with_protocol(Protocol::HttpJson)
+            .with_endpoint(url)
+            .build()?;
         let resource = Resource::builder().with_service_name("cellhost").build();
         let provider = SdkTracerProvider::builder().with_batch_exporter(exporter).with_resource(resource).build();
         TRACER.get_or_init(|| provider.tracer("cellhost"));
@@ -121,7 +131,7 @@ impl Drop for Watch {
         count_ending(self.subject, self.outcome, self.began.elapsed());
         if let Some(span) = &mut self.span {
             span.set_attribute(KeyValue::new("cellhost.outcome", self.outcome));
-            if !matches!(self.outcome, "completed" | "cancelled") {
+            if !matches!(self.outcome, "completed" | "cancelled" | "paused") {
                 span.set_status(Status::error(self.outcome));
             }
         }

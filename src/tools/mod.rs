@@ -1,125 +1,14 @@
-//! The tools that a cell may call.
+//! The tools that a cell may call: the catalog, what a model is told of it, and MCP servers.
 
-use std::{
-    collections::{HashSet, VecDeque},
-    sync::{Arc, Weak},
+mod catalog;
+mod declarations;
+mod description;
+pub mod mcp;
+mod search;
+
+pub use self::{
+    catalog::{Catalog, Definition, Tool, ToolKind, is_identifier},
+    declarations::{Declarations, Detail, summary},
+    description::{Description, exec_input_schema},
+    search::search,
 };
-
-use parking_lot::Mutex;
-
-use crate::{caller::Caller, limits::Limit, refusal::Refusal, sandbox::frame::Listing};
-
-const MAX_TOOLS: usize = 100_000;
-const SHARED_CATALOGS: usize = 16;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum ToolKind {
-    Function,
-    Freeform,
-}
-
-/// What a call says about its tool.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Tool {
-    pub name: String,
-    pub namespace: Option<String>,
-    pub kind: ToolKind,
-}
-
-pub struct Definition {
-    /// The script's name for the tool, which need not be an identifier yet.
-    pub script_name: String,
-    pub tool: Tool,
-    pub listing: Listing,
-}
-
-/// A list of tools, prepared once and shared by every cell that uses it.
-#[derive(Debug, Default, PartialEq, Eq)]
-pub struct Catalog {
-    tools: Vec<Arc<Tool>>,
-    /// One identifier a line: all that a cell needs in order to start.
-    identifiers: Arc<str>,
-    /// Sent only to a cell that reads `ALL_TOOLS`.
-    listings: Arc<[Listing]>,
-}
-
-impl Catalog {
-    pub fn new(definitions: Vec<Definition>) -> Self {
-        let mut identifiers = String::new();
-        let (tools, listings): (_, Vec<_>) = definitions
-            .into_iter()
-            .map(|Definition { script_name, tool, listing }| {
-                identifiers.extend(identifier(&script_name).chain(['\n']));
-                (Arc::new(tool), listing)
-            })
-            .unzip();
-        Self { tools, identifiers: identifiers.into(), listings: listings.into() }
-    }
-
-    /// Makes a catalog of a request's `field`, naming the first tool in it that `define` refuses.
-    pub fn build<T>(field: &str, tools: Vec<T>, define: fn(T) -> Result<Definition, Refusal>) -> Result<Self, Refusal> {
-        if tools.len() > MAX_TOOLS {
-            return Err(Refusal::TooLarge { field: field.into(), limit: Limit::Count("tool count", MAX_TOOLS) });
-        }
-        let definitions = tools
-            .into_iter()
-            .enumerate()
-            .map(|(index, tool)| define(tool).map_err(|refusal| refusal.within(format_args!("{field}[{index}]"))));
-        definitions.collect::<Result<_, _>>().map(Self::new)
-    }
-
-    /// Refuses a catalog in which one tool would hide another.
-    pub fn without_collisions(self) -> Result<Self, Refusal> {
-        let mut seen = HashSet::new();
-        if let Some((index, name)) = self.identifiers.lines().enumerate().find(|(_, name)| !seen.insert(*name)) {
-            let problem = format!("collides with an earlier tool: scripts would call both as tools.{name}");
-            return Err(Refusal::invalid(format!("tools[{index}].name"), problem));
-        }
-        Ok(self)
-    }
-
-    /// An equal catalog that the same caller is using, or else this one. An agent's sessions as a rule
-    /// all have the same tools, and each sends them anew.
-    pub fn shared(self, caller: &Caller) -> Arc<Self> {
-        static LATEST: Mutex<VecDeque<(String, Weak<Catalog>)>> = Mutex::new(VecDeque::new());
-        if self.is_empty() {
-            return Arc::new(self);
-        }
-        let candidates: Vec<_> = LATEST
-            .lock()
-            .iter()
-            .filter(|(owner, _)| owner == caller.name())
-            .filter_map(|(_, catalog)| catalog.upgrade())
-            .collect();
-        candidates.into_iter().find(|candidate| **candidate == self).unwrap_or_else(|| {
-            let (catalog, mut latest) = (Arc::new(self), LATEST.lock());
-            latest.retain(|(_, catalog)| catalog.strong_count() > 0);
-            latest.truncate(SHARED_CATALOGS - 1);
-            latest.push_front((caller.name().into(), Arc::downgrade(&catalog)));
-            catalog
-        })
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.tools.is_empty()
-    }
-
-    pub fn get(&self, index: usize) -> Option<Arc<Tool>> {
-        self.tools.get(index).cloned()
-    }
-
-    pub fn identifiers(&self) -> Arc<str> {
-        self.identifiers.clone()
-    }
-
-    pub fn listings(&self) -> Arc<[Listing]> {
-        self.listings.clone()
-    }
-}
-
-fn identifier(name: &str) -> impl Iterator<Item = char> {
-    name.char_indices().map(|(at, c)| {
-        let allowed = c.is_ascii_alphabetic() || c == '$' || (at > 0 && c.is_ascii_digit());
-        if allowed { c } else { '_' }
-    })
-}

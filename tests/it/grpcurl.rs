@@ -44,6 +44,19 @@ async fn the_readmes_lines_show_42() {
 
 #[tokio::test]
 #[ignore = "needs grpcurl"]
+async fn a_tool_call_is_answered_with_two_commands() {
+    let server = Server::start(&[]).await;
+    let run = r#"{"source":"text(await tools.double(21))","tools":[{"name":"double"}]}"#;
+    assert_has(include_str!("../../README.md"), run);
+    let paused: Value =
+        serde_json::from_str(&output(&server, Some(run), &["cellhost.v1.CellService/Run"]).await).unwrap();
+    let result = json!({ "invocationId": paused["outcome"]["pendingCalls"][0]["invocationId"], "outputJson": "42" });
+    let resume = json!({ "continuation": paused["continuation"], "results": [result] }).to_string();
+    assert_has(output(&server, Some(&resume), &["cellhost.v1.CellService/Resume"]).await, r#""text": "42""#);
+}
+
+#[tokio::test]
+#[ignore = "needs grpcurl"]
 async fn a_tool_call_is_answered_in_conversation() {
     let server = Server::start(&[]).await;
     let mut command = grpcurl(&server, Some("@"), &["cellhost.v1.CellService/Session"]);

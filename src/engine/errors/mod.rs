@@ -8,10 +8,12 @@ use std::{cell::Cell, io};
 use rquickjs::{Ctx, Error, Function, Object, Result, Value, qjs};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
+pub use self::wording::nearest_tool;
 use super::{
     cell,
     convert::{as_text, coerce, lossy},
     define, modules,
+    source::Position,
 };
 use crate::{
     content::abridge,
@@ -42,6 +44,7 @@ pub fn reserve_stack() -> io::Result<usize> {
 pub fn install(host: &Object<'_>) -> Result<()> {
     define(host, "traceHook", trace_hook)?;
     define(host, "callees", callees)?;
+    define(host, "locate", locate)?;
     define(host, "reword", reword)
 }
 
@@ -63,7 +66,13 @@ fn reword(message: rquickjs::String<'_>) -> Result<Option<String>> {
 }
 
 fn callees(line: usize, column: usize) -> Vec<String> {
-    cell::with(|cell| callee::candidates(&cell.source, line, column))
+    cell::with(|cell| callee::candidates(&cell.source.code, line, column))
+}
+
+/// The line and column in what the model wrote.
+fn locate(line: f64, column: f64) -> Option<String> {
+    let position = cell::with(|cell| cell.source.original(Position { line: line as usize, column: column as usize }));
+    position.as_ref().map(Position::to_string)
 }
 
 /// The value's `stack` if that is a string, else the value as a string, else nothing.
@@ -83,7 +92,7 @@ pub fn failure(ctx: &Ctx<'_>, kind: FailureKind, error: Error) -> Failure {
     }
     let mut text = describe(&ctx.catch());
     let (tools, payload_bytes) = cell::with(|cell| (cell.tools.clone(), cell.payload_bytes));
-    wording::suggest_tool(&mut text, &tools);
+    wording::add_hint(&mut text, &tools);
     // The error shares its message with up to half a message of output.
     Failure::new(kind, abridge(text, payload_bytes / 4, "…[cut to fit the message size limit]…"))
 }

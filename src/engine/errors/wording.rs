@@ -25,21 +25,35 @@ pub fn as_v8(message: &str) -> Option<String> {
     Some(reworded.into())
 }
 
-/// Adds the nearest real name to the first line of an error about a missing tool.
-pub fn suggest_tool(error: &mut String, tools: &str) {
+/// Globals that models reach for to get outside the sandbox.
+const ABSENT: [&str; 9] =
+    ["fetch", "require", "process", "XMLHttpRequest", "WebSocket", "Deno", "Bun", "__dirname", "__filename"];
+
+/// Adds what to do next to the first line of an error about a missing tool or global.
+pub fn add_hint(error: &mut String, tools: &str) {
     let header = error.lines().next().unwrap_or_default();
-    let missing = header.strip_prefix("TypeError: tools.").and_then(|rest| rest.strip_suffix(" is not a function"));
-    let Some(missing) = missing.filter(|name| name.len() <= LONGEST) else { return };
-    let missing = missing.to_lowercase().replace(['-', '.', ' '], "_");
+    let between = |start, end| header.strip_prefix(start)?.strip_suffix(end).filter(|name| name.len() <= LONGEST);
+    let hint = if let Some(tool) = between("TypeError: tools.", " is not a function") {
+        nearest_tool(tool, tools)
+    } else if between("ReferenceError: ", " is not defined").is_some_and(|global| ABSENT.contains(&global)) {
+        ". A cell has no network, files, modules or processes of its own: use `tools`, which ALL_TOOLS lists.".into()
+    } else {
+        return;
+    };
+    error.insert_str(header.len(), &hint);
+}
+
+/// What follows a sentence about a missing tool.
+pub fn nearest_tool(missing: &str, tools: &str) -> String {
+    let missing = missing[..missing.floor_char_boundary(LONGEST)].to_lowercase().replace(['-', '.', ' '], "_");
     let likeness = |name: &&str| {
         let name = name.to_lowercase();
         // Models often leave a tool's namespace out.
         strsim::normalized_damerau_levenshtein(&name, &missing) + f64::from(name.ends_with(&format!("_{missing}")))
     };
     let scored = tools.lines().map(|name| (likeness(&name), name));
-    let hint = match scored.max_by(|a, b| a.0.total_cmp(&b.0)) {
+    match scored.max_by(|a, b| a.0.total_cmp(&b.0)) {
         Some((_, nearest)) => format!(". Did you mean tools.{nearest}? ALL_TOOLS lists every tool."),
         None => ". This cell has no tools.".into(),
-    };
-    error.insert_str(header.len(), &hint);
+    }
 }

@@ -1,17 +1,15 @@
 //! Language tags and time zone names.
 
-use std::env;
-
 use icu::{
     calendar::{Date, Gregorian},
     datetime::{FixedCalendarDateTimeFormatter, fieldsets},
     locale::{Locale, LocaleCanonicalizer, LocaleExpander},
     time::zone::iana::IanaParserExtended,
 };
-use jiff::tz::TimeZone;
 use serde::{Deserialize, Serialize};
 
 use super::{Answer, Unfit};
+use crate::engine::world::zone;
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -50,16 +48,9 @@ fn has_data(locale: &Locale) -> Answer<bool> {
     Ok(months.format(&Date::try_new_gregorian(2000, 1, 1)?).to_string() != "M01")
 }
 
-pub fn default_locale() -> String {
-    let setting =
-        ["LC_ALL", "LC_MESSAGES", "LANG"].iter().find_map(|name| env::var(name).ok().filter(|value| !value.is_empty()));
-    let tag = setting.unwrap_or_default().split(['.', '@']).next().unwrap_or_default().replace('_', "-");
-    tag.parse::<Locale>().ok().filter(|_| tag != "POSIX").map_or_else(|| "en-US".into(), |locale| locale.to_string())
-}
-
-/// `None` if the machine's zone has no IANA name.
+/// `None` if the cell's zone has no IANA name.
 pub fn default_zone() -> Option<String> {
-    TimeZone::try_system().map_or_else(|_| Some("UTC".into()), |zone| zone_name(zone.iana_name()?))
+    zone_name(zone::current().iana_name()?)
 }
 
 /// The usual spelling of a zone's name, if there is such a zone.

@@ -46,6 +46,7 @@ enum Request {
     Locale(locales::Request),
     Zone(String),
     Zones(()),
+    DefaultZone(()),
     Number(numbers::Options, String),
     CurrencyDigits(String),
     Date(dates::Options, f64),
@@ -57,8 +58,6 @@ enum Request {
 }
 
 pub fn install(host: &Object<'_>) -> Result<()> {
-    host.set("defaultLocale", locales::default_locale())?;
-    host.set("defaultZone", locales::default_zone())?;
     define(host, "icu", icu)?;
     text::install(host)
 }
@@ -72,6 +71,7 @@ fn answer(request: &str) -> Answer<String> {
     Ok(match serde_json::from_str(request)? {
         Request::Locale(request) => json(&request.answer()?),
         Request::Zone(name) => json(&locales::zone_name(&name)),
+        Request::DefaultZone(()) => json(&locales::default_zone()),
         Request::Zones(()) => json(&locales::zone_names()),
         Request::Number(options, value) => json(&options.format(&value)?),
         Request::CurrencyDigits(code) => json(&numbers::currency_digits(&code)?),

@@ -7,10 +7,10 @@ import "./locale-methods.js";
 export { trackMatches } from "./regexp.js";
 export { blankError, recordTrace, traced, withMessage } from "./stack.js";
 
-const { call, listTools, contentBlock } = import.meta.host;
+const { call, listTools, contentBlock, now, elapsed } = import.meta.host;
 
-// These would reach past the clock's seam, or make errors that nothing can catch.
-for (const name of ["Atomics", "SharedArrayBuffer", "performance", "InternalError"]) {
+// These would let a script block, or make errors that nothing can catch.
+for (const name of ["Atomics", "SharedArrayBuffer", "InternalError"]) {
   Reflect.deleteProperty(globalThis, name);
 }
 
@@ -28,6 +28,16 @@ Object.assign(globalThis, {
   stream_settled: (inputs, callback) => load("settled.js").streamSettled(inputs, callback),
 });
 defineLazyGlobal("ALL_TOOLS", listTools, true);
+
+defineLazyGlobal("console", () => load("web/console.js").console);
+defineLazyGlobal("URL", () => load("web/url.js").URL);
+defineLazyGlobal("URLSearchParams", () => load("web/url.js").URLSearchParams);
+defineLazyGlobal("TextEncoder", () => load("web/encoding.js").TextEncoder);
+defineLazyGlobal("TextDecoder", () => load("web/encoding.js").TextDecoder);
+defineLazyGlobal("Buffer", () => load("web/buffer.js").Buffer);
+defineLazyGlobal("crypto", () => load("web/crypto.js").crypto);
+defineLazyGlobal("structuredClone", () => load("web/clone.js").structuredClone);
+defineLazyGlobal("performance", () => ({ now: elapsed, timeOrigin: now() - elapsed() }));
 
 /** @param {string} names One a line. */
 export function defineTools(names) {

@@ -26,6 +26,7 @@ for (const [names, get] of Object.entries(statics)) {
 }
 
 export function trackMatches() {
+  if (last) return;
   const { exec } = RegExp.prototype;
   last = { groups: [], index: 0, input: "" };
   defineHidden(RegExp.prototype, {

@@ -2,10 +2,10 @@
 
 import { defineHidden } from "./define.js";
 
-const { traceHook, reword, callees } = import.meta.host;
+const { traceHook, reword, callees, locate } = import.meta.host;
 const { defineProperty, getOwnPropertyDescriptor } = Reflect;
 const { isError, captureStackTrace: nativeCapture } = Error;
-const BaseError = Error;
+const [BaseError, WebError] = [Error, DOMException];
 const CELL_FILE = "exec_main.mjs";
 
 /**
@@ -59,15 +59,17 @@ function show(error, message, allSites) {
   }
   const [name, text] = [`${error.name ?? "Error"}`, `${message ?? ""}`];
   let trace = name && text ? `${name}: ${text}` : name || text;
-  for (const site of sites) trace += `\n    at ${frame(site)}`;
+  for (const site of sites) trace += frame(site);
   return trace;
 }
 
 /** @param {CallSite} site */
 function frame(site) {
-  const place = site.isNative() ? "<anonymous>" : `${site.getFileName()}:${site.getLineNumber()}:${site.getColumnNumber()}`;
-  const name = site.getFunctionName();
-  return name ? `${site.isConstructor() ? "new " : ""}${name} (${place})` : place;
+  const [file, line, column] = [site.getFileName(), site.getLineNumber(), site.getColumnNumber()];
+  const position = file === CELL_FILE ? locate(line, column) : `${line}:${column}`;
+  if (position === undefined) return "";
+  const [place, name] = [site.isNative() ? "<anonymous>" : `${file}:${position}`, site.getFunctionName()];
+  return `\n    at ${name ? `${site.isConstructor() ? "new " : ""}${name} (${place})` : place}`;
 }
 
 /**
@@ -77,6 +79,8 @@ function frame(site) {
  */
 export function recordTrace(thrown, sites) {
   const target = /** @type {{ message?: unknown }} */ (capturing ?? thrown);
+  // The engine gives a DOMException what is returned here.
+  if (!capturing && target instanceof WebError) return show(target, target.message, sites);
   if (!capturing && (!isError(target) || traceOf(target))) return "";
   // The frames of an error's own constructors are not part of its story.
   let first = 0;

@@ -10,7 +10,7 @@ use crate::{
     json,
     limits::{HostLimits, SessionLimits},
     refusal::{Refusal, check_id, check_optional_id},
-    sandbox::frame::{CallResult, Listing},
+    sandbox::frame::{CallResult, Schemas},
     session::{CellId, DEFAULT_BUDGET, TokenBudget, YieldWhen},
     tools::{Catalog, Definition, Tool, ToolKind},
 };
@@ -68,10 +68,10 @@ pub fn limits(asked: Option<v1::Limits>, host: &HostLimits) -> Result<SessionLim
 }
 
 pub fn catalog(tools: Vec<v1::Tool>, caller: &Caller) -> Result<Arc<Catalog>, Refusal> {
-    Ok(Catalog::build("tools", tools, definition)?.without_collisions()?.shared(caller))
+    Ok(Catalog::build("tools", tools, |tool| definition(tool, false))?.without_collisions()?.shared(caller))
 }
 
-fn definition(tool: v1::Tool) -> Result<Definition, Refusal> {
+pub fn definition(tool: v1::Tool, is_mcp: bool) -> Result<Definition, Refusal> {
     check_id("name", &tool.name)?;
     check_optional_id("namespace", &tool.namespace)?;
     for (field, schema) in
@@ -86,13 +86,14 @@ fn definition(tool: v1::Tool) -> Result<Definition, Refusal> {
         v1::ToolKind::Freeform => ToolKind::Freeform,
     };
     let namespace = Some(tool.namespace).filter(|namespace| !namespace.is_empty());
-    Ok(Definition {
-        script_name: namespace
-            .as_ref()
-            .map_or_else(|| tool.name.clone(), |namespace| format!("{namespace}__{}", tool.name)),
-        tool: Tool { name: tool.name, namespace, kind },
-        listing: Listing { description: tool.description, signature: None },
-    })
+    let (input, output) = (tool.input_schema_json, tool.output_schema_json);
+    let schemas = Schemas {
+        input,
+        output,
+        takes_text: kind == ToolKind::Freeform,
+        gives_mcp_result: is_mcp || tool.gives_mcp_results,
+    };
+    Ok(Definition::new(Tool { name: tool.name, namespace, kind, is_mcp }, tool.description, schemas))
 }
 
 pub fn tool_result(result: v1::ToolResult) -> Result<(Uuid, CallResult), Refusal> {

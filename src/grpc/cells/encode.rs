@@ -5,15 +5,15 @@ use std::time::Duration;
 use prost::Message;
 
 use crate::{
-    content::{Content, Detail, abridge},
-    grpc::{BUDGETED_ERROR_BYTES, v1},
+    content::{BUDGETED_ERROR_BYTES, Content, Detail, abridge},
+    grpc::v1,
     limits::{ENVELOPE_BYTES, SessionLimits},
     sandbox::frame::{Failure, FailureKind},
     session::{Call, Outcome, State},
-    tools::ToolKind,
+    tools::{Definition, ToolKind},
 };
 
-pub fn opened(limits: &SessionLimits) -> v1::SessionOpened {
+pub fn opened(limits: &SessionLimits, unavailable_mcp_servers: Vec<String>) -> v1::SessionOpened {
     let (bytes, count) = (|bytes| Some(bytes as u64), |count| Some(u32::try_from(count).unwrap_or(u32::MAX)));
     let millis = |time: Duration| Some(time.as_millis().try_into().unwrap_or(u64::MAX));
     v1::SessionOpened {
@@ -28,14 +28,31 @@ pub fn opened(limits: &SessionLimits) -> v1::SessionOpened {
             open_cells: count(limits.open_cells),
         }),
         message_bytes: limits.message_bytes as u64,
+        unavailable_mcp_servers,
+    }
+}
+
+fn kind(kind: ToolKind) -> i32 {
+    match kind {
+        ToolKind::Function => v1::ToolKind::Function.into(),
+        ToolKind::Freeform => v1::ToolKind::Freeform.into(),
+    }
+}
+
+pub fn tool(Definition { tool, listing, schemas, .. }: Definition) -> v1::Tool {
+    let schemas = schemas.unwrap_or_default();
+    v1::Tool {
+        name: tool.name,
+        namespace: tool.namespace.unwrap_or_default(),
+        description: listing.description,
+        kind: kind(tool.kind),
+        input_schema_json: schemas.input.clone(),
+        output_schema_json: schemas.output.clone(),
+        gives_mcp_results: schemas.gives_mcp_result,
     }
 }
 
 pub fn call(call: &Call) -> v1::ToolCall {
-    let kind = match call.tool.kind {
-        ToolKind::Function => v1::ToolKind::Function,
-        ToolKind::Freeform => v1::ToolKind::Freeform,
-    };
     v1::ToolCall {
         invocation_id: call.invocation.to_string(),
         execution_id: call.execution.id.to_string(),
@@ -43,9 +60,10 @@ pub fn call(call: &Call) -> v1::ToolCall {
         sequence: call.sequence,
         name: call.tool.name.clone(),
         namespace: call.tool.namespace.clone().unwrap_or_default(),
-        kind: kind.into(),
+        kind: kind(call.tool.kind),
         input_json: call.input.as_deref().map(Into::into),
         closed: false,
+        answered_by_host: call.tool.is_mcp,
     }
 }
 
@@ -123,7 +141,9 @@ fn error(Failure { kind, message }: Failure) -> v1::CellError {
         FailureKind::Output => v1::CellErrorKind::OutputLimit,
         FailureKind::Store => v1::CellErrorKind::StoreLimit,
         FailureKind::Stalled => v1::CellErrorKind::Stalled,
-        FailureKind::Crashed => v1::CellErrorKind::Crashed,
+        FailureKind::Continuation => v1::CellErrorKind::ContinuationLimit,
+        // A real divergence is a status, so this one is a lie of the process.
+        FailureKind::Crashed | FailureKind::Diverged => v1::CellErrorKind::Crashed,
         FailureKind::Unavailable => v1::CellErrorKind::Unavailable,
         FailureKind::Stopped => v1::CellErrorKind::Stopped,
     };

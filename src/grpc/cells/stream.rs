@@ -20,7 +20,7 @@ use crate::{
     refusal::{Refusal, check_optional_id},
     session::{DEFAULT_BUDGET, Delivery, Driver, Event, Execute, Host, Observation, Settings, Store},
     telemetry::Parent,
-    tools::Catalog,
+    tools::mcp::Offer,
 };
 
 /// The request that an outcome answers.
@@ -34,7 +34,7 @@ struct Observer {
 struct Stream {
     driver: Driver<Observer>,
     replies: Replies<v1::SessionResponse>,
-    catalog: Arc<Catalog>,
+    tools: Offer,
     may_open: bool,
     parent: Parent,
 }
@@ -49,23 +49,24 @@ pub async fn serve(
     let settings = Settings::new(host.limits.session);
     let mut closing = pin!(host.closing.clone().cancelled_owned());
     let driver = Driver::new(host, caller, settings, Store::default());
-    let mut stream = Stream { driver, replies, catalog: Arc::default(), may_open: true, parent };
+    let mut stream = Stream { driver, replies, tools: Offer::default(), may_open: true, parent };
     let mut half_closed = false;
     while !stream.driver.session.is_drained() {
         tokio::select! {
-            biased;
-            () = stream.replies.closed() => return,
-            request = requests.message(), if !half_closed => match request {
-                Ok(Some(request)) => stream.handle(request),
-                Ok(None) => {
-                    half_closed = true;
-                    stream.driver.session.drain(Instant::now(), Some(DEFAULT_BUDGET));
+                    biased;
+                    () = stream.replies.closed() => return,
+                    request = requests.message(), if !half_closed => match request {
+                        // Boxed, so that an idle session is no larger for it.
+        Ok(Some(request)) => Box::pin(stream.handle(request)).await,
+                        Ok(None) => {
+                            half_closed = true;
+                            stream.driver.session.drain(Instant::now(), Some(DEFAULT_BUDGET));
+                        }
+                        Err(status) => return stream.replies.fail(status),
+                    },
+                    () = stream.driver.advance(&|_| Ok(())) => {}
+                    () = &mut closing => return stream.replies.finish(Refusal::Draining.into()),
                 }
-                Err(status) => return stream.replies.fail(status),
-            },
-            () = stream.driver.advance(&|_| Ok(())) => {}
-            () = &mut closing => return stream.replies.finish(Refusal::Draining.into()),
-        }
         while let Some(delivery) = stream.driver.poll_event() {
             stream.deliver(delivery);
         }
@@ -75,11 +76,11 @@ pub async fn serve(
 }
 
 impl Stream {
-    fn handle(&mut self, v1::SessionRequest { request_id, request }: v1::SessionRequest) {
+    async fn handle(&mut self, v1::SessionRequest { request_id, request }: v1::SessionRequest) {
         if let Err(refusal) = check_optional_id("request_id", &request_id) {
             return self.reply(String::new(), Response::Refused(refusal.into()));
         }
-        match self.carry_out(&request_id, request) {
+        match self.carry_out(&request_id, request).await {
             Ok(reply) => {
                 self.may_open = false;
                 reply.into_iter().for_each(|reply| self.reply(request_id.clone(), reply));
@@ -89,12 +90,12 @@ impl Stream {
     }
 
     /// Returns the reply, if the request has one that is known at once.
-    fn carry_out(&mut self, request_id: &str, request: Option<Request>) -> Result<Option<Response>, Refusal> {
+    async fn carry_out(&mut self, request_id: &str, request: Option<Request>) -> Result<Option<Response>, Refusal> {
         let (now, session) = (Instant::now(), &mut self.driver.session);
         match request
             .ok_or_else(|| Refusal::invalid("request", "is required, and must be of a kind that this host knows"))?
         {
-            Request::Open(open) => return self.open(open).map(Some),
+            Request::Open(open) => return Box::pin(self.open(open)).await.map(Some),
             Request::Execute(execute) => return self.execute(request_id, execute).map(Some),
             Request::ExportStore(_) => {
                 return Ok(Some(Response::StoreExported(v1::StoreExported {
@@ -120,7 +121,8 @@ impl Stream {
         Ok(None)
     }
 
-    fn open(&mut self, request: v1::OpenRequest) -> Result<Response, Refusal> {
+    /// No cell is open yet, so nothing waits while MCP servers start.
+    async fn open(&mut self, request: v1::OpenRequest) -> Result<Response, Refusal> {
         if !self.may_open {
             return Err(Refusal::OutOfOrder("open must be the first request of a session"));
         }
@@ -128,14 +130,17 @@ impl Stream {
         host.admit_work(&caller)?;
         let limits = decode::limits(request.limits, &host.limits)?;
         let store = Store::import(request.store, limits.store_bytes)?;
-        self.catalog = decode::catalog(request.tools, &caller)?;
-        self.driver = Driver::new(
-            host,
-            caller,
-            Settings { fails_stalled: request.fail_stalled_cells, ..Settings::new(limits) },
-            store,
-        );
-        Ok(Response::Opened(encode::opened(&limits)))
+        let own = decode::catalog(request.tools, &caller)?;
+        let (toolbox, unavailable) = host.mcp.connect(&caller, &request.mcp_servers).await?;
+        let mut tools = Offer::new(own, toolbox.as_ref());
+        tools.catalog(&caller)?;
+        let settings = Settings {
+            fails_stalled: request.fail_stalled_cells,
+            checks_inputs: !request.skip_input_validation,
+            ..Settings::new(limits)
+        };
+        (self.tools, self.driver) = (tools, Driver::new(host, caller, settings, store).with_toolbox(toolbox));
+        Ok(Response::Opened(encode::opened(&limits, unavailable)))
     }
 
     fn execute(&mut self, request_id: &str, request: v1::ExecuteRequest) -> Result<Response, Refusal> {
@@ -146,7 +151,7 @@ impl Stream {
         let catalog = match (request.no_tools, request.tools.is_empty()) {
             (true, false) => return Err(Refusal::invalid("no_tools", "cannot be set together with tools")),
             (true, true) => Arc::default(),
-            (false, true) => self.catalog.clone(),
+            (false, true) => self.tools.catalog(self.driver.session.caller())?,
             (false, false) => decode::catalog(request.tools, self.driver.session.caller())?,
         };
         let execute = Execute {
@@ -158,6 +163,7 @@ impl Stream {
             catalog,
             slot: self.driver.host.admit_cell(self.driver.session.caller())?,
             parent: Some(self.parent.clone()),
+            journal: None,
         };
         let execution = self.driver.session.execute_observed(observation.arrived, execute, observation)?;
         Ok(Response::Started(v1::CellStarted {

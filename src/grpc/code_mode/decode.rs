@@ -66,8 +66,14 @@ pub fn options(request: &pb::OpenSessionRequest, host: &HostLimits) -> Result<Op
         limits.memory_bytes = bytes.min(limits.memory_bytes as u64) as usize;
     }
     let overflow = if truncates { Overflow::DropMiddle } else { Overflow::EndCell };
-    let settings =
-        Settings { host_errors: HostErrors::Strings, overflow, reports_memory: false, ..Settings::new(limits) };
+    let settings = Settings {
+        host_errors: HostErrors::Strings,
+        overflow,
+        reports_memory: false,
+        finds_tools: false,
+        checks_inputs: false,
+        ..Settings::new(limits)
+    };
     Ok(Options { settings, truncates, max_yield_time_ms: asked.max_yield_time_ms.unwrap_or(u64::MAX) })
 }
 
@@ -86,6 +92,7 @@ pub fn execute(
         catalog: Catalog::build("enabled_tools", request.enabled_tools, definition)?.shared(&caller),
         slot: host.admit_cell(&caller)?,
         parent: Some(parent),
+        journal: None,
     };
     let yield_time_ms = request.yield_time_ms.unwrap_or(DEFAULT_YIELD_MS);
     Ok((
@@ -116,8 +123,9 @@ fn definition(tool: pb::ToolDefinition) -> Result<Definition, Refusal> {
     }
     Ok(Definition {
         script_name: tool.name,
-        tool: Tool { name: name.name, namespace: name.namespace, kind },
+        tool: Tool { name: name.name, namespace: name.namespace, kind, is_mcp: false },
         listing: Listing { description: tool.description, signature: tool.signature },
+        schemas: None,
     })
 }
 

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use crate::{
-    content::{Content, Detail, abridge},
-    grpc::{BUDGETED_ERROR_BYTES, codex as pb},
+    content::{BUDGETED_ERROR_BYTES, Content, Detail, abridge},
+    grpc::codex as pb,
     session::{Call, Outcome, State},
     tools::ToolKind,
 };

@@ -1,5 +1,7 @@
 //! The session's tables and the caller's requests to them.
 
+mod calls;
+mod pauses;
 mod reports;
 
 use std::{
@@ -11,13 +13,14 @@ use std::{
 
 use uuid::Uuid;
 
-pub use self::reports::Reach;
+pub use self::{calls::Reach, pauses::Resume};
 use super::{
     budget::TokenBudget,
     cell::{Cell, Phase, Script},
     deadlines::{Deadlines, Timer},
-    events::{Action, CellId, Event, Execute, Execution, Observation, Outcome, State},
-    invocations::Invocations,
+    events::{Action, Call, CellId, Event, Execute, Execution, Observation, Outcome, State},
+    invocations::{Invocation, Invocations},
+    journal::{Recorder, Step},
     output::{Overflow, Unread},
     store::{Store, Transaction},
 };
@@ -28,7 +31,7 @@ use crate::{
     refusal::Refusal,
     sandbox::{
         Charge, Label, Meter,
-        frame::{CallResult, Failure, FailureKind, HostErrors, Input, Job},
+        frame::{CallResult, Failure, FailureKind, HostErrors, Job},
     },
     telemetry::{Subject, Watch},
 };
@@ -45,20 +48,31 @@ pub struct Settings {
     /// Fail a cell that nothing can wake, even before the session drains.
     pub fails_stalled: bool,
     pub reports_memory: bool,
+    /// Scripts have `searchTools` and `describeTool`.
+    pub finds_tools: bool,
+    pub checks_inputs: bool,
 }
 
 impl Settings {
     /// Those of cellhost's own wire.
     pub fn new(limits: SessionLimits) -> Self {
         let (host_errors, overflow) = (HostErrors::Errors, Overflow::DropMiddle);
-        Self { limits, host_errors, overflow, fails_stalled: false, reports_memory: true }
+        Self {
+            limits,
+            host_errors,
+            overflow,
+            fails_stalled: false,
+            reports_memory: true,
+            finds_tools: true,
+            checks_inputs: true,
+        }
     }
 }
 
 /// One session. `O` identifies an observer to the adapter.
 ///
 /// Its methods fall into three groups:
-/// 1. the caller's requests, in this file;
+/// 1. the caller's requests, in this file and in `pauses`;
 /// 2. `handle_report`, `handle_end` and `handle_timeout`, for what processes and the clock do;
 /// 3. `poll_event`, `poll_action` and `poll_timeout`, to be drained after every call of the first two.
 #[derive(Debug)]
@@ -129,13 +143,14 @@ impl<O> Session<O> {
 
     /// Starts a cell that has no observer yet.
     pub fn execute(&mut self, now: Instant, request: Execute) -> Result<Arc<Execution>, Refusal> {
-        let Execute { execution_id, tool_call_id, source, catalog, slot, parent } = request;
+        let Execute { execution_id, tool_call_id, source, catalog, slot, parent, journal } = request;
         self.admits(&execution_id, &source)?;
         self.cells_started += 1;
         let id = CellId(self.cells_started);
         let execution = Arc::new(Execution { id: execution_id.into(), cell: id, tool_call_id });
 
         let limits = &self.settings.limits;
+        let recorder = journal.map(|journal| Box::new(Recorder::new(*journal)));
         let job = Job {
             source,
             tools: catalog.identifiers(),
@@ -145,6 +160,9 @@ impl<O> Session<O> {
             payload_bytes: limits.message_bytes.saturating_sub(ENVELOPE_BYTES),
             store_bytes: limits.store_bytes,
             store_room: limits.store_bytes.saturating_sub(self.store.bytes()),
+            finds_tools: self.settings.finds_tools,
+            checks_inputs: self.settings.checks_inputs && catalog.has_input_schemas(),
+            recording: recorder.as_deref().map(Recorder::recording),
         };
         let label = Label { caller: self.caller.name().into(), execution: execution.id.clone(), waits_for: None };
         let meter = Arc::new(Meter::new(label, self.caller.memory()));
@@ -154,7 +172,15 @@ impl<O> Session<O> {
         let watch = parent.map(|parent| Watch::start(Subject::Cell, &parent, &execution.id));
         let cell = Cell {
             execution: execution.clone(),
-            phase: Phase::Running(Script { catalog, store, inputs_sent: 0, idle_after: None, next_timer: None, watch }),
+            phase: Phase::Running(Script {
+                catalog,
+                store,
+                inputs_sent: 0,
+                idle_after: None,
+                next_timer: None,
+                recorder,
+                watch,
+            }),
             observer: None,
             output: Unread::default(),
             budget: None,
@@ -162,7 +188,7 @@ impl<O> Session<O> {
             last_sequence: 0,
             dropped_notifications: 0,
             meter,
-            _slot: slot,
+            slot,
         };
         self.cells.insert(id, Box::new(cell));
         self.open_executions.insert(execution.id.clone(), id);
@@ -225,11 +251,19 @@ impl<O> Session<O> {
         self.close(id);
     }
 
-    /// Answers a call. A late or repeated answer changes nothing.
+    /// Takes the caller's answer to a call. A late or repeated answer changes nothing.
     pub fn complete(&mut self, invocation: Uuid, result: CallResult) -> Result<(), Refusal> {
+        if self.invocations.is_mcp(invocation) {
+            return Err(Refusal::invalid("invocation_id", "names a call that the host answers itself"));
+        }
+        self.settle(invocation, result)
+    }
+
+    pub(super) fn settle(&mut self, invocation: Uuid, result: CallResult) -> Result<(), Refusal> {
         if let Some(invocation) = self.invocations.finish(invocation)? {
-            invocation.watch.end(if matches!(result, CallResult::Error(_)) { "failed" } else { "completed" });
-            self.send(invocation.call.execution.cell, Input::Settle { call: invocation.promise, result });
+            let outcome = if matches!(result, CallResult::Error(_)) { "failed" } else { "completed" };
+            invocation.watch.into_iter().for_each(|watch| watch.end(outcome));
+            self.send(invocation.call.execution.cell, Step::Settle { call: invocation.promise, result });
         }
         Ok(())
     }
@@ -240,8 +274,8 @@ impl<O> Session<O> {
         let mut ids: Vec<_> = self.cells.keys().copied().collect();
         ids.sort_unstable();
         for id in ids {
-            while let Some(promise) = self.cancel_oldest_call(id) {
-                self.send(id, Input::Settle { call: promise, result: CallResult::Error(CALLER_GONE.into()) });
+            for promise in self.cancel_calls(id, |call| !call.tool.is_mcp) {
+                self.send(id, Step::Settle { call: promise, result: CallResult::Error(CALLER_GONE.into()) });
             }
             if let Some(cell) = self.cells.get_mut(&id) {
                 cell.budget = cell.budget.or(budget);
@@ -281,6 +315,9 @@ impl<O> Session<O> {
 
     /// Acts on whatever has become true of a cell: the one place where results are collected.
     fn review(&mut self, now: Instant, id: CellId) {
+        if self.review_journaled(now, id) {
+            return;
+        }
         let Some(cell) = self.cells.get_mut(&id) else { return };
         if let Some(ending) = cell.ending(now) {
             if cell.observer.is_some() {
@@ -299,7 +336,7 @@ impl<O> Session<O> {
         let has_calls = self.invocations.of(id).next().is_some();
         if blocked && !has_calls && (self.draining || self.settings.fails_stalled) {
             self.handle_end(now, id, Ended::Aborted(Failure::new(FailureKind::Stalled, STALLED)));
-        } else if blocked && has_calls && wanted.pending {
+        } else if blocked && wanted.pending && self.invocations.waits_for_caller_alone(id) {
             self.end_observation(now, id, State::Pending(self.invocations.of(id).cloned().collect()));
         } else if wanted.output && !cell.output.is_empty() {
             self.end_observation(now, id, State::Yielded);
@@ -323,20 +360,27 @@ impl<O> Session<O> {
     }
 
     /// Sends a result or a wake-up, either of which sets the script going.
-    fn send(&mut self, id: CellId, input: Input) {
+    fn send(&mut self, id: CellId, step: Step) {
         let Some(cell) = self.cells.get_mut(&id) else { return };
         cell.meter.label.lock().waits_for = None;
-        if let Some(script) = cell.script() {
-            script.inputs_sent += 1;
-            self.actions.push_back(Action::Send(id, input));
+        let Some(script) = cell.script() else { return };
+        script.inputs_sent += 1;
+        if let Some(recorder) = &mut script.recorder {
+            recorder.record_step(&step);
+            cell.update_held_bytes();
         }
+        self.actions.push_back(Action::Send(id, step.into()));
     }
 
-    fn cancel_oldest_call(&mut self, id: CellId) -> Option<u64> {
-        let invocation = self.invocations.finish_oldest_of(id)?;
-        let (execution, promise) = (invocation.call.execution, invocation.promise);
-        self.events.push_back(Event::CallCancelled { execution, invocation: invocation.call.invocation });
-        Some(promise)
+    /// Returns the numbers by which the process knows them.
+    fn cancel_calls(&mut self, id: CellId, among: fn(&Call) -> bool) -> Vec<u64> {
+        let calls: Vec<_> = self.invocations.of(id).filter(|call| among(call)).map(|call| call.invocation).collect();
+        let cancelled = calls.into_iter().filter_map(|invocation| {
+            let Invocation { call, promise, .. } = self.invocations.finish(invocation).ok()??;
+            self.events.push_back(Event::CallCancelled { execution: call.execution, invocation });
+            Some(promise)
+        });
+        cancelled.collect()
     }
 
     /// Lets go of a running cell's process and calls.
@@ -344,7 +388,7 @@ impl<O> Session<O> {
         if self.cells.get_mut(&id).and_then(|cell| cell.script()).is_some() {
             self.actions.push_back(Action::Stop(id));
             self.deadlines.clear(id, Timer::Script);
-            while self.cancel_oldest_call(id).is_some() {}
+            self.cancel_calls(id, |_| true);
         }
     }
 

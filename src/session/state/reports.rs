@@ -1,27 +1,23 @@
 //! What a cell's process and the clock do to the session's tables.
 
-use std::{mem::replace, sync::Arc, time::Instant};
+use std::{mem::replace, time::Instant};
 
 use uuid::Uuid;
 
-use super::{CALLER_GONE, Ended, Session};
+use super::{Ended, Reach, Session};
 use crate::{
     json,
     limits::{Limit, SessionLimits},
-    sandbox::frame::{Answer, CallResult, Failure, FailureKind, Input, Report},
+    sandbox::frame::{Answer, Failure, FailureKind, Input, Report},
     session::{
         cell::Phase,
         deadlines::Timer,
-        events::{Action, Call, CellId, Event},
-        invocations::Invocation,
+        events::{Action, CellId, Event},
+        journal::Step,
         output::Overflowed,
     },
-    telemetry::{self, Subject, Watch},
-    tools::Tool,
+    telemetry,
 };
-
-/// Says whether anyone would receive a call to a tool and, if not, why.
-pub type Reach<'a> = &'a (dyn Fn(&Tool) -> Result<(), String> + Sync);
 
 impl<O> Session<O> {
     pub(in crate::session) fn handle_report(&mut self, now: Instant, id: CellId, report: Report, reach: Reach<'_>) {
@@ -57,7 +53,7 @@ impl<O> Session<O> {
                 Timer::Yield => self.yield_now(now, id),
                 Timer::Script => {
                     if let Some(timer) = self.cells.get_mut(&id).and_then(|cell| cell.script()?.next_timer.take()) {
-                        self.send(id, Input::Wake { timer });
+                        self.send(id, Step::Wake { timer: timer.id });
                     }
                 }
                 Timer::WallTime => {
@@ -77,6 +73,8 @@ impl<O> Session<O> {
             |Overflowed| Failure::past(FailureKind::Output, Limit::Bytes("unread output", limits.output_bytes));
         let mut answer = |answer| self.actions.push_back(Action::Send(id, Input::Answer(answer)));
         match report {
+            // The caller has had these before.
+            Report::Output(_) | Report::Omitted { .. } | Report::Notify(_) if script.is_replaying() => {}
             Report::Output(item) => {
                 cell.output.push(item, limits.output_bytes, overflow).map_err(overflowed)?;
                 cell.update_held_bytes();
@@ -85,10 +83,7 @@ impl<O> Session<O> {
             Report::Call { call, tool, input } => {
                 let tool = script.catalog.get(tool).ok_or_else(|| Failure::protocol("it called an unknown tool"))?;
                 input.as_deref().map(json::check).transpose().map_err(Failure::protocol)?;
-                match self.admit_call(&tool, input.as_deref().unwrap_or_default(), reach) {
-                    Ok(()) => self.open_call(id, call, tool, input),
-                    Err(result) => self.send(id, Input::Settle { call, result }),
-                }
+                self.take_call(id, call, tool, input, reach)?;
             }
             // A notification needs a free place among the pending calls, and returns it by being sent.
             Report::Notify(text)
@@ -110,14 +105,23 @@ impl<O> Session<O> {
                     describe_wait(self.invocations.of(id).map(|call| &*call.tool.name), next_timer.is_some());
                 cell.meter.label.lock().waits_for = Some(waits_for).filter(|_| inputs == script.inputs_sent);
                 script.idle_after = Some(inputs);
-                script.next_timer = next_timer.map(|(timer, _)| timer);
-                match next_timer {
-                    Some((_, delay)) => self.deadlines.set(id, Timer::Script, now, delay),
+                script.next_timer = next_timer;
+                // With a journal, results that are on their way may lead to a pause, which no timer may get ahead of.
+                let may_fire = script.recorder.is_none() || (script.is_idle() && !script.is_replaying());
+                match next_timer.filter(|_| may_fire) {
+                    Some(timer) => self.deadlines.set(id, Timer::Script, now, timer.delay),
                     None => self.deadlines.clear(id, Timer::Script),
                 }
             }
             Report::Load { key } => answer(Answer::Loaded(script.store.read(&key))),
             Report::ListTools => answer(Answer::Listings(script.catalog.listings())),
+            Report::Define { tool } => {
+                answer(script.catalog.define(tool).ok_or_else(|| Failure::protocol("it asked about an unknown tool"))?)
+            }
+            Report::Fact(fact) => {
+                script.recorder.as_mut().ok_or_else(|| Failure::protocol("it has no journal"))?.record_fact(fact)?;
+                cell.update_held_bytes();
+            }
             Report::Store { key, json, wants_answer } => {
                 json::check(&json).map_err(Failure::protocol)?;
                 let fits = script.store.write(key, json, limits.store_bytes);
@@ -131,39 +135,6 @@ impl<O> Session<O> {
             Report::Done { result, .. } => self.handle_end(now, id, Ended::Finished(result)),
         }
         Ok(())
-    }
-
-    fn admit_call(&self, tool: &Tool, input: &str, reach: Reach<'_>) -> Result<(), CallResult> {
-        let limits = &self.settings.limits;
-        if self.draining {
-            Err(CallResult::Error(CALLER_GONE.into()))
-        } else if self.invocations.len() >= limits.pending_calls {
-            telemetry::count_limit(Limit::Count("pending calls", limits.pending_calls));
-            Err(CallResult::TooManyPending)
-        } else if self.invocations.input_bytes() + input.len() > limits.pending_bytes {
-            let limit = Limit::Bytes("pending call size", limits.pending_bytes);
-            telemetry::count_limit(limit);
-            Err(CallResult::Error(format!("the tool call failed: the session's unanswered calls would pass {limit}")))
-        } else {
-            reach(tool).map_err(CallResult::Error)
-        }
-    }
-
-    fn open_call(&mut self, id: CellId, promise: u64, tool: Arc<Tool>, input: Option<String>) {
-        let Some(cell) = self.cells.get_mut(&id) else { return };
-        cell.last_sequence += 1;
-        let parent = cell.script().and_then(|script| script.watch.as_ref()).map(Watch::as_parent).unwrap_or_default();
-        let watch = Watch::start(Subject::ToolCall, &parent, &tool.name);
-        let call = Call {
-            span: watch.as_parent(),
-            execution: cell.execution.clone(),
-            invocation: Uuid::new_v4(),
-            sequence: cell.last_sequence,
-            tool,
-            input: input.map(Arc::from),
-        };
-        self.invocations.insert(Invocation { call: call.clone(), promise, watch });
-        self.events.push_back(Event::Call(call));
     }
 }
 

@@ -3,6 +3,7 @@
 pub mod codex;
 pub mod fake;
 mod log;
+pub mod mcp;
 pub mod model;
 mod server;
 mod stream;

@@ -1,4 +1,4 @@
-//! A stand-in for the Responses API on loopback.
+//! A stand-in for the Responses and Chat Completions APIs on loopback.
 //!
 //! A prompt that is a JSON array is a script, and each request for it plays its next step. When the
 //! steps run out, the model says the latest tool output. Any other prompt is answered with all the
@@ -37,6 +37,7 @@ impl Model {
         let (origin, shared) = (format!("http://{}", listener.local_addr().unwrap()), Arc::<Shared>::default());
         let app = Router::new()
             .route("/v1/responses", post(respond))
+            .route("/v1/chat/completions", post(complete))
             .layer(DefaultBodyLimit::disable())
             .with_state(shared.clone());
         let server = tokio::spawn(async { axum::serve(listener, app).await.unwrap() });
@@ -74,6 +75,24 @@ fn next_step(shared: &Shared, request: &Value) -> Value {
     *position += 1;
     let latest_output = input().filter_map(|item| item.get("output")).next_back().map(text).unwrap_or_default();
     steps.get(*position - 1).cloned().unwrap_or_else(|| json!({ "say": latest_output }))
+}
+
+/// Plays only `exec` steps, as calls of a function.
+async fn complete(State(shared): State<Arc<Shared>>, body: Bytes) -> Response {
+    let request: Value = serde_json::from_slice(&body).unwrap();
+    let messages = request["messages"].as_array().unwrap();
+    let steps: Value = serde_json::from_str(&text(&messages[0]["content"])).unwrap();
+    let played = messages.iter().filter(|message| message["role"] == "tool").count();
+    let message = match steps[played].get("exec") {
+        Some(source) => {
+            let function = json!({ "name": "exec", "arguments": json!({ "source": source }).to_string() });
+            json!({ "role": "assistant", "tool_calls": [{ "id": format!("call_{played}"), "type": "function", "function": function }] })
+        }
+        None => json!({ "role": "assistant", "content": messages.last().unwrap()["content"] }),
+    };
+    shared.requests.send_modify(|requests| requests.push(request));
+    let completion = json!({ "object": "chat.completion", "choices": [{ "index": 0, "message": message }] });
+    Response::builder().header("content-type", "application/json").body(completion.to_string().into()).unwrap()
 }
 
 async fn respond(State(shared): State<Arc<Shared>>, body: Bytes) -> Response {

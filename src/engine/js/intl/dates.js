@@ -3,7 +3,9 @@
 import { numberingSystem } from "./numbers.js";
 import { Reader, defined, icu, join, remembering, resolveLocale, unsupported } from "./options.js";
 
-const { now, defaultZone } = import.meta.host;
+const { now } = import.meta.host;
+/** @type {string | null} */
+const defaultZone = icu({ defaultZone: null });
 
 const [NAMED, NUMERIC, STYLES] = ["narrow|short|long", "2-digit|numeric", "full|long|medium|short"];
 const DATE_FIELDS = { weekday: NAMED, era: NAMED, year: NUMERIC, month: `${NUMERIC}|${NAMED}`, day: NUMERIC };

@@ -1,7 +1,11 @@
 //! `tools` and `ALL_TOOLS`.
 
+mod discovery;
+mod validation;
+
 use rquickjs::{Array, Ctx, Error, Function, Object, Persistent, Promise, Result, Value, object::Property};
 
+pub use self::validation::Validators;
 use super::{
     cell::{self, OpenCall},
     channel,
@@ -17,11 +21,15 @@ const TOO_MANY_PENDING: &str = "code-mode session has too many pending delegate 
 pub fn install(host: &Object<'_>) -> Result<()> {
     define(host, "call", call)?;
     define(host, "listTools", list)?;
+    discovery::install(host)?;
     define(host, "contentBlock", media::content_block)
 }
 
 /// Fills the global `tools` with this cell's functions.
-pub fn begin(ctx: &Ctx<'_>) -> Result<()> {
+pub fn begin(ctx: &Ctx<'_>, finds_tools: bool) -> Result<()> {
+    for name in ["searchTools", "describeTool"].into_iter().filter(|_| finds_tools) {
+        ctx.globals().set(name, modules::host(ctx)?.get::<_, Value<'_>>(name)?)?;
+    }
     let names = cell::with(|cell| cell.tools.clone());
     if names.is_empty() { Ok(()) } else { modules::prelude(ctx, "defineTools")?.call((names.trim_end(),)) }
 }
@@ -29,7 +37,8 @@ pub fn begin(ctx: &Ctx<'_>) -> Result<()> {
 fn call<'js>(ctx: Ctx<'js>, tool: usize, input: Value<'js>) -> Result<Promise<'js>> {
     let input = (!input.is_undefined()).then(|| to_json(&input)).transpose()?;
     let ((promise, resolve, reject), site) = (ctx.promise()?, call_site(&ctx)?);
-    if let Some(problem) = input.as_deref().and_then(|json| too_large("the tool call failed: its input", json)) {
+    let problem = input.as_deref().and_then(|json| too_large("the tool call failed: its input", json));
+    if let Some(problem) = problem.or_else(|| validation::refusal(tool, input.as_deref())) {
         reject.call::<_, ()>((host_error(&ctx, site, &problem)?,))?;
         return Ok(promise);
     }

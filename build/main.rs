@@ -1,13 +1,17 @@
-//! Compiles the protos with protox, so that building needs no `protoc`.
+//! Compiles the protos with protox, so that building needs no `protoc`, and the engine's own JavaScript.
+
+#[cfg(feature = "host")]
+mod bytecode;
 
 use std::{env, error::Error, fs, path::PathBuf, process::Command};
 
-const PROTOS: [&str; 4] = [
+const SERVICES: [&str; 4] = [
     "cellhost/v1/admin_service.proto",
     "cellhost/v1/agent_service.proto",
     "cellhost/v1/cell_service.proto",
     "codex/code_mode/v1/code_mode.proto",
 ];
+const CONTINUATION: &str = "cellhost/continuation/v1/continuation.proto";
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo:rerun-if-changed=proto");
@@ -15,8 +19,9 @@ fn main() -> Result<(), Box<dyn Error>> {
 
     let mut compiler = protox::Compiler::new(["proto"])?;
     // Source info carries the comments that reflection serves as the API reference.
-    compiler.include_source_info(true).include_imports(true).open_files(PROTOS)?;
+    compiler.include_source_info(true).include_imports(true).open_files(SERVICES)?;
     fs::write(out.join("descriptors.bin"), compiler.encode_file_descriptor_set())?;
+    compiler.open_file(CONTINUATION)?;
 
     let client = tonic_prost_build::configure().build_server(false).build_transport(false);
     let server = tonic_prost_build::configure().build_client(false).codec_path("crate::grpc::codec::LeanCodec");
@@ -24,8 +29,10 @@ fn main() -> Result<(), Box<dyn Error>> {
         fs::create_dir_all(out.join(side))?;
         builder.out_dir(out.join(side)).btree_map(".").compile_fds(compiler.file_descriptor_set())?;
     }
+    #[cfg(feature = "host")]
+    bytecode::compile(&out)?;
     if loader_takes_packed_relocations() {
-        // The server and its zygote each apply some 50,000 of them at start-up, most for ICU's data.
+        // The server and its zygote each apply tens of thousands of them at start-up.
         println!("cargo:rustc-link-arg-bins=-Wl,-z,pack-relative-relocs");
     }
     Ok(())

@@ -1,0 +1,248 @@
+//! One JSON Schema as a TypeScript type. What has no such form becomes `unknown`.
+
+use std::collections::HashMap;
+
+use percent_encoding::percent_decode_str;
+use serde_json::{Map, Value};
+
+use super::{Declarations, Detail, TooLong, comment};
+use crate::tools::is_identifier;
+
+const DEEPEST: usize = 48;
+const NAME_BYTES: usize = 40;
+
+/// The alternatives of a union. None at all is `never`.
+type Union = Vec<String>;
+type Rendered<T = Union> = Result<T, TooLong>;
+
+const UNKNOWN: &str = "unknown";
+
+pub struct Types<'a> {
+    root: &'a Value,
+    tool: &'a str,
+    all: &'a mut Declarations,
+    /// By JSON pointer. Each target of a `$ref` is declared once, however often it is used.
+    aliases: HashMap<String, (String, Progress)>,
+    waiting: Vec<String>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Progress {
+    Waiting,
+    Open,
+    Declared,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Place {
+    depth: usize,
+    /// Inside an object or an array, where an alias may refer to itself.
+    is_enclosed: bool,
+}
+
+impl Place {
+    fn beside(self) -> Self {
+        Self { depth: self.depth + 1, ..self }
+    }
+
+    fn inside(self) -> Self {
+        Self { depth: self.depth + 1, is_enclosed: true }
+    }
+}
+
+impl<'a> Types<'a> {
+    /// Adds the aliases that the type needs to `all`.
+    pub fn of(root: &'a Value, tool: &'a str, all: &'a mut Declarations) -> Rendered<String> {
+        let mut types = Self { root, tool, all, aliases: HashMap::new(), waiting: Vec::new() };
+        let rendered = types.render(root, Place::default())?;
+        while let Some(pointer) = types.waiting.pop() {
+            types.declare(&pointer, Place::default())?;
+        }
+        Ok(bare(&rendered))
+    }
+
+    fn render(&mut self, schema: &Value, place: Place) -> Rendered {
+        self.all.spend(";")?;
+        let Some(keywords) = schema.as_object().filter(|_| place.depth < DEEPEST) else {
+            return Ok(if *schema == false { Vec::new() } else { unknown() });
+        };
+        let mut parts = vec![self.own(keywords, place)?];
+        if let Some(target) = schema["$ref"].as_str() {
+            parts.push(self.reference(target, place)?);
+        }
+        for choices in [&schema["anyOf"], &schema["oneOf"]].into_iter().filter_map(Value::as_array) {
+            let choices: Vec<_> =
+                choices.iter().map(|choice| self.render(choice, place.beside())).collect::<Rendered<_>>()?;
+            parts.push(choices.concat());
+        }
+        for part in list(&schema["allOf"]) {
+            parts.push(self.render(part, place.beside())?);
+        }
+        parts.retain(|part| !part.iter().any(|choice| choice == UNKNOWN));
+        let mut union = match &parts[..] {
+            [] => return Ok(unknown()),
+            [_] => parts.concat(),
+            _ => vec![parts.iter().map(|part| grouped(part, part.len() > 1)).collect::<Vec<_>>().join(" & ")],
+        };
+        union.extend((schema["nullable"] == true).then(|| "null".into()));
+        union.dedup();
+        Ok(union)
+    }
+
+    /// What the schema says without its references and combinations.
+    fn own(&mut self, keywords: &Map<String, Value>, place: Place) -> Rendered {
+        let values =
+            keywords.get("const").map(std::slice::from_ref).or_else(|| Some(keywords.get("enum")?.as_array()?));
+        if let Some(values) = values {
+            return values.iter().map(|value| self.literal(value)).collect();
+        }
+        let has = |keys: [&str; 2]| keys.iter().any(|key| keywords.contains_key(*key));
+        let kinds: Vec<_> = match keywords.get("type") {
+            Some(Value::Array(kinds)) => kinds.iter().filter_map(Value::as_str).collect(),
+            Some(Value::String(kind)) => vec![kind],
+            _ if has(["properties", "additionalProperties"]) => vec!["object"],
+            _ if has(["items", "prefixItems"]) => vec!["array"],
+            _ => return Ok(unknown()),
+        };
+        let keyword = |name: &str| keywords.get(name).unwrap_or(&Value::Null);
+        let render = |kind| match kind {
+            "object" => self.object(keyword, place.inside()),
+            "array" => self.array(keyword, place.inside()),
+            "integer" => Ok("number".into()),
+            "string" | "number" | "boolean" | "null" => Ok(kind.into()),
+            _ => Ok(UNKNOWN.into()),
+        };
+        kinds.into_iter().map(render).collect()
+    }
+
+    /// JSON is a type as it stands.
+    fn literal(&mut self, value: &Value) -> Rendered<String> {
+        let text = value
+            .to_string()
+            .replace('\u{2028}', "\\u2028")
+            .replace('\u{2029}', "\\u2029")
+            .replace('\u{85}', "\\u0085");
+        self.all.spend(&text).map(|()| text)
+    }
+
+    fn object<'v>(&mut self, keyword: impl Fn(&str) -> &'v Value, place: Place) -> Rendered<String> {
+        let required = list(keyword("required")).iter().filter_map(Value::as_str);
+        let mut required: serde_json::Map<_, _> = required.map(|name| (name.into(), Value::Null)).collect();
+        let mut members = Vec::new();
+        for (name, schema) in keyword("properties").as_object().into_iter().flatten() {
+            let is_required = required.swap_remove(name).is_some();
+            members.push(self.property(name, schema, is_required, place)?);
+        }
+        for name in required.keys() {
+            members.push(self.property(name, &Value::Null, true, place)?);
+        }
+        let (others, has_patterns) = (keyword("additionalProperties"), keyword("patternProperties").is_object());
+        if members.is_empty() && !has_patterns {
+            members.push(format!("[key: string]: {}", bare(&self.render(others, place)?)));
+        } else if has_patterns || others.is_object() || *others == true {
+            // An index signature must cover the named properties too.
+            members.push(format!("[key: string]: {UNKNOWN}"));
+        }
+        Ok(format!("{{ {} }}", members.join("; ")))
+    }
+
+    fn property(&mut self, name: &str, schema: &Value, is_required: bool, place: Place) -> Rendered<String> {
+        let key =
+            if is_identifier(name) { self.all.spend(name).map(|()| name.into())? } else { self.literal(&name.into())? };
+        let mut note = String::new();
+        if self.all.detail == Detail::Full {
+            let default = schema.get("default").map(|value| format!(" (default {value})")).unwrap_or_default();
+            note.extend(
+                comment(&[schema["description"].as_str().unwrap_or_default(), &default].concat())
+                    .map(|note| note + " "),
+            );
+            self.all.spend(&note)?;
+        }
+        Ok(format!("{note}{key}{}: {}", if is_required { "" } else { "?" }, bare(&self.render(schema, place)?)))
+    }
+
+    fn array<'v>(&mut self, keyword: impl Fn(&str) -> &'v Value, place: Place) -> Rendered<String> {
+        let (leading, rest) = match keyword("items") {
+            Value::Array(leading) => (&leading[..], keyword("additionalItems")),
+            items => (list(keyword("prefixItems")), items),
+        };
+        let mut element = |schema| {
+            let union = self.render(schema, place)?;
+            Ok(grouped(&union, union.len() > 1 || union.iter().any(|choice| choice.contains(" & "))))
+        };
+        if leading.is_empty() {
+            return Ok(element(rest)? + "[]");
+        }
+        let least = keyword("minItems").as_u64().unwrap_or(0);
+        let mut items = Vec::new();
+        for (index, schema) in (0..).zip(leading) {
+            items.push(element(schema)? + if index < least { "" } else { "?" });
+        }
+        if *rest != false && *keyword("maxItems") != leading.len() {
+            items.push(format!("...{}[]", element(rest)?));
+        }
+        Ok(format!("[{}]", items.join(", ")))
+    }
+
+    /// Only a place in the same schema is followed.
+    fn reference(&mut self, target: &str, place: Place) -> Rendered {
+        let pointer = target.strip_prefix('#').map(|pointer| percent_decode_str(pointer).decode_utf8_lossy());
+        let Some(pointer) = pointer.filter(|pointer| self.root.pointer(pointer).is_some()) else {
+            return Ok(unknown());
+        };
+        if !self.aliases.contains_key(&*pointer) {
+            let name = self.new_name(&pointer);
+            self.all.spend(&name)?;
+            self.aliases.insert(pointer.to_string(), (name, Progress::Waiting));
+            self.waiting.push(pointer.to_string());
+        }
+        // Declaring such a target at once finds the cycles that TypeScript forbids: those through no object or array.
+        if !place.is_enclosed {
+            self.declare(&pointer, place.beside())?;
+        }
+        let usable =
+            self.aliases.get(&*pointer).filter(|(_, progress)| place.is_enclosed || *progress != Progress::Open);
+        let Some((name, _)) = usable else { return Ok(unknown()) };
+        self.all.spend(name).map(|()| vec![name.clone()])
+    }
+
+    fn declare(&mut self, pointer: &str, place: Place) -> Rendered<()> {
+        let Some((name, progress @ Progress::Waiting)) = self.aliases.get_mut(pointer) else { return Ok(()) };
+        *progress = Progress::Open;
+        let (name, schema) = (name.clone(), self.root.pointer(pointer).unwrap_or(&Value::Null));
+        let rendered = bare(&self.render(schema, place)?);
+        let about = schema["description"].as_str().filter(|_| self.all.detail == Detail::Full).and_then(comment);
+        let about = about.map(|about| about + "\n").unwrap_or_default();
+        self.all.spend(&about)?;
+        self.all.aliases += &format!("{about}type {name} = {rendered};\n");
+        self.aliases.insert(pointer.into(), (name, Progress::Declared));
+        Ok(())
+    }
+
+    /// The tool's name and `_` keep it apart from keywords and from TypeScript's own types.
+    fn new_name(&mut self, pointer: &str) -> String {
+        let last = pointer.rsplit_once('/').map_or("Root", |(_, last)| last).replace("~1", "/").replace("~0", "~");
+        let last = last.chars().take(NAME_BYTES).map(|c| if c.is_ascii_alphanumeric() { c } else { '_' });
+        let mut name = format!("{}_{}", self.tool, last.collect::<String>());
+        while !self.all.alias_names.insert(name.clone()) {
+            name += &self.all.alias_names.len().to_string();
+        }
+        name
+    }
+}
+
+fn unknown() -> Union {
+    vec![UNKNOWN.into()]
+}
+
+fn list(value: &Value) -> &[Value] {
+    value.as_array().map_or(&[], Vec::as_slice)
+}
+
+fn bare(union: &Union) -> String {
+    if union.is_empty() { "never".into() } else { union.join(" | ") }
+}
+
+fn grouped(union: &Union, needs_parentheses: bool) -> String {
+    if needs_parentheses { format!("({})", bare(union)) } else { bare(union) }
+}

@@ -1,0 +1,46 @@
+//! The agent loops in `examples`, against the mock model.
+
+use serde_json::json;
+use tokio::process::Command;
+
+use crate::{
+    mcp::listing,
+    support::{Files, Server, assert_has, finish, mcp::FakeMcp, model::Model},
+};
+
+async fn check(command: &mut Command) {
+    let (model, fake, files) = (Model::start().await, FakeMcp::start().await, Files::new());
+    let server = Server::start(&["--mcp-config", &listing(&files, &json!({ "fake": fake.stdio() }))]).await;
+    let steps = json!([
+        { "exec": "store('counts', await Promise.all(['keyboard', 'cable'].map(item => tools.stock({ item })))); await tools.stock({ item: 'sofa' })" },
+        { "exec": "const [a, b] = load('counts'); return (await tools.fake__echo({ n: a + b })).structuredContent.n" },
+    ]);
+    command.arg(steps.to_string()).env("CELLHOST_SERVER", &server.url).env("NO_PROXY", "127.0.0.1");
+    command
+        .env("OPENAI_BASE_URL", format!("{}/v1", model.origin))
+        .envs([("OPENAI_API_KEY", "none"), ("OPENAI_MODEL", "mock")]);
+    let (status, output, errors) = finish(command, "").await;
+    assert_eq!((status, &*output), (0, "52\n"), "{errors}");
+
+    let requests = model.requests(3).await;
+    assert_has(&requests[0]["tools"][0]["function"]["description"], r#"stock(input: { item: \"keyboard\" | "#);
+    assert_has(&requests[1]["messages"][2]["content"], "tools.stock was not called: input.item");
+}
+
+#[tokio::test]
+#[ignore = "needs the Python packages in examples/requirements.txt"]
+async fn the_python_agent_answers() {
+    let stubs = Files::new();
+    let outputs = ["python", "pyi", "grpc_python"].map(|kind| format!("--{kind}_out={}", stubs.path("")));
+    let mut protoc = Command::new("python");
+    protoc.args(["-m", "grpc_tools.protoc", "-Iproto"]).args(outputs).arg("proto/cellhost/v1/cell_service.proto");
+    let (status, _, errors) = finish(&mut protoc, "").await;
+    assert_eq!(status, 0, "{errors}");
+    check(Command::new("python").arg("examples/agent.py").env("PYTHONPATH", stubs.path(""))).await;
+}
+
+#[tokio::test]
+#[ignore = "needs the example, which a plain `cargo test` builds"]
+async fn the_rust_agent_answers() {
+    check(&mut Command::new(std::path::Path::new(crate::support::BINARY).with_file_name("examples/agent"))).await;
+}

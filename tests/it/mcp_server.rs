@@ -1,0 +1,132 @@
+//! `cellhost mcp`, and real MCP peers.
+
+use std::process::Stdio;
+
+use serde_json::{Value, json};
+use tokio::{
+    io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines},
+    net::TcpListener,
+    process::{Child, ChildStdout, Command},
+};
+
+use crate::{
+    mcp::{listing, said},
+    support::{BINARY, Files, Server, assert_has, cellhost, finish, mcp::FakeMcp, soon},
+};
+
+/// `cellhost mcp`, line by line.
+struct Conversation {
+    process: Child,
+    lines: Lines<BufReader<ChildStdout>>,
+}
+
+impl Conversation {
+    async fn open(config: &str) -> Self {
+        let mut process = cellhost()
+            .args(["mcp", "--mcp-config", config])
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap();
+        let mut this = Self { lines: BufReader::new(process.stdout.take().unwrap()).lines(), process };
+        let client = json!({ "name": "test", "version": "1" });
+        this.ask("initialize", json!({ "protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": client }))
+            .await;
+        this.send(json!({ "method": "notifications/initialized" })).await;
+        this
+    }
+
+    async fn send(&mut self, mut message: Value) {
+        message["jsonrpc"] = "2.0".into();
+        self.process.stdin.as_mut().unwrap().write_all(format!("{message}\n").as_bytes()).await.unwrap();
+    }
+
+    async fn next(&mut self) -> Value {
+        serde_json::from_str(&soon(self.lines.next_line()).await.unwrap().unwrap()).unwrap()
+    }
+
+    async fn ask(&mut self, method: &str, params: Value) -> Value {
+        self.send(json!({ "id": uuid::Uuid::new_v4().to_string(), "method": method, "params": params })).await;
+        self.next().await["result"].take()
+    }
+
+    async fn call(&mut self, name: &str, arguments: Value) -> Value {
+        self.ask("tools/call", json!({ "name": name, "arguments": arguments })).await
+    }
+}
+
+#[tokio::test]
+async fn exec_and_wait_run_cells_over_the_listed_servers() {
+    let (fake, files) = (FakeMcp::start().await, Files::new());
+    // A file that lists `cellhost mcp` itself must not start it without end.
+    let itself = json!({ "command": BINARY, "args": ["mcp", "--mcp-config", files.path("mcp.json")] });
+    let mut mcp = Conversation::open(&listing(&files, &json!({ "fake": fake.stdio(), "itself": itself }))).await;
+    let mut tools = mcp.ask("tools/list", json!({})).await;
+    assert_eq!([&tools["tools"][0]["name"], &tools["tools"][1]["name"]], ["exec", "wait"]);
+    let description = tools["tools"][0]["description"].take();
+    assert_has(&description, "fake__echo(input?: { n?: number }): Promise<McpResult>");
+    assert!(!description.to_string().contains("itself__"));
+
+    let source =
+        "store('n', (await tools.fake__echo({ n: 7 })).structuredContent.n); image('data:image/png;base64,AAAA')";
+    assert_eq!(
+        mcp.call("exec", json!({ "source": source })).await["content"],
+        json!([{ "type": "image", "data": "AAAA", "mimeType": "image/png" }])
+    );
+    let yielded = mcp.call("exec", json!({ "source": "yield_control(); text(load('n')); null.x" })).await;
+    assert_has(&yielded["content"][0]["text"], r#"Call wait with cell_id \"2\""#);
+    let failed = mcp.call("wait", json!({ "cell_id": "2" })).await;
+    assert_eq!([&failed["content"][0]["text"], &failed["isError"]], [&json!("7"), &json!(true)]);
+    mcp.call("exec", json!({ "source": "for (;;);", "yield_time_ms": 0 })).await;
+    assert_has(mcp.call("wait", json!({ "cell_id": "3", "terminate": true })).await, "was stopped");
+    assert_has(mcp.call("exec", json!({ "code": "1" })).await, "missing field `source`");
+
+    let hang = json!({ "name": "exec", "arguments": { "source": "await tools.fake__hang()" } });
+    mcp.send(json!({ "id": 9, "method": "tools/call", "params": hang })).await;
+    fake.received("\"hang\"", 1).await;
+    mcp.send(json!({ "method": "notifications/cancelled", "params": { "requestId": 9 } })).await;
+    fake.received("notifications/cancelled", 1).await;
+
+    let grow = json!({ "name": "exec", "arguments": { "source": "await tools.fake__grow()" } });
+    mcp.send(json!({ "id": 10, "method": "tools/call", "params": grow })).await;
+    while mcp.next().await["method"] != "notifications/tools/list_changed" {}
+    drop(mcp.process.stdin.take());
+    assert!(soon(mcp.process.wait()).await.unwrap().success());
+    fake.received("closed", 1).await;
+}
+
+#[tokio::test]
+#[ignore = "needs Node and the packages in .ci"]
+async fn the_official_client_runs_one_cell_across_two_real_servers() {
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/.ci/mcp-trial.mjs");
+    let (status, output, errors) = finish(Command::new("node").args([script, BINARY]), "").await;
+    assert_eq!(status, 0, "{errors}");
+    let report: Value = serde_json::from_str(&output).unwrap();
+    assert_eq!(report["codeMode"]["answer"], "The sum of 2380 and 2400 is 4780.");
+    assert_eq!(report["direct"]["answer"], report["codeMode"]["answer"]);
+    assert!(report["codeMode"]["resultBytes"].as_u64() < report["direct"]["resultBytes"].as_u64());
+}
+
+#[tokio::test]
+#[ignore = "needs Node and the packages in .ci"]
+async fn a_real_http_server_is_called_again_after_its_restart() {
+    let port = TcpListener::bind("127.0.0.1:0").await.unwrap().local_addr().unwrap().port();
+    let start = async || {
+        let mut command = Command::new("mcp-server-everything");
+        command.arg("streamableHttp").env("PORT", port.to_string()).stdout(Stdio::null()).stderr(Stdio::piped());
+        let mut process = command.kill_on_drop(true).spawn().unwrap();
+        let mut lines = BufReader::new(process.stderr.as_mut().unwrap()).lines();
+        while !soon(lines.next_line()).await.unwrap().unwrap().contains("listening") {}
+        process
+    };
+    let (mut everything, files) = (start().await, Files::new());
+    let entry = json!({ "type": "http", "url": format!("http://127.0.0.1:{port}/mcp") });
+    let server = Server::start(&["--mcp-config", &listing(&files, &json!({ "web": entry }))]).await;
+    let session = server.client().await.session().mcp_server("web").open().await.unwrap();
+    let source = "content((await tools.web__get_sum({ a: 1, b: 2 })).content)";
+    assert_eq!(said(&session, source).await, "The sum of 1 and 2 is 3.");
+    everything.kill().await.unwrap();
+    assert_has(said(&session, source).await, "was lost");
+    let _everything = start().await;
+    assert_eq!(said(&session, source).await, "The sum of 1 and 2 is 3.");
+}
