@@ -35,7 +35,19 @@ fn main() -> Result<(), Box<dyn Error>> {
         // The server and its zygote each apply tens of thousands of them at start-up.
         println!("cargo:rustc-link-arg-bins=-Wl,-z,pack-relative-relocs");
     }
+    if let Some(unwinder) = static_unwinder() {
+        // One shared library fewer to load, and five mappings fewer to copy at each fork.
+        println!("cargo:rustc-link-arg-bins=-Wl,--whole-archive,{},--no-whole-archive", unwinder.display());
+    }
     Ok(())
+}
+
+fn static_unwinder() -> Option<PathBuf> {
+    let is_static = env::var("CARGO_CFG_TARGET_FEATURE").ok()?.contains("crt-static");
+    (env::var("HOST") == env::var("TARGET") && env::var("TARGET").ok()?.ends_with("linux-gnu") && !is_static)
+        .then_some(())?;
+    let found = Command::new("cc").arg("-print-file-name=libgcc_eh.a").output().ok()?.stdout;
+    Some(PathBuf::from(String::from_utf8(found).ok()?.trim())).filter(|path| path.is_absolute())
 }
 
 fn loader_takes_packed_relocations() -> bool {

@@ -48,6 +48,7 @@ struct Cli {
 }
 
 #[derive(Subcommand)]
+#[command(defer = true)]
 enum Command {
     /// Serve the gRPC API
     Serve(Box<serve::Args>),
@@ -128,7 +129,8 @@ fn parse() -> anyhow::Result<(Cli, ConfigFile)> {
     let (mut matches, mut file) = (Cli::command().get_matches(), ConfigFile::default());
     let (name, given) = matches.subcommand().unwrap_or(("", &matches));
     if let Ok(Some(path)) = given.try_get_one::<PathBuf>("config") {
-        let command = Cli::command();
+        let mut command = Cli::command();
+        command.build();
         let with_settings = ["serve", "mcp"].into_iter().filter_map(|name| command.find_subcommand(name));
         file = ConfigFile::read(path, &with_settings.flat_map(clap::Command::get_arguments).collect::<Vec<_>>())?;
         let command = if name.is_empty() {

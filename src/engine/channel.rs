@@ -24,6 +24,12 @@ thread_local! {
     static SET_ASIDE: RefCell<VecDeque<Input>> = RefCell::default();
 }
 
+/// Has the C library register the thread's variables.
+pub fn prepare() {
+    UNDECODED.take();
+    SET_ASIDE.take();
+}
+
 pub fn open(socket: File) {
     SOCKET.get_or_init(|| socket);
 }

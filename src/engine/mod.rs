@@ -47,16 +47,19 @@ impl Engine {
         })?;
         runtime.run_gc();
         // SAFETY: no call into the engine is under way.
-        unsafe { image::take() };
+        unsafe { image::take() }?;
+        // What is done here is not done again in each fork.
+        cell::clear();
+        channel::prepare();
+        std::panic::set_hook(Box::new(|panic| {
+            finish(Err(Failure::new(FailureKind::Crashed, format!("the engine failed: {panic}"))));
+        }));
         Ok(Self { context })
     }
 
     /// Runs the cells that the server sends, for as long as this process is as good as new.
     pub fn serve(&self, socket: File) {
         channel::open(socket);
-        std::panic::set_hook(Box::new(|panic| {
-            finish(Err(Failure::new(FailureKind::Crashed, format!("the engine failed: {panic}"))));
-        }));
         let (mut job, mut is_first) = (channel::next_job(), true);
         loop {
             let result = self.context.with(|ctx| event_loop::run(&ctx, *job));

@@ -31,13 +31,13 @@ pub fn limit_zygote(memory_bytes: usize) -> anyhow::Result<()> {
     let address_space = memory_bytes.saturating_mul(2).saturating_add(1024 * MIB);
     lower(Resource::As, address_space as u64)?;
     lower(Resource::Core, 0)?;
-    lower(Resource::Fsize, 0)?;
     lower(Resource::Nofile, 8)
 }
 
 /// The limits that would stop the zygote from doing its own work.
 pub fn limit_cell(cpu_time: Duration) -> anyhow::Result<()> {
     lower(Resource::Cpu, cpu_time.as_secs().saturating_add(3))?;
+    lower(Resource::Fsize, 0)?;
     lower(Resource::Nproc, 0)
 }
 
@@ -57,11 +57,18 @@ pub fn seccomp_filter(socket: RawFd) -> anyhow::Result<BpfProgram> {
 /// The kernel tries a new filter on each system call that the earlier ones allow. So with this one
 /// beneath it, a cell's own filter is tried on a few calls instead of on hundreds.
 pub fn zygote_filter(socket: RawFd) -> anyhow::Result<BpfProgram> {
-    use libc::{
-        SYS_clone, SYS_close, SYS_getpid, SYS_getppid, SYS_prctl, SYS_prlimit64, SYS_recvmsg, SYS_seccomp, SYS_write,
-    };
-    let calls =
-        [SYS_clone, SYS_close, SYS_getpid, SYS_getppid, SYS_prctl, SYS_prlimit64, SYS_recvmsg, SYS_seccomp, SYS_write];
+    let calls = [
+        libc::SYS_clone,
+        libc::SYS_close,
+        libc::SYS_getpid,
+        libc::SYS_getppid,
+        libc::SYS_memfd_create,
+        libc::SYS_prctl,
+        libc::SYS_prlimit64,
+        libc::SYS_recvmsg,
+        libc::SYS_seccomp,
+        libc::SYS_write,
+    ];
     let mut rules = cell_rules(socket)?;
     rules.extend(calls.map(|call| (call, vec![])));
     compile(rules, SeccompAction::Errno(libc::EPERM as u32))

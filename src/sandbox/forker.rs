@@ -144,7 +144,7 @@ impl Forker {
         };
         let child = hello.pid.and_then(Pid::from_raw).map(|pid| Child::adopt(pid, self.monitor.clone()));
         let layers = hello.confinement.map_err(anyhow::Error::msg)?;
-        Ok((Worker::new(socket, child.context("the process gave no id")?), layers))
+        Ok((Worker::new(socket, child.context("the process gave no id")?, hello.sealed_bytes), layers))
     }
 }
 

@@ -20,6 +20,8 @@ pub struct Hello {
     /// Absent if the fork failed.
     pub pid: Option<i32>,
     pub confinement: Result<Layers, String>,
+    /// How much less anonymous memory it starts with than a zygote's first fork.
+    pub sealed_bytes: usize,
 }
 
 /// The optional layers of confinement that are in force.

@@ -8,6 +8,7 @@ pub mod frame;
 pub mod kernel;
 mod meter;
 mod monitor;
+pub mod sealed;
 mod worker;
 pub mod zygote;
 

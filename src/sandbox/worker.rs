@@ -32,6 +32,7 @@ pub struct Worker {
     child: Child,
     /// The CPU time of its earlier cells.
     cpu_used: Duration,
+    sealed_bytes: usize,
 }
 
 /// One cell's run in a worker.
@@ -57,8 +58,8 @@ pub enum Ending {
 }
 
 impl Worker {
-    pub(super) fn new(socket: UnixStream, child: Child) -> Self {
-        Self { socket, child, cpu_used: Duration::ZERO }
+    pub(super) fn new(socket: UnixStream, child: Child, sealed_bytes: usize) -> Self {
+        Self { socket, child, sealed_bytes, cpu_used: Duration::ZERO }
     }
 
     /// Whether a waiting process is still there and silent.
@@ -73,6 +74,7 @@ impl Worker {
     /// Runs one cell. Dropping the future kills the process.
     pub(super) async fn run(mut self, cell: Assignment, inherited_bytes: usize, sink: &mut impl ReportSink) -> Ending {
         let Assignment { limits, meter, inputs, measures_memory } = cell;
+        let inherited_bytes = inherited_bytes.saturating_sub(self.sealed_bytes);
         let account = Arc::new(Account::new(self.child.pid, limits, meter, self.cpu_used, inherited_bytes));
         self.child.monitor.open(account.clone());
 

@@ -22,11 +22,15 @@ use serde::{Deserialize, Serialize};
 use super::{
     confine,
     frame::{self, Hello, Layers},
+    sealed,
 };
 use crate::engine::Engine;
 
 /// The first argument of a zygote; the second is its [`Settings`] as JSON.
 pub const ARGUMENT: &str = "__zygote";
+
+/// It costs about what it saves over this many forks, and a host that Codex starts may need only one.
+const FORKS_WORTH_SEALING: u32 = 8;
 
 const CONTROL: RawFd = 0;
 /// Where a cell's socket lands, since it is the lowest free descriptor.
@@ -65,7 +69,13 @@ pub fn main(settings: &str) -> anyhow::Result<()> {
     // Without seccomp, each cell says so when its own filter fails.
     _ = seccompiler::apply_filter(&confine::zygote_filter(CELL_SOCKET)?);
 
+    let (mut forks, mut sealed_bytes) = (0, 0);
     while let Some(socket) = receive_socket()? {
+        forks += 1;
+        if forks == FORKS_WORTH_SEALING {
+            // A failure leaves forks as they were.
+            sealed_bytes = sealed::relocated_tables().unwrap_or(0);
+        }
         let mut socket = File::from(socket);
         match fork_sibling() {
             Ok(Fork::Parent) => {}
@@ -73,13 +83,15 @@ pub fn main(settings: &str) -> anyhow::Result<()> {
                 let pid = Some(getpid().as_raw_nonzero().get());
                 let confinement = confinement.enter().map_err(|error| format!("{error:#}"));
                 let confined = confinement.is_ok();
-                if greet(&mut socket, &Hello { pid, confinement }).is_ok() && confined {
+                if greet(&mut socket, &Hello { pid, confinement, sealed_bytes }).is_ok() && confined {
                     engine.serve(socket);
                 }
                 crate::engine::quit();
             }
             // If the server no longer waits for this process, it needs no reason either.
-            Err(error) => _ = greet(&mut socket, &Hello { pid: None, confinement: Err(format!("fork: {error}")) }),
+            Err(error) => {
+                _ = greet(&mut socket, &Hello { pid: None, confinement: Err(format!("fork: {error}")), sealed_bytes })
+            }
         }
     }
     Ok(())

@@ -1,19 +1,20 @@
 //! A copy of the arena as the zygote left it. Forks share it, since nothing ever writes to it.
 
-use std::{slice, sync::OnceLock};
+use std::{io, slice, sync::OnceLock};
 
 use rustix::mm::{Advice, madvise};
 
 use super::{ARENA_BYTES, HEAP, PAGE_BYTES};
+use crate::sandbox::sealed;
 
 const LINE_BYTES: usize = u64::BITS as usize;
 /// A cell that has changed more than this would save little by dozing, and take long over it.
 const LARGEST_DIFFERENCE: usize = 256 << 10;
 
-static IMAGE: OnceLock<Vec<u8>> = OnceLock::new();
+static IMAGE: OnceLock<&[u8]> = OnceLock::new();
 
 fn image() -> &'static [u8] {
-    IMAGE.get().map_or(&[], Vec::as_slice)
+    IMAGE.get().copied().unwrap_or_default()
 }
 
 /// The pages of the arena that have been in use.
@@ -29,9 +30,11 @@ unsafe fn used_pages<'a>() -> &'a mut [u8] {
 
 /// # Safety
 /// The engine is not running.
-pub unsafe fn take() {
+pub unsafe fn take() -> io::Result<()> {
     // SAFETY: as the caller promises.
-    HEAP.with(|heap| heap.extent.set(IMAGE.get_or_init(|| unsafe { used_pages() }.to_vec()).len()));
+    let image = sealed::copy(unsafe { used_pages() })?;
+    HEAP.with(|heap| heap.extent.set(IMAGE.get_or_init(|| image).len()));
+    Ok(())
 }
 
 /// False once a block has spilled out of the arena.

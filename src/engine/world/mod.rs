@@ -30,6 +30,7 @@ thread_local! {
 
 pub fn install(host: &Object<'_>) -> Result<()> {
     zone::load();
+    begin(host.ctx(), None)?;
     host.set("defaultLocale", place::locale())?;
     define(host, "now", now)?;
     define(host, "elapsed", || elapsed().as_micros() as f64 / 1000.0)?;
