@@ -22,7 +22,7 @@ pub enum Refusal {
     Draining,
     #[error("{0}")]
     OutOfOrder(&'static str),
-    #[error("{0:?} is not an MCP server or tool that this caller may use")]
+    #[error("{0:?} is not an MCP server that this caller may use")]
     McpDenied(String),
     #[error("the MCP server {0:?} is not available; the host's log has the cause")]
     McpUnavailable(String),

@@ -42,8 +42,9 @@ async fn cost(server: &Server, samples: usize, mut step: impl AsyncFnMut(usize))
 pub async fn resumes() {
     let server = Server::start(&["--kept-run-time=1h", "--max-kept-runs=300"]).await;
     let client = server.client().await;
-    let trivial =
-        async |n| assert_eq!(client.run(Run::new(format!("text({n})"))).await.unwrap().outcome.text(), n.to_string());
+    let trivial = async |n: usize| {
+        assert_eq!(client.run(Run::new(format!("text({n})"))).await.unwrap().outcome.text(), n.to_string())
+    };
     let [base_time, base_cpu] = cost(&server, 10 * SAMPLES, trivial).await;
     println!("a trivial Run: {base_time:.2} ms, {base_cpu:.2} ms of CPU");
 

@@ -29,12 +29,15 @@ pub async fn main(args: Args, tables: McpTables) -> anyhow::Result<ExitCode> {
     let (config, mcp) = (args.settings.into_config()?, args.mcp.into_config(tables, false)?);
     ensure!(!mcp.lists_this_process(), "this process is one of the MCP servers that it would start");
     let host = Host::start(config.limits, !config.allow_no_seccomp, mcp).await?;
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    tokio::select! {
-        served = mcp_server::serve(host.clone(), args.max_description_tokens.map(|tokens| tokens as u64)) => served?,
-        _ = terminate.recv() => {}
-        _ = interrupt.recv() => {}
-    }
+    let [terminate, interrupt, hangup] =
+        [SignalKind::terminate(), SignalKind::interrupt(), SignalKind::hangup()].map(signal);
+    let (mut terminate, mut interrupt, mut hangup) = (terminate?, interrupt?, hangup?);
+    let served = tokio::select! {
+        served = mcp_server::serve(host.clone(), args.max_description_tokens.map(|tokens| tokens as u64)) => served,
+        _ = terminate.recv() => Ok(()),
+        _ = interrupt.recv() => Ok(()),
+        _ = hangup.recv() => Ok(()),
+    };
     host.mcp.stop().await;
-    Ok(ExitCode::SUCCESS)
+    served.map(|()| ExitCode::SUCCESS)
 }

@@ -52,7 +52,7 @@ impl McpSettings {
         for file in &self.mcp_config {
             tables.servers.extend(read(file)?.into_iter().map(|(name, entry)| (name, entry, file.clone())));
         }
-        let mut servers = BTreeMap::new();
+        let (mut servers, listed) = (BTreeMap::new(), tables.servers.iter().map(|(name, ..)| name.clone()).collect());
         for (name, entry, file) in tables.servers {
             let context = || format!("{}: the MCP server {name:?}", file.display());
             if let Some(spec) = entry.resolve(&name, &file).with_context(context)? {
@@ -68,7 +68,7 @@ impl McpSettings {
             connections: self.max_mcp_connections,
             timeouts: Timeouts { start: self.mcp_start_timeout, call: self.mcp_call_timeout, idle: self.mcp_idle_time },
         };
-        config.check_grants().map(|()| config)
+        config.check_grants(&listed).map(|()| config)
     }
 }
 

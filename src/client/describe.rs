@@ -43,7 +43,7 @@ pub struct ExecTool {
     pub declares_tools: bool,
     /// The size of the description.
     pub tokens: u64,
-    /// The servers that `*` left out, since they could not be reached.
+    /// The servers behind `*` that could not be reached.
     pub unavailable_mcp_servers: Vec<String>,
 }
 

@@ -5,7 +5,7 @@ use rquickjs::{Ctx, Object, Result, Value, function::Opt};
 use super::{
     cell, channel,
     convert::{coerce, or_undefined, throw, throw_instead, to_json, to_text},
-    define, finish, mcp,
+    define, finish, mcp, world,
 };
 use crate::{
     content::{Content, ends},
@@ -40,7 +40,9 @@ pub fn emit(item: Content) {
 /// Why `text` cannot leave the cell in one message, if it cannot.
 pub fn too_large(what: &str, text: &str) -> Option<String> {
     let limit = cell::with(|cell| cell.payload_bytes);
-    (text.len() > limit).then(|| format!("{what} is larger than {}", Limit::Bytes("message size", limit)))
+    (text.len() > limit)
+        .then(world::note_refusal)
+        .map(|()| format!("{what} is larger than {}", Limit::Bytes("message size", limit)))
 }
 
 fn text<'js>(ctx: Ctx<'js>, value: Opt<Value<'js>>) -> Result<()> {
@@ -80,6 +82,7 @@ fn store<'js>(ctx: Ctx<'js>, key: Opt<Value<'js>>, value: Opt<Value<'js>>) -> Re
     if surely_fits {
         channel::send(&write);
     } else if cost > limit || channel::ask(&write) != (Answer::Stored { fits: true }) {
+        world::note_refusal();
         return Err(throw(&ctx, &format!("store failed: the value would pass {}", Limit::Bytes("store", limit))));
     }
     Ok(())

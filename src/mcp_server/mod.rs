@@ -23,7 +23,7 @@ use crate::{
     session::Host,
     tools::{
         Catalog, Description, exec_input_schema,
-        mcp::{ALL_SERVERS, Offer, Toolbox},
+        mcp::{ALL_SERVERS, Offer, Toolbox, well_formed},
     },
 };
 
@@ -39,7 +39,7 @@ struct CodeMode {
 pub async fn serve(host: Arc<Host>, description_tokens: Option<u64>) -> anyhow::Result<()> {
     Description::of(&Catalog::default(), description_tokens)?;
     let toolbox = host.mcp.toolbox(&Caller::default(), &[ALL_SERVERS.into()])?;
-    let transport = AsyncRwTransport::new_server(tokio::io::stdin(), tokio::io::stdout());
+    let transport = AsyncRwTransport::new_server(well_formed(tokio::io::stdin()), tokio::io::stdout());
     let transport = transport.with_max_line_length(host.limits.session.message_bytes);
     let server = CodeMode { session: Handle::spawn(host, toolbox.clone()), toolbox, description_tokens };
     server.serve(transport).await?.waiting().await?;

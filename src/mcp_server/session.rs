@@ -36,16 +36,18 @@ pub struct Exec {
 
 #[derive(Deserialize)]
 pub struct Wait {
-    cell_id: String,
+    /// Models also send it as a number.
+    cell_id: serde_json::Value,
     terminate: Option<bool>,
     #[serde(flatten)]
     terms: Terms,
 }
 
+/// To JSON Schema, `1000.0` is an integer.
 #[derive(Deserialize)]
 struct Terms {
-    yield_time_ms: Option<u64>,
-    max_output_tokens: Option<u64>,
+    yield_time_ms: Option<f64>,
+    max_output_tokens: Option<f64>,
 }
 
 type Observer = oneshot::Sender<Box<Outcome>>;
@@ -122,9 +124,9 @@ fn start(
     let observation = Observation {
         observer,
         arrived: now,
-        yield_after: Duration::from_millis(terms.yield_time_ms.unwrap_or(DEFAULT_YIELD_MS)),
+        yield_after: Duration::from_millis(terms.yield_time_ms.map_or(DEFAULT_YIELD_MS, |millis| millis as u64)),
         yield_when: YieldWhen::default(),
-        budget: Some(terms.max_output_tokens.map_or(DEFAULT_BUDGET, Into::into)),
+        budget: Some(terms.max_output_tokens.map_or(DEFAULT_BUDGET, |tokens| (tokens as u64).into())),
     };
     match command {
         Command::Exec(Exec { source, .. }) => {
@@ -140,7 +142,7 @@ fn start(
             Ok(driver.session.execute_observed(now, execute, observation)?.cell)
         }
         Command::Wait(Wait { cell_id, terminate, .. }) => {
-            let cell = CellId::parse(&cell_id);
+            let cell = CellId::parse(cell_id.to_string().trim_matches('"'));
             if terminate == Some(true) {
                 driver.session.terminate(now, cell, observation.observer, now, observation.budget);
             } else {

@@ -187,6 +187,8 @@ pub enum Report {
         tool: usize,
     },
     Fact(Fact),
+    /// What to tell the caller if the process dies before it says otherwise.
+    IfLost(Option<Failure>),
     Done {
         result: Result<(), Failure>,
         reusable: bool,

@@ -80,11 +80,11 @@ impl Worker {
 
         let (reading, writing) = self.socket.split();
         let mut reader = FrameReader::new(reading, limits.frame_bytes);
-        let mut mid_frame = false;
+        let (mut mid_frame, mut if_lost) = (false, None);
         let done = tokio::select! {
             biased;
             never = feed(inputs, writing, &self.child, &mut mid_frame) => match never {},
-            done = relay(&mut reader, sink) => done,
+            done = relay(&mut reader, sink, &mut if_lost) => done,
         };
         let in_step = !mid_frame && reader.buffer.is_empty();
 
@@ -100,8 +100,8 @@ impl Worker {
                 Ending::Finished(result, reusable.then_some(self))
             }
             Err(ReadError::Frame(error)) => Ending::Lost(Failure::protocol(error)),
-            Err(ReadError::Closed) => Ending::Lost(match account.verdict() {
-                Some(verdict) => verdict.clone(),
+            Err(ReadError::Closed) => Ending::Lost(match account.verdict().cloned().or(if_lost) {
+                Some(failure) => failure,
                 None => {
                     let cause = self.child.cause_of_death().await;
                     Failure::new(FailureKind::Crashed, format!("the cell's process crashed: {cause}"))
@@ -144,10 +144,12 @@ async fn feed(
 async fn relay(
     reader: &mut FrameReader<impl AsyncRead + Unpin>,
     sink: &mut impl ReportSink,
+    if_lost: &mut Option<Failure>,
 ) -> Result<(Result<(), Failure>, bool), ReadError> {
     loop {
         match reader.next().await? {
             Report::Done { result, reusable } => return Ok((result, reusable)),
+            Report::IfLost(failure) => *if_lost = failure,
             report => sink.deliver(report).await,
         }
     }

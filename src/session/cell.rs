@@ -56,6 +56,8 @@ pub struct Script {
     /// How many of those it had handled when it last fell idle.
     pub idle_after: Option<u64>,
     pub next_timer: Option<NextTimer>,
+    /// Until it has handled this many, what it says of its timers is out of date.
+    pub timers_after: u64,
     pub recorder: Option<Box<Recorder>>,
     pub watch: Option<Watch>,
 }

@@ -155,7 +155,7 @@ impl Recorder {
 
     pub fn record_fact(&mut self, fact: Fact) -> Result<(), Failure> {
         if self.is_replaying() {
-            return Err(diverged("it read the clock or asked about a tool more often than before"));
+            return Err(diverged("it met a limit, read the clock or asked about a tool where it had not before"));
         }
         self.record(fact_bytes(&fact), |journal| journal.facts.push(fact));
         Ok(())

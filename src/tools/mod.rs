@@ -8,7 +8,7 @@ mod search;
 
 pub use self::{
     catalog::{Catalog, Definition, Tool, ToolKind, is_identifier},
-    declarations::{Declarations, Detail, summary},
+    declarations::{Declarations, Detail, local_pointer, summary},
     description::{Description, exec_input_schema},
     search::search,
 };

@@ -49,16 +49,17 @@ pub fn search<'a>(tools: &[(&'a str, &'a str)], query: &str) -> impl Iterator<It
     ranked.into_iter().map(|(_, tool)| tool)
 }
 
-/// Splits `listOpenPRs`, `list_open` and prose alike. Scripts without spaces go by the character.
+/// Splits `listOpenPRs`, `getHTTPStatus`, `list_open` and prose alike. Scripts without spaces go by the character.
 fn words(mut text: &str) -> impl Iterator<Item = &str> {
     let is_ideograph = |c: char| ('\u{2E80}'..='\u{D7A3}').contains(&c);
     std::iter::from_fn(move || {
         text = text.trim_start_matches(|c: char| !c.is_alphanumeric());
         let mut previous = text.chars().next()?;
-        let ends_word = |&(_, c): &(usize, char)| {
+        let ends_word = |&(at, c): &(usize, char)| {
+            let starts_word = || text[at..].chars().skip(1).take(2).filter(|next| next.is_lowercase()).count() == 2;
             let before = std::mem::replace(&mut previous, c);
             !c.is_alphanumeric()
-                || (c.is_uppercase() && before.is_lowercase())
+                || (c.is_uppercase() && (!before.is_uppercase() || starts_word()))
                 || is_ideograph(c)
                 || is_ideograph(before)
         };
@@ -73,12 +74,16 @@ fn words(mut text: &str) -> impl Iterator<Item = &str> {
 fn stemmed<'a>(word: &str, buffer: &'a mut String) -> &'a str {
     buffer.clear();
     buffer.extend(word.chars().flat_map(char::to_lowercase));
+    let plural = if buffer.ends_with("ss") || buffer.ends_with("us") { &[][..] } else { &["s"] };
     let mut stem = buffer.as_str();
-    for endings in [&["s"][..], &["ing", "ed", "e"], &["y", "i", "s"]] {
+    for endings in [plural, &["ing", "ed", "e"], &["y", "i"]] {
         let shorter = endings.iter().find_map(|ending| stem.strip_suffix(ending));
         stem = shorter.filter(|shorter| shorter.len() >= 2).unwrap_or(stem);
     }
-    stem
+    match stem.as_bytes() {
+        [_, .., before, last] if before == last && last.is_ascii_alphabetic() => &stem[..stem.len() - 1],
+        _ => stem,
+    }
 }
 
 #[cfg(test)]
@@ -93,10 +98,14 @@ mod tests {
             ("github__list_issues", "Lists the tickets"),
             ("read_directory", "Lists the entries of a folder"),
             ("weather", "查询天气预报"),
+            ("s3Run_getHTTPStatus", "By address"),
         ];
         let found = |query| search(&tools, query).map(|(name, _)| name).collect::<Vec<_>>();
         assert_eq!(found("creating issues"), ["github__createIssue", "notes__search", "github__list_issues"]);
         assert_eq!(found("the DIRECTORIES entry")[0], "read_directory");
+        for query in ["running", "http", "statuses", "addresses"] {
+            assert_eq!(found(query), ["s3Run_getHTTPStatus"], "{query}");
+        }
         assert_eq!(found("天气"), ["weather"]);
         assert_eq!([found("zebra"), found("")], [[""; 0]; 2]);
     }

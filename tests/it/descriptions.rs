@@ -4,7 +4,10 @@ use cellhost::client::{Code, Describe, Execute, State, Tool};
 use serde_json::{Value, json};
 use tokio::{net::TcpListener, process::Command};
 
-use crate::support::{Files, Server, assert_has, assert_refused, finish};
+use crate::{
+    mcp::said,
+    support::{Files, Server, assert_has, assert_refused, finish},
+};
 
 fn echo(name: &str, schema: &Value) -> Tool {
     Tool::new(name, |call| async { Ok(call.input.unwrap_or_default()) }).input_schema(schema)
@@ -109,6 +112,27 @@ async fn input_that_breaks_its_schema_is_never_sent() {
     assert_eq!((checked.usage.tool_calls, checked.text().matches("sent").count()), (5, 5));
     assert_eq!(run(server.client().await.session().skip_input_validation()).await.usage.tool_calls, 8);
     assert!(trap.into_std().unwrap().accept().is_err(), "a remote schema was fetched");
+}
+
+#[tokio::test]
+async fn schemas_from_generators_are_checked_as_they_are_meant() {
+    let variant = |kind: &str| json!({ "type": "object", "properties": { "kind": { "const": kind }, "size": { "type": "integer" } } });
+    let schema = json!({ "required": ["id"], "properties": {
+        "note": { "type": "string", "nullable": true },
+        "pet": { "anyOf": [{ "oneOf": [variant("cat"), variant("dog")] }, { "type": "null" }] },
+        "raw": { "const": { "$ref": "x" } },
+        "quirks": { "pattern": "(?P<", "items": [{}], "exclusiveMinimum": true, "$ref": "#/components/absent" },
+    } });
+    let server = Server::start(&[]).await;
+    let session = server.client().await.session().tool(echo("t", &schema)).open().await.unwrap();
+    for (input, expected) in [
+        ("{ id: 1, note: null, raw: { $ref: 'x' }, quirks: 'a' }", r#"{"id":1,"#),
+        ("{}", "called: input.id is required."),
+        ("{ id: 1, note: 2 }", r#"called: input.note: 2 is not of type "string", or"#),
+        ("{ id: 1, pet: { kind: 'dog', size: 'big' } }", r#"called: input.pet.size: "big" is not of type "integer"."#),
+    ] {
+        assert_has(said(&session, &format!("text(await tools.t({input}))")).await, expected);
+    }
 }
 
 #[tokio::test]

@@ -61,7 +61,7 @@ async fn a_top_level_return_ends_the_cell_and_prints() {
 async fn errors_say_what_to_do_next() {
     let server = Server::start(&[]).await;
     let long = format!("let a = [{}; {}", "1, ".repeat(100), "x".repeat(200));
-    let deep = format!("let a: T = {}", "(".repeat(100_000));
+    let deep = format!("let a: T = {}", "(".repeat(500_000));
     for (source, ending) in [
         ("1\r\n\tlet é漢 = [1, ;\r\n", "at exec_main.mjs:2:18\n\n\tlet é漢 = [1, ;\n\t              ^"),
         ("```js\nif (1) {\n```", "\n\nif (1) {\n        ^"),
@@ -71,6 +71,10 @@ async fn errors_say_what_to_do_next() {
         (&long, &format!("x…\n{}^", " ".repeat(81))),
         (&deep, "…\n     ^"),
         ("\nif (0) return\nthrow new Error('e')", "Error: e\n    at exec_main.mjs:3:11"),
+        ("if (0) return\nlet b = [1, ;", "\n\nlet b = [1, ;\n            ^"),
+        ("```js\ntext(1)\n```\nThat prints 1.", "no Markdown or prose around it."),
+        ("new Set<string>([])", "leave out the type arguments.\n    at exec_main.mjs:1:9"),
+        ("await tools['ech-o']({})", "Did you mean tools.echo? ALL_TOOLS lists every tool.\n    at exec_main.mjs:1:6"),
         ("process.env", "use `tools`, which ALL_TOOLS lists.\n    at exec_main.mjs:1:1"),
         ("fetched", "ReferenceError: fetched is not defined\n    at exec_main.mjs:1:1"),
     ] {

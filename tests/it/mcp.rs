@@ -3,9 +3,11 @@
 use cellhost::client::{Client, Code, Execute, Observation, Resume, Run, Session, State, Tool};
 use serde_json::{Value, json};
 
+use crate::runs::{calls, resume};
 use crate::support::{
-    BINARY, Files, Server, Stream, assert_has, assert_refused, cellhost, eventually, finish,
+    BINARY, Files, Server, Stream, assert_has, assert_refused, cellhost, eventually, finish, is_alive,
     mcp::FakeMcp,
+    soon,
     v1::{self, session_request::Request},
 };
 
@@ -118,14 +120,47 @@ async fn each_caller_has_its_own_process_and_only_its_own_tools() {
     assert!(fake.received("secret", 2).await.iter().all(|told| told["secret"] == ""));
 
     // Ann's continuation has her tools in it, and her process is waiting.
-    let paused = ann
-        .run(Run::new("await tools.ask(); await tools.fake__echo()").tool(Tool::declared("ask")).mcp_server("fake"))
-        .await;
-    let resume = Resume::new(paused.unwrap().continuation.unwrap());
-    for thief in [&bob, &eve] {
-        assert_refused(thief.resume(resume.clone()).await.unwrap_err(), Code::PERMISSION_DENIED);
+    let source = "await tools.ask(); text(await tools.fake__echo().then(() => 'called', error => error.message))";
+    let paused = ann.run(Run::new(source).tool(Tool::declared("ask")).mcp_server("fake")).await.unwrap();
+    let answered = resume(&paused).output(&calls(&paused)[0].invocation_id, &json!(0));
+    for (bearer, expected) in [(&bob, "may not use"), (&eve, "may not use"), (&ann, "called")] {
+        assert_has(bearer.resume(answered.clone()).await.unwrap().outcome.text(), expected);
     }
-    assert!(ann.resume(resume).await.is_ok());
+    assert_eq!(fake.received(r#""name":"echo""#, 1).await.len(), 1);
+}
+
+#[tokio::test]
+async fn timers_fire_once_each_among_a_stream_of_results() {
+    let fake = FakeMcp::start().await;
+    let server = host_of(&fake, &[]).await;
+    // The cell is seldom idle, and is often told of a timer while it is busy.
+    let source = "const ticks = [], began = performance.now(); setInterval(() => ticks.push(performance.now() - began), 20);
+        await Promise.all(Array.from({ length: 8 }, async () => {
+            while (ticks.length < 8) { await tools.fake__echo(); for (const from = Date.now(); Date.now() < from + 3; ); }
+        }));
+        text(ticks.every((at, index) => at >= 20 * index + 19))";
+    for run in [Run::new(source), Run::new(source).tool(Tool::declared("unused"))] {
+        assert_eq!(soon(server.client().await.run(run.mcp_server("fake"))).await.unwrap().outcome.text(), "true");
+    }
+}
+
+#[tokio::test]
+async fn a_server_that_failed_is_tried_again_without_holding_sessions_up() {
+    let (fake, files) = (FakeMcp::start().await, Files::new());
+    let (mut entry, gate) = (fake.stdio(), files.path("gate"));
+    // It fails the first time, and then hangs until the gate has something in it.
+    let script = format!("[ -e {gate} ] || {{ touch {gate}; exit; }}; until [ -s {gate} ]; do sleep 0.01; done; ");
+    entry["args"][1] = (script + entry["args"][1].as_str().unwrap()).into();
+    let server =
+        Server::start(&["--mcp-config", &listing(&files, &json!({ "fake": entry })), "--mcp-start-timeout=1h"]).await;
+    let client = server.client().await;
+    let session = open(&client).await;
+    eventually(async || {
+        said(&open(&client).await, "text(ALL_TOOLS)").await == "[]" && server.children("bash").into_iter().any(is_alive)
+    })
+    .await;
+    files.write("gate", "open");
+    eventually(async || said(&session, "text(ALL_TOOLS.length)").await == "5").await;
 }
 
 #[tokio::test]
@@ -164,6 +199,9 @@ async fn servers_come_from_either_file_and_one_that_is_down_spoils_nothing() {
         Server::spawn_logged(cellhost().env("WORD", "sesame"), &["--config", &files.write("c.toml", config)]).await;
     let client = server.client().await;
     assert_has(said(&open(&client).await, "text(await tools.web__echo({ n: 31337 }))").await, "31337");
+    assert_has(said(&open(&client).await, "await tools.web__die()").await, "refused the call: HTTP 429");
+    assert_has(said(&open(&client).await, "text(await tools.web__whoami())").await, "connection");
+    assert_eq!(fake.received(r#""method":"initialize""#, 1).await.len(), 1);
     assert_refused(client.session().mcp_server("down").open().await.unwrap_err(), Code::UNAVAILABLE);
     assert_refused(client.session().mcp_server("off").open().await.unwrap_err(), Code::PERMISSION_DENIED);
     log.find("no such key").await;

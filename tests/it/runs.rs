@@ -156,8 +156,10 @@ async fn a_bad_resume_is_refused_and_loses_nothing() {
 
 #[tokio::test]
 async fn a_continuation_grants_no_limit() {
-    let (generous, strict) =
-        (Server::start(&[]).await, Server::start(&["--max-cell-memory=8MiB", "--max-pending-calls=2"]).await);
+    let (generous, strict) = (
+        Server::start(&[]).await,
+        Server::start(&["--max-cell-memory=8MiB", "--max-pending-calls=2", "--max-store-size=1KiB"]).await,
+    );
     let (generous, strict) = (generous.client().await, strict.client().await);
     let pause =
         async |source| generous.run(run_of(source).limits(Limits::default().memory_bytes(1 << 28))).await.unwrap();
@@ -171,9 +173,13 @@ async fn a_continuation_grants_no_limit() {
     );
     assert_reason(
         strict.resume(resume(&pause("tools.t(); tools.t(); await tools.t()").await)).await,
-        "REPLAY_DIVERGED",
+        "REPLAY_FAILED",
         "limits",
     );
+    let storing = "try { store('k', 'x'.repeat(2000)) } catch { await tools.t(); text('refused') } await tools.t()";
+    assert_reason(strict.resume(resume(&pause(storing).await)).await, "REPLAY_DIVERGED", "met a limit");
+    let refused = strict.run(run_of(storing)).await.unwrap();
+    assert_eq!(generous.resume(answer(&refused, 0)).await.unwrap().outcome.text(), "refused");
     // A call that a limit refused stays refused where there is no such limit.
     let refused = strict
         .run(run_of("for (const r of await Promise.allSettled([1, 2, 3].map(tools.t))) text(r.status)"))

@@ -19,7 +19,7 @@ pub fn candidates(source: &str, line: usize, column: usize) -> Vec<String> {
     let line_start: usize = source.split_inclusive('\n').take(line.saturating_sub(1)).map(str::len).sum();
     let position = line_start + column.saturating_sub(1);
     // On the first line the engine's columns of members and arguments are one short.
-    let position = position + usize::from(matches!(source.as_bytes().get(position), Some(b'.' | b'(')));
+    let position = position + usize::from(matches!(source.as_bytes().get(position), Some(b'.' | b'(' | b' ')));
     let Some(from_position) = source.get(position..) else { return Vec::new() };
     let window = source.ceil_char_boundary(position.saturating_sub(WINDOW_BYTES));
 

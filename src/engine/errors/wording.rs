@@ -29,6 +29,9 @@ pub fn as_v8(message: &str) -> Option<String> {
 const ABSENT: [&str; 9] =
     ["fetch", "require", "process", "XMLHttpRequest", "WebSocket", "Deno", "Bun", "__dirname", "__filename"];
 
+/// Source whose only types are such arguments parses as JavaScript, and so is not repaired.
+const TYPES: [&str; 8] = ["string", "number", "boolean", "any", "unknown", "object", "Record", "Partial"];
+
 /// Adds what to do next to the first line of an error about a missing tool or global.
 pub fn add_hint(error: &mut String, tools: &str) {
     let header = error.lines().next().unwrap_or_default();
@@ -37,6 +40,8 @@ pub fn add_hint(error: &mut String, tools: &str) {
         nearest_tool(tool, tools)
     } else if between("ReferenceError: ", " is not defined").is_some_and(|global| ABSENT.contains(&global)) {
         ". A cell has no network, files, modules or processes of its own: use `tools`, which ALL_TOOLS lists.".into()
+    } else if between("ReferenceError: ", " is not defined").is_some_and(|name| TYPES.contains(&name)) {
+        ". In JavaScript `f<T>(x)` is a comparison: leave out the type arguments.".into()
     } else {
         return;
     };

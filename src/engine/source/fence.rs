@@ -24,7 +24,11 @@ fn inside(source: &str) -> Option<(usize, usize)> {
         body = body.trim_end_matches(mark);
     }
     let first_line = &body[..body.find(['\n', '\r']).unwrap_or(body.len())];
-    let is_label = first_line.len() < body.len() && !first_line.contains(['(', ';']);
+    let mut words = first_line.split_whitespace();
+    let is_language = words.next().is_none_or(|word| !word.contains(['(', ';', '=']));
+    let is_label = first_line.len() < body.len()
+        && is_language
+        && words.next().is_none_or(|word| word.contains("=\"") || word.starts_with('{'));
     let language = LANGUAGES.iter().find(|language| first_line.starts_with(**language)).copied();
     let start = source.len() - opened.len();
     Some((start + if is_label { first_line } else { language.unwrap_or_default() }.len(), start + body.len()))
@@ -42,6 +46,7 @@ mod tests {
             ("```js\nf()\n```", "     \nf()\n"),
             ("\u{FEFF}\r\n~~~~ ts title=\"a\"\r\nf(`a`)\r\n~~~~~\r\n", " \r\n                 \r\nf(`a`)\r\n"),
             ("```js f()```", "      f()"),
+            ("```js let a = 1\n```", "      let a = 1\n"),
             ("```\nf`a````", "   \nf`a`"),
             ("```js\nf()", "```js\nf()"),
             ("~~~x", "~~~x"),

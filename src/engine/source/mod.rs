@@ -13,13 +13,10 @@ use rquickjs::Ctx;
 pub use self::lines::Position;
 use self::{lines::Lines, typescript::Mistake};
 use super::{
-    cell, errors,
+    cell, channel, errors,
     modules::{self, CELL_FILE, Compiled},
 };
-use crate::sandbox::frame::{Failure, FailureKind};
-
-/// oxc recurses without looking at the stack.
-const DEEPEST_REPAIR: usize = 1000;
+use crate::sandbox::frame::{Failure, FailureKind, Report};
 
 /// The cell's text as the engine has it, and the way back to what the model wrote.
 #[derive(Default)]
@@ -51,7 +48,7 @@ impl Source {
 
 enum Repair {
     Done(Source),
-    /// The source is TypeScript as far as this mistake in it.
+    /// With types and a `return` allowed, the source is good as far as this.
     Mistaken(Mistake),
     Impossible,
 }
@@ -65,9 +62,21 @@ pub fn compile<'js>(ctx: &Ctx<'js>) -> Result<Compiled<'js>, Failure> {
         Err(failure) if !is_syntax_error(&failure) => return Err(failure),
         Err(failure) => failure,
     };
-    let (lines, is_shallow) = (Lines::new(&written), nesting(&written) <= DEEPEST_REPAIR);
+    let lines = Lines::new(&written);
     let frame = |offset| format!("\n    at {CELL_FILE}:{}", lines.position(offset));
-    let mut failure = match if is_shallow { repair(&written) } else { Repair::Impossible } {
+    let explained = |mut failure: Failure| {
+        if let Some(excerpt) = reported_position(&failure.message).and_then(|position| lines.excerpt(position)) {
+            failure.message += &format!("\n\n{excerpt}");
+        }
+        if written.trim_start().starts_with("```") || written.lines().any(|line| line.trim() == "```") {
+            failure.message += "\nSend one script, with no Markdown or prose around it.";
+        }
+        failure
+    };
+    // oxc recurses without looking at the stack, so deep nesting can end this process.
+    channel::send(&Report::IfLost(Some(explained(first.clone()))));
+    let stopped_at_return = first.message.starts_with("SyntaxError: return not in a function");
+    let mut failure = match repair(&written, stopped_at_return) {
         Repair::Impossible => first,
         Repair::Mistaken(Mistake { message, offset }) => {
             Failure::new(FailureKind::Syntax, format!("SyntaxError: {message}{}", frame(offset)))
@@ -76,18 +85,18 @@ pub fn compile<'js>(ctx: &Ctx<'js>) -> Result<Compiled<'js>, Failure> {
             let code = source.code.clone();
             cell::with(|cell| cell.source = source);
             match attempt(&code) {
-                Ok(compiled) => return Ok(compiled),
+                Ok(compiled) => {
+                    channel::send(&Report::IfLost(None));
+                    return Ok(compiled);
+                }
                 Err(failure) => failure,
             }
         }
     };
-    if is_shallow && is_syntax_error(&failure) && reported_position(&failure.message).is_none() {
+    if is_syntax_error(&failure) && reported_position(&failure.message).is_none() {
         failure.message.extend(typescript::find_mistake(&written).map(|mistake| frame(mistake.offset)));
     }
-    if let Some(excerpt) = reported_position(&failure.message).and_then(|position| lines.excerpt(position)) {
-        failure.message += &format!("\n\n{excerpt}");
-    }
-    Err(failure)
+    Err(explained(failure))
 }
 
 /// Compiling also fails for an import, or for want of stack.
@@ -100,7 +109,7 @@ fn reported_position(error: &str) -> Option<Position> {
     Some(Position { line: line.parse().ok()?, column: column.parse().ok()? })
 }
 
-fn repair(written: &str) -> Repair {
+fn repair(written: &str, stopped_at_return: bool) -> Repair {
     // JavaScript goes first, since TypeScript reads `a < b > (c)` as a call.
     let arena = Allocator::default();
     let stop = match typescript::parse(&arena, written, SourceType::mjs()) {
@@ -109,22 +118,10 @@ fn repair(written: &str) -> Repair {
     };
     let (code, moved) = match typescript::strip(&arena, written) {
         Ok(stripped) => stripped,
-        Err(mistake) if mistake.offset > stop => return Repair::Mistaken(mistake),
+        Err(mistake) if mistake.offset > stop || stopped_at_return => return Repair::Mistaken(mistake),
         Err(_) => return Repair::Impossible,
     };
     let wrapped = typescript::parse(&arena, &code, SourceType::mjs()).ok().and_then(|program| returns::wrap(&program));
     let source = wrapped.unwrap_or_else(|| Source { code: Rc::new(code.clone()), ..Source::default() });
     Repair::Done(Source { moved: Some(moved), ..source })
-}
-
-fn nesting(source: &str) -> usize {
-    let depths = source.bytes().scan(0_usize, |depth, byte| {
-        match byte {
-            b'(' | b'[' | b'{' => *depth += 1,
-            b')' | b']' | b'}' => *depth = depth.saturating_sub(1),
-            _ => {}
-        }
-        Some(*depth)
-    });
-    depths.max().unwrap_or(0)
 }

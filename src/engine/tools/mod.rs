@@ -1,5 +1,6 @@
 //! `tools` and `ALL_TOOLS`.
 
+mod dialects;
 mod discovery;
 mod validation;
 

@@ -7,6 +7,7 @@ use std::{collections::BTreeMap, rc::Rc};
 use jsonschema::{ValidationError, Validator, error::ValidationErrorKind};
 use serde_json::{Value, json};
 
+use super::dialects;
 use crate::{
     content::abridge,
     engine::{cell, channel, world},
@@ -46,24 +47,22 @@ fn check(tool: usize, input: Option<&str>) -> Option<String> {
 /// A schema that does not compile is the tool's fault and not the script's, so it refuses nothing.
 fn compile(tool: usize) -> Option<Validator> {
     let Answer::Defined { schemas, .. } = channel::ask(&Report::Define { tool }) else { return None };
-    let mut schema = serde_json::from_str(schemas.checked_input()?).ok()?;
-    drop_remote_references(&mut schema);
-    jsonschema::options().offline().should_validate_formats(false).build(&schema).ok()
+    dialects::compile(serde_json::from_str(schemas.checked_input()?).ok()?)
 }
 
-fn drop_remote_references(schema: &mut Value) {
-    match schema {
-        Value::Object(members) => {
-            members.retain(|key, value| match (&**key, value.as_str()) {
-                ("$ref", Some(target)) => target.starts_with('#'),
-                ("$schema", Some(dialect)) => dialect.contains("://json-schema.org/draft"),
-                _ => true,
-            });
-            members.values_mut().for_each(drop_remote_references);
-        }
-        Value::Array(items) => items.iter_mut().for_each(drop_remote_references),
-        _ => {}
-    }
+/// What is wrong by the branches of a union that the input comes nearest to.
+fn nearest_branches(input: &Value, union: &ValidationError<'_>, branches: &[Vec<ValidationError<'_>>]) -> String {
+    let distance = |errors: &&Vec<ValidationError<'_>>| {
+        let is_other_type = |error: &ValidationError<'_>| {
+            matches!(error.kind(), ValidationErrorKind::Type { .. }) && error.instance_path() == union.instance_path()
+        };
+        let is_other_variant =
+            |error: &ValidationError<'_>| matches!(error.kind(), ValidationErrorKind::Constant { .. });
+        (errors.iter().any(is_other_type), errors.iter().any(is_other_variant), errors.len())
+    };
+    let least = branches.iter().map(|errors| distance(&errors)).min();
+    let nearest = branches.iter().filter(|errors| Some(distance(errors)) == least).filter_map(|errors| errors.first());
+    nearest.take(SHOWN_PROBLEMS).map(|error| problem(input, error)).collect::<Vec<_>>().join(", or ")
 }
 
 /// Names the place as a script would, as in `input.rows[2].id`.
@@ -77,6 +76,11 @@ fn problem(input: &Value, error: &ValidationError<'_>) -> String {
     }
     let text = match error.kind() {
         ValidationErrorKind::Required { property: Value::String(key) } => format!("{path}{} is required", member(key)),
+        ValidationErrorKind::AnyOf { context } | ValidationErrorKind::OneOfNotValid { context }
+            if !context.is_empty() =>
+        {
+            nearest_branches(input, error, context)
+        }
         _ => format!("{path}: {error}"),
     };
     abridge(text, PROBLEM_BYTES, "…")

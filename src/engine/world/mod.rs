@@ -74,6 +74,16 @@ pub fn lookup(answer: impl FnOnce() -> String) -> String {
     })
 }
 
+/// Notes that a limit refused the script something. A replay that is refused where it was not before then fails.
+pub fn note_refusal() {
+    const MARK: &str = "(limit)";
+    with_tape(|tape| {
+        if tape.replay_lookup().as_deref() != Some(MARK) {
+            tape.record_lookup(MARK);
+        }
+    });
+}
+
 pub fn fill_random(bytes: &mut [u8]) {
     // Whole words, so that a stored run does not depend on how the crate treats a part of one.
     bytes.chunks_mut(8).for_each(|chunk| chunk.copy_from_slice(&random_word().to_le_bytes()[..chunk.len()]));

@@ -13,22 +13,26 @@ use crate::{
     tools::{Definition, ToolKind},
 };
 
-pub fn opened(limits: &SessionLimits, unavailable_mcp_servers: Vec<String>) -> v1::SessionOpened {
+pub fn opened(in_force: &SessionLimits, unavailable_mcp_servers: Vec<String>) -> v1::SessionOpened {
+    v1::SessionOpened {
+        limits: Some(limits(in_force)),
+        message_bytes: in_force.message_bytes as u64,
+        unavailable_mcp_servers,
+    }
+}
+
+pub fn limits(limits: &SessionLimits) -> v1::Limits {
     let (bytes, count) = (|bytes| Some(bytes as u64), |count| Some(u32::try_from(count).unwrap_or(u32::MAX)));
     let millis = |time: Duration| Some(time.as_millis().try_into().unwrap_or(u64::MAX));
-    v1::SessionOpened {
-        limits: Some(v1::Limits {
-            memory_bytes: bytes(limits.memory_bytes),
-            cpu_time_ms: millis(limits.cpu_time),
-            wall_time_ms: millis(limits.wall_time),
-            output_bytes: bytes(limits.output_bytes),
-            pending_calls: count(limits.pending_calls),
-            pending_bytes: bytes(limits.pending_bytes),
-            store_bytes: bytes(limits.store_bytes),
-            open_cells: count(limits.open_cells),
-        }),
-        message_bytes: limits.message_bytes as u64,
-        unavailable_mcp_servers,
+    v1::Limits {
+        memory_bytes: bytes(limits.memory_bytes),
+        cpu_time_ms: millis(limits.cpu_time),
+        wall_time_ms: millis(limits.wall_time),
+        output_bytes: bytes(limits.output_bytes),
+        pending_calls: count(limits.pending_calls),
+        pending_bytes: bytes(limits.pending_bytes),
+        store_bytes: bytes(limits.store_bytes),
+        open_cells: count(limits.open_cells),
     }
 }
 

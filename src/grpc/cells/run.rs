@@ -119,8 +119,10 @@ impl Runs {
         // However short it is, it may unpack to much.
         let (plan, journal) = off_the_runtime(move || continuation::open(&continuation)).await??;
         check_known(results, &journal)?;
-        let servers: BTreeSet<_> = plan.mcp_tools.iter().map(|tool| tool.namespace.clone()).collect();
-        let toolbox = self.host.mcp.toolbox(caller, &Vec::from_iter(servers))?;
+        let servers: BTreeSet<_> = plan.mcp_tools.iter().map(|tool| &*tool.namespace).collect();
+        let toolbox = (!servers.is_empty())
+            .then(|| self.host.mcp.granted(caller, |name| servers.contains(name).then_some(false)))
+            .transpose()?;
         let mut run = self.start(caller.clone(), None, plan, toolbox, Some(journal))?;
         let failure = match run.driver.next_outcome(drop).await.state {
             State::Pending(_) => return Ok(run),
@@ -139,20 +141,22 @@ impl Runs {
         &self,
         caller: Caller,
         parent: Option<Parent>,
-        plan: Plan,
+        mut plan: Plan,
         toolbox: Option<Toolbox>,
         journal: Option<Journal>,
     ) -> Result<Run, Refusal> {
         let now = Instant::now();
+        let limits = decode::limits(plan.request.limits, &self.host.limits)?;
+        // A more generous host must refuse what this one did.
+        plan.request.limits = Some(encode::limits(&limits));
         let records = journal.as_ref().map(|journal| Records::of(&plan, journal)).unwrap_or_default();
-        let Plan { request, mcp_tools } = plan;
-        let limits =
-            fit_one_message(decode::limits(request.limits, &self.host.limits)?, journal.is_some(), toolbox.is_some());
+        let (Plan { request, mcp_tools }, limits) =
+            (plan, fit_one_message(limits, journal.is_some(), toolbox.is_some()));
         let execute = Execute {
             execution_id: journal.as_ref().map_or_else(decode::new_execution_id, |journal| journal.run.to_string()),
             tool_call_id: String::new(),
             source: decode::source(request.source)?,
-            catalog: catalog(request.tools, mcp_tools, toolbox.as_ref())?.shared(&caller),
+            catalog: catalog(request.tools, mcp_tools)?.shared(&caller),
             slot: self.host.admit_cell(&caller)?,
             parent,
             journal: journal.map(Box::new),
@@ -224,17 +228,10 @@ fn new_journal() -> Result<Journal, Status> {
     Ok(Journal::new(Uuid::new_v4(), Origin { began, seed, place: HERE.clone() }))
 }
 
-fn catalog(tools: Vec<v1::Tool>, mcp_tools: Vec<v1::Tool>, toolbox: Option<&Toolbox>) -> Result<Catalog, Refusal> {
+/// Being listed grants nothing: the toolbox checks each MCP call against the caller's rights.
+fn catalog(tools: Vec<v1::Tool>, mcp_tools: Vec<v1::Tool>) -> Result<Catalog, Refusal> {
     let marked = tools.into_iter().map(|tool| (tool, false)).chain(mcp_tools.into_iter().map(|tool| (tool, true)));
-    let define = |(tool, is_mcp)| {
-        let definition = decode::definition(tool, is_mcp)?;
-        let tool = &definition.tool;
-        if is_mcp && !toolbox.is_some_and(|toolbox| toolbox.allows(tool)) {
-            return Err(Refusal::McpDenied(format!("{}/{}", tool.namespace.as_deref().unwrap_or_default(), tool.name)));
-        }
-        Ok(definition)
-    };
-    Catalog::build("tools", marked.collect(), define)?.without_collisions()
+    Catalog::build("tools", marked.collect(), |(tool, is_mcp)| decode::definition(tool, is_mcp))?.without_collisions()
 }
 
 /// A late or repeated answer is ignored, as in a session.

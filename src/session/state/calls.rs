@@ -7,11 +7,11 @@ use uuid::Uuid;
 use super::{CALLER_GONE, Session};
 use crate::{
     limits::Limit,
-    sandbox::frame::{CallResult, Failure},
+    sandbox::frame::{CallResult, Failure, FailureKind},
     session::{
         events::{Call, CellId, Event},
         invocations::Invocation,
-        journal::{MadeCall, Step, diverged},
+        journal::{MadeCall, Step},
     },
     telemetry::{self, Subject, Watch},
     tools::Tool,
@@ -59,7 +59,7 @@ impl<O> Session<O> {
                 self.events.push_back(Event::Call(call));
             }
             (Some(repeated), Err(_)) if repeated.is_open => {
-                return Err(diverged("its open calls pass this host's limits"));
+                return Err(Failure::new(FailureKind::Stopped, "its open calls pass this host's limits"));
             }
             // A call that was made before goes to nobody.
             (Some(repeated), _) => {

@@ -39,6 +39,9 @@ use crate::{
 const CALLER_GONE: &str = "the tool call failed: the caller has closed its side of the stream and cannot answer";
 const STALLED: &str = "the script is waiting for a promise that nothing can settle: no timer or tool call is left";
 
+/// A replay does the work of many requests, so its CPU time bounds it. On a busy host it gets a tenth of a core.
+const REPLAY_SLOWNESS: u32 = 10;
+
 /// All that differs between sessions, and between wires.
 #[derive(Clone, Copy, Debug)]
 pub struct Settings {
@@ -178,6 +181,7 @@ impl<O> Session<O> {
                 inputs_sent: 0,
                 idle_after: None,
                 next_timer: None,
+                timers_after: 0,
                 recorder,
                 watch,
             }),
@@ -280,7 +284,10 @@ impl<O> Session<O> {
             if let Some(cell) = self.cells.get_mut(&id) {
                 cell.budget = cell.budget.or(budget);
             }
-            self.deadlines.set(id, Timer::WallTime, now, self.settings.limits.wall_time);
+            let SessionLimits { wall_time, cpu_time, .. } = self.settings.limits;
+            let is_replay = self.cells.get(&id).and_then(|cell| cell.recorder()).is_some_and(Recorder::is_replaying);
+            let patience = if is_replay { wall_time.max(cpu_time.saturating_mul(REPLAY_SLOWNESS)) } else { wall_time };
+            self.deadlines.set(id, Timer::WallTime, now, patience);
             self.review(now, id);
         }
     }
@@ -365,6 +372,9 @@ impl<O> Session<O> {
         cell.meter.label.lock().waits_for = None;
         let Some(script) = cell.script() else { return };
         script.inputs_sent += 1;
+        if let Step::Wake { .. } = step {
+            script.timers_after = script.inputs_sent;
+        }
         if let Some(recorder) = &mut script.recorder {
             recorder.record_step(&step);
             cell.update_held_bytes();

@@ -56,6 +56,9 @@ impl<O> Session<O> {
         for (invocation, result) in results {
             _ = self.complete(invocation, result);
         }
+        if let Some(script) = self.cells.get_mut(&id).and_then(|cell| cell.script()) {
+            script.timers_after = script.inputs_sent;
+        }
         self.review(now, id);
     }
 

@@ -105,10 +105,8 @@ impl<O> Session<O> {
                     describe_wait(self.invocations.of(id).map(|call| &*call.tool.name), next_timer.is_some());
                 cell.meter.label.lock().waits_for = Some(waits_for).filter(|_| inputs == script.inputs_sent);
                 script.idle_after = Some(inputs);
-                script.next_timer = next_timer;
-                // With a journal, results that are on their way may lead to a pause, which no timer may get ahead of.
-                let may_fire = script.recorder.is_none() || (script.is_idle() && !script.is_replaying());
-                match next_timer.filter(|_| may_fire) {
+                script.next_timer = next_timer.filter(|_| inputs >= script.timers_after);
+                match script.next_timer.filter(|_| !script.is_replaying()) {
                     Some(timer) => self.deadlines.set(id, Timer::Script, now, timer.delay),
                     None => self.deadlines.clear(id, Timer::Script),
                 }
@@ -132,6 +130,8 @@ impl<O> Session<O> {
                     return Err(Failure::protocol("it stored more than it had room for"));
                 }
             }
+            // The worker keeps it.
+            Report::IfLost(_) => {}
             Report::Done { result, .. } => self.handle_end(now, id, Ended::Finished(result)),
         }
         Ok(())

@@ -7,6 +7,7 @@ use std::collections::HashSet;
 use serde_json::Value;
 
 use self::types::Types;
+pub use self::types::local_pointer;
 use crate::sandbox::frame::Schemas;
 
 const SUMMARY_BYTES: usize = 160;
@@ -83,11 +84,21 @@ fn needs_input(schema: &Value) -> bool {
     is_combined || !schema["required"][0].is_null() || schema["type"].as_str().is_some_and(|kind| kind != "object")
 }
 
-/// The first sentence or line, or the start of it.
+/// The first sentence after any heading, or the start of it.
 pub fn summary(description: &str) -> &str {
-    let text = description.trim();
-    let text = text[..text.floor_char_boundary(SUMMARY_BYTES)].lines().next().unwrap_or_default();
-    text.find(". ").map_or(text, |end| &text[..=end])
+    let mut text = description.trim();
+    while let Some((_, below)) = text.split_once('\n').filter(|_| text.starts_with('#')) {
+        text = below.trim_start();
+    }
+    let text = text[..text.floor_char_boundary(SUMMARY_BYTES)].split("\n\n").next().unwrap_or_default();
+    // Neither "e.g." nor "1." ends a sentence.
+    let ends_sentence = |&at: &usize| {
+        let word = text[..at].rsplit(char::is_whitespace).next().unwrap_or_default();
+        text[at + 1..].starts_with(char::is_whitespace)
+            && word.len() > 1
+            && word.as_bytes().iter().rev().nth(1) != Some(&b'.')
+    };
+    text.match_indices('.').map(|(at, _)| at).find(ends_sentence).map_or(text, |end| &text[..=end])
 }
 
 /// On one line, the text can close neither the comment nor a Markdown fence around it.
@@ -143,11 +154,25 @@ mod tests {
                 "type t_Root = unknown;\n",
                 "input: t_Root | null",
             ),
+            (
+                json!({ "items": { "anyOf": [{ "const": 1, "description": "Low" }, { "type": "string", "format": "date" }] } }),
+                "",
+                "input?: (/** Low */ 1 | /** (format \"date\") */ string)[]",
+            ),
             (json!({ "$ref": "https://example.com/s.json" }), "", "input: unknown"),
         ] {
             let expected = format!("{aliases}declare const tools: {{\n  t({input}): Promise<unknown>;\n}};");
             assert_eq!(declare("", &schema, 1000), Some(expected));
         }
+    }
+
+    #[test]
+    fn a_summary_is_the_first_sentence() {
+        assert_eq!(
+            summary("## Purpose\n\n1. Finds e.g. issues\n in a repo. Slowly."),
+            "1. Finds e.g. issues\n in a repo."
+        );
+        assert_eq!(summary("Adds\n\nArgs: a. b"), "Adds");
     }
 
     #[test]

@@ -1,6 +1,6 @@
 //! One JSON Schema as a TypeScript type. What has no such form becomes `unknown`.
 
-use std::collections::HashMap;
+use std::{borrow::Cow, collections::HashMap};
 
 use percent_encoding::percent_decode_str;
 use serde_json::{Map, Value};
@@ -10,6 +10,22 @@ use crate::tools::is_identifier;
 
 const DEEPEST: usize = 48;
 const NAME_BYTES: usize = 40;
+/// In brief, a longer `enum` gives way to its type.
+const BRIEF_VALUES: usize = 32;
+const KINDS: [&str; 7] = ["object", "array", "string", "number", "integer", "boolean", "null"];
+const REMARKABLE: [&str; 11] = [
+    "default",
+    "format",
+    "pattern",
+    "minimum",
+    "exclusiveMinimum",
+    "maximum",
+    "exclusiveMaximum",
+    "minLength",
+    "maxLength",
+    "minItems",
+    "maxItems",
+];
 
 /// The alternatives of a union. None at all is `never`.
 type Union = Vec<String>;
@@ -72,7 +88,7 @@ impl<'a> Types<'a> {
         }
         for choices in [&schema["anyOf"], &schema["oneOf"]].into_iter().filter_map(Value::as_array) {
             let choices: Vec<_> =
-                choices.iter().map(|choice| self.render(choice, place.beside())).collect::<Rendered<_>>()?;
+                choices.iter().map(|choice| self.annotated(choice, place.beside())).collect::<Rendered<_>>()?;
             parts.push(choices.concat());
         }
         for part in list(&schema["allOf"]) {
@@ -93,12 +109,14 @@ impl<'a> Types<'a> {
     fn own(&mut self, keywords: &Map<String, Value>, place: Place) -> Rendered {
         let values =
             keywords.get("const").map(std::slice::from_ref).or_else(|| Some(keywords.get("enum")?.as_array()?));
-        if let Some(values) = values {
+        if let Some(values) = values.filter(|values| self.all.detail == Detail::Full || values.len() <= BRIEF_VALUES) {
             return values.iter().map(|value| self.literal(value)).collect();
         }
         let has = |keys: [&str; 2]| keys.iter().any(|key| keywords.contains_key(*key));
         let kinds: Vec<_> = match keywords.get("type") {
-            Some(Value::Array(kinds)) => kinds.iter().filter_map(Value::as_str).collect(),
+            Some(Value::Array(kinds)) => {
+                KINDS.into_iter().filter(|known| kinds.iter().any(|kind| kind == known)).collect()
+            }
             Some(Value::String(kind)) => vec![kind],
             _ if has(["properties", "additionalProperties"]) => vec!["object"],
             _ if has(["items", "prefixItems"]) => vec!["array"],
@@ -113,6 +131,22 @@ impl<'a> Types<'a> {
             _ => Ok(UNKNOWN.into()),
         };
         kinds.into_iter().map(render).collect()
+    }
+
+    /// A comment and a space, or nothing.
+    fn note(&mut self, schema: &Value) -> Rendered<String> {
+        let remarks = if self.all.detail == Detail::Full { remarks(schema) } else { String::new() };
+        let note = comment(&remarks).map(|comment| comment + " ").unwrap_or_default();
+        self.all.spend(&note).map(|()| note)
+    }
+
+    /// For a schema that has no name to carry its note.
+    fn annotated(&mut self, schema: &Value, place: Place) -> Rendered {
+        let mut union = self.render(schema, place)?;
+        if let Some(first) = union.first_mut().filter(|first| *first != UNKNOWN) {
+            first.insert_str(0, &self.note(schema)?);
+        }
+        Ok(union)
     }
 
     /// JSON is a type as it stands.
@@ -149,15 +183,7 @@ impl<'a> Types<'a> {
     fn property(&mut self, name: &str, schema: &Value, is_required: bool, place: Place) -> Rendered<String> {
         let key =
             if is_identifier(name) { self.all.spend(name).map(|()| name.into())? } else { self.literal(&name.into())? };
-        let mut note = String::new();
-        if self.all.detail == Detail::Full {
-            let default = schema.get("default").map(|value| format!(" (default {value})")).unwrap_or_default();
-            note.extend(
-                comment(&[schema["description"].as_str().unwrap_or_default(), &default].concat())
-                    .map(|note| note + " "),
-            );
-            self.all.spend(&note)?;
-        }
+        let note = self.note(schema)?;
         Ok(format!("{note}{key}{}: {}", if is_required { "" } else { "?" }, bare(&self.render(schema, place)?)))
     }
 
@@ -167,7 +193,7 @@ impl<'a> Types<'a> {
             items => (list(keyword("prefixItems")), items),
         };
         let mut element = |schema| {
-            let union = self.render(schema, place)?;
+            let union = self.annotated(schema, place)?;
             Ok(grouped(&union, union.len() > 1 || union.iter().any(|choice| choice.contains(" & "))))
         };
         if leading.is_empty() {
@@ -186,10 +212,7 @@ impl<'a> Types<'a> {
 
     /// Only a place in the same schema is followed.
     fn reference(&mut self, target: &str, place: Place) -> Rendered {
-        let pointer = target.strip_prefix('#').map(|pointer| percent_decode_str(pointer).decode_utf8_lossy());
-        let Some(pointer) = pointer.filter(|pointer| self.root.pointer(pointer).is_some()) else {
-            return Ok(unknown());
-        };
+        let Some(pointer) = local_pointer(target, self.root) else { return Ok(unknown()) };
         if !self.aliases.contains_key(&*pointer) {
             let name = self.new_name(&pointer);
             self.all.spend(&name)?;
@@ -211,9 +234,7 @@ impl<'a> Types<'a> {
         *progress = Progress::Open;
         let (name, schema) = (name.clone(), self.root.pointer(pointer).unwrap_or(&Value::Null));
         let rendered = bare(&self.render(schema, place)?);
-        let about = schema["description"].as_str().filter(|_| self.all.detail == Detail::Full).and_then(comment);
-        let about = about.map(|about| about + "\n").unwrap_or_default();
-        self.all.spend(&about)?;
+        let about = self.note(schema)?;
         self.all.aliases += &format!("{about}type {name} = {rendered};\n");
         self.aliases.insert(pointer.into(), (name, Progress::Declared));
         Ok(())
@@ -229,6 +250,23 @@ impl<'a> Types<'a> {
         }
         name
     }
+}
+
+/// The JSON pointer in a `$ref`, if it leads to something in `root`.
+pub fn local_pointer<'a>(target: &'a str, root: &Value) -> Option<Cow<'a, str>> {
+    Some(percent_decode_str(target.strip_prefix('#')?).decode_utf8_lossy())
+        .filter(|pointer| root.pointer(pointer).is_some())
+}
+
+/// What a schema says that its type cannot.
+fn remarks(schema: &Value) -> String {
+    // Generators give every integer the bounds of a safe one.
+    let is_telling = |value: &&Value| value.as_f64().is_none_or(|number| number.abs() < 9e15);
+    let facts =
+        REMARKABLE.iter().filter_map(|keyword| Some(format!("{keyword} {}", schema.get(keyword).filter(is_telling)?)));
+    let facts = Some(facts.collect::<Vec<_>>().join(", ")).filter(|facts| !facts.is_empty());
+    schema["description"].as_str().unwrap_or_default().to_owned()
+        + &facts.map(|facts| format!(" ({facts})")).unwrap_or_default()
 }
 
 fn unknown() -> Union {

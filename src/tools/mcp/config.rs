@@ -1,7 +1,7 @@
 //! What the operator says of MCP servers, and of who may use them.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, HashMap, HashSet},
     env,
     path::{Path, PathBuf},
     str::FromStr,
@@ -47,10 +47,10 @@ impl Config {
     }
 
     /// A misspelt name would otherwise show only as a refusal to some caller.
-    pub fn check_grants(&self) -> anyhow::Result<()> {
+    pub fn check_grants(&self, listed: &HashSet<String>) -> anyhow::Result<()> {
         for Grant { server, .. } in self.grants.iter().chain(self.grants_by_caller.values().flatten()) {
             ensure!(
-                server == ALL_SERVERS || self.servers.contains_key(server),
+                server == ALL_SERVERS || listed.contains(server),
                 "the MCP server {server:?} is allowed, but not listed"
             );
         }

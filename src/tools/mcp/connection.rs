@@ -6,16 +6,20 @@ use anyhow::{anyhow, ensure};
 use rmcp::{
     ClientHandler, RoleClient,
     model::{ClientConfig, Implementation, PaginatedRequestParams, ProtocolVersion, SubscriptionFilter, Tool},
-    service::{ClientInitializeError, ClientLifecycleMode, ClientServiceExt, NotificationContext, RunningService},
+    service::{
+        ClientInitializeError, ClientLifecycleMode, NotificationContext, RunningService,
+        serve_client_with_lifecycle_and_ct,
+    },
     transport::{
-        StreamableHttpClientTransport, async_rw::AsyncRwTransport,
-        streamable_http_client::StreamableHttpClientTransportConfig,
+        DynamicTransportError, StreamableHttpClientTransport,
+        async_rw::AsyncRwTransport,
+        streamable_http_client::{StreamableHttpClientTransportConfig, StreamableHttpError},
     },
 };
 use tokio::process::Command;
 use tracing::warn;
 
-use super::{Spec, peer::Peer, process::Process};
+use super::{Lifetime, Spec, peer::Peer, process::Process, well_formed};
 use crate::{
     http_client,
     limits::{Limit, MIB},
@@ -29,31 +33,39 @@ const CONCURRENT_POSTS: usize = 64;
 
 pub struct Connection {
     pub service: RunningService<RoleClient, Listener>,
-    process: Option<Process>,
+    _process: Option<Process>,
 }
 
 impl Connection {
-    pub async fn open(spec: &Spec, peer: Weak<Peer>) -> anyhow::Result<Self> {
+    pub(super) async fn open(spec: &Spec, lifetime: &Lifetime, peer: Weak<Peer>) -> anyhow::Result<Self> {
         // The handshake goes first, since some servers that want it hang or exit on anything else.
-        let refused = match Self::attempt(spec, Listener(peer.clone()), ClientLifecycleMode::Initialize).await {
+        let refused = match Self::attempt(spec, lifetime, Listener(peer.clone()), ClientLifecycleMode::Initialize).await
+        {
             Err(error) if error.downcast_ref().is_some_and(is_refusal) => error,
             opened => return opened,
         };
         let discover = ClientLifecycleMode::Discover { preferred_versions: vec![ProtocolVersion::LATEST] };
-        let connection = Self::attempt(spec, Listener(peer.clone()), discover).await.map_err(|_| refused)?;
+        let connection = Self::attempt(spec, lifetime, Listener(peer.clone()), discover).await.map_err(|_| refused)?;
         tokio::spawn(subscribe(connection.service.peer().clone(), Listener(peer)));
         Ok(connection)
     }
 
-    async fn attempt(spec: &Spec, listener: Listener, lifecycle: ClientLifecycleMode) -> anyhow::Result<Self> {
+    async fn attempt(
+        spec: &Spec,
+        lifetime: &Lifetime,
+        listener: Listener,
+        lifecycle: ClientLifecycleMode,
+    ) -> anyhow::Result<Self> {
+        let stopping = lifetime.stopping.child_token();
         match spec {
             Spec::Stdio { command, args, env, cwd, listed_in } => {
                 let mut command = Command::new(command);
                 cwd.iter().fold(command.args(args), |command, folder| command.current_dir(folder));
-                let (process, output, input) = Process::spawn(command, env, listed_in)?;
-                let transport = AsyncRwTransport::new_client(output, input).with_max_line_length(MESSAGE_BYTES);
-                match listener.serve_with_lifecycle(transport, lifecycle).await {
-                    Ok(service) => Ok(Self { service, process: Some(process) }),
+                let (process, output, input) = Process::spawn(command, env, listed_in, lifetime)?;
+                let transport =
+                    AsyncRwTransport::new_client(well_formed(output), input).with_max_line_length(MESSAGE_BYTES);
+                match serve_client_with_lifecycle_and_ct(listener, transport, lifecycle, stopping).await {
+                    Ok(service) => Ok(Self { service, _process: Some(process) }),
                     Err(error @ ClientInitializeError::JsonRpcError(_)) => Err(error.into()),
                     Err(error) => Err(anyhow!("{error}; its standard error ends {:?}", process.last_words().await)),
                 }
@@ -69,15 +81,11 @@ impl Connection {
                 let client = reqwest::Client::builder().redirect(reqwest::redirect::Policy::none());
                 let client = client.tls_backend_preconfigured(http_client::tls(url)?).build()?;
                 let transport = StreamableHttpClientTransport::with_client(client, config);
-                Ok(Self { service: listener.serve_with_lifecycle(transport, lifecycle).await?, process: None })
+                Ok(Self {
+                    service: serve_client_with_lifecycle_and_ct(listener, transport, lifecycle, stopping).await?,
+                    _process: None,
+                })
             }
-        }
-    }
-
-    pub async fn close(&self) {
-        self.service.cancellation_token().cancel();
-        if let Some(process) = &self.process {
-            process.end().await;
         }
     }
 
@@ -97,6 +105,17 @@ impl Connection {
             }
         }
         Err(anyhow!("its list of tools passes {}", Limit::Count("page", MOST_PAGES)))
+    }
+}
+
+/// Why an HTTP server refused one request, if the session can go on. Servers that have lost it say 400 or 404.
+pub fn refusal_of_one_request(error: &DynamicTransportError) -> Option<String> {
+    match error.error.downcast_ref::<StreamableHttpError<reqwest::Error>>()? {
+        StreamableHttpError::HttpStatus(refusal) if !matches!(refusal.status, 400 | 404) => Some(refusal.to_string()),
+        StreamableHttpError::AuthRequired(_) => Some("HTTP 401".into()),
+        StreamableHttpError::InsufficientScope(_) => Some("HTTP 403".into()),
+        error @ StreamableHttpError::ResponseBodyTooLarge { .. } => Some(error.to_string()),
+        _ => None,
     }
 }
 

@@ -4,6 +4,7 @@ mod config;
 mod connection;
 mod peer;
 mod process;
+mod stdio;
 mod toolbox;
 
 use std::{
@@ -11,12 +12,13 @@ use std::{
     sync::{Arc, Weak},
 };
 
-use futures_util::future::join_all;
 use parking_lot::Mutex;
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use self::peer::Peer;
 pub use self::{
     config::{Config, Entry, Grant, Spec, Timeouts},
+    stdio::well_formed,
     toolbox::{Offer, Toolbox},
 };
 use crate::{caller::Caller, quota::Quota, refusal::Refusal};
@@ -31,14 +33,28 @@ pub struct Hub {
     config: Config,
     peers: Arc<Peers>,
     connections: Quota,
+    lifetime: Lifetime,
+}
+
+/// What every connection shares.
+#[derive(Clone, Default)]
+struct Lifetime {
+    stopping: CancellationToken,
+    /// Each task ends when its process group has been killed.
+    processes: TaskTracker,
 }
 
 impl Hub {
     pub fn new(config: Config) -> Self {
-        Self { connections: Quota::new("MCP connections", config.connections), config, peers: Arc::default() }
+        Self {
+            connections: Quota::new("MCP connections", config.connections),
+            config,
+            peers: Arc::default(),
+            lifetime: Lifetime::default(),
+        }
     }
 
-    /// Starts the servers that a request names. With them come the names of those that `*` had to leave out.
+    /// Starts the servers that a request names. With them come the names of those behind `*` that failed.
     pub async fn connect(&self, caller: &Caller, names: &[String]) -> Result<(Option<Toolbox>, Vec<String>), Refusal> {
         let Some(toolbox) = self.toolbox(caller, names)? else { return Ok((None, Vec::new())) };
         // Boxed, since its callers would otherwise be as large for every session.
@@ -48,27 +64,32 @@ impl Hub {
 
     /// The servers that a request names, which are not started yet. `None` if it names none.
     pub fn toolbox(&self, caller: &Caller, names: &[String]) -> Result<Option<Toolbox>, Refusal> {
-        let grants = self.config.grants_of(caller.name());
-        let is_granted =
-            |name: &str| self.config.servers.contains_key(name) && grants.iter().any(|grant| grant.reaches(name));
-        if let Some(name) = names.iter().find(|name| *name != ALL_SERVERS && !is_granted(name)) {
+        if let Some(name) = names.iter().find(|name| *name != ALL_SERVERS && !self.is_granted(caller, name)) {
             return Err(Refusal::McpDenied(format!("{name:.100}")));
         }
-        let wants_all = names.iter().any(|name| name == ALL_SERVERS);
-        let mut servers = Vec::new();
-        for (name, spec) in self.config.servers.iter().filter(|(name, _)| is_granted(name)) {
-            let is_required = names.contains(name);
-            if is_required || wants_all {
-                servers.push((self.peer(caller, name, spec)?, is_required));
-            }
-        }
-        Ok((!servers.is_empty()).then(|| Toolbox::new(servers)))
+        let is_named = |name: &str| names.iter().any(|named| named == name);
+        let wanted = |name: &str| (is_named(name) || is_named(ALL_SERVERS)).then(|| is_named(name));
+        Ok(Some(self.granted(caller, wanted)?).filter(|toolbox| !toolbox.is_empty()))
+    }
+
+    /// Of the servers that a caller may use, those that are `wanted`, which also says whether each is required.
+    pub fn granted(&self, caller: &Caller, wanted: impl Fn(&str) -> Option<bool>) -> Result<Toolbox, Refusal> {
+        let granted = self.config.servers.iter().filter(|(name, _)| self.is_granted(caller, name));
+        let chosen = granted.filter_map(|(name, spec)| Some((name, spec, wanted(name)?)));
+        let peers = chosen.map(|(name, spec, is_required)| Ok((self.peer(caller, name, spec)?, is_required)));
+        peers.collect::<Result<_, _>>().map(Toolbox::new)
     }
 
     /// Gives each server the chance to leave by itself, and then ends it.
     pub async fn stop(&self) {
-        let peers: Vec<_> = self.peers.lock().drain().map(|(_, peer)| peer).collect();
-        join_all(peers.iter().map(|peer| peer.stop())).await;
+        self.lifetime.stopping.cancel();
+        self.lifetime.processes.close();
+        self.lifetime.processes.wait().await;
+    }
+
+    fn is_granted(&self, caller: &Caller, server: &str) -> bool {
+        self.config.servers.contains_key(server)
+            && self.config.grants_of(caller.name()).iter().any(|grant| grant.reaches(server))
     }
 
     fn peer(&self, caller: &Caller, name: &str, spec: &Arc<Spec>) -> Result<Arc<Peer>, Refusal> {
@@ -83,8 +104,14 @@ impl Hub {
             drop(oldest.map(|key| peers.remove(&key)));
             self.connections.take()
         })?;
-        let peer =
-            Peer::new(name, spec.clone(), self.config.grants_of(caller.name()).to_vec(), self.config.timeouts, slot);
+        let peer = Peer::new(
+            name,
+            spec.clone(),
+            self.config.grants_of(caller.name()).to_vec(),
+            self.config.timeouts,
+            self.lifetime.clone(),
+            slot,
+        );
         tokio::spawn(retire_when_idle(
             Arc::downgrade(&self.peers),
             key.clone(),

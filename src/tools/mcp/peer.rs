@@ -20,7 +20,10 @@ use tokio::{
 use tracing::{info, warn};
 use uuid::Uuid;
 
-use super::{Grant, Spec, Timeouts, connection::Connection};
+use super::{
+    Grant, Lifetime, Spec, Timeouts,
+    connection::{Connection, refusal_of_one_request},
+};
 use crate::{
     limits::{Limit, MAX_ID_BYTES},
     quota::Slot,
@@ -30,6 +33,7 @@ use crate::{
 
 /// How long a failure to start stands before the next attempt.
 const RETRY_AFTER: Duration = Duration::from_secs(1);
+const RELISTING_WAIT: Duration = Duration::from_millis(500);
 /// In a call's `_meta`, for a server that can tell a repeated call by it.
 const INVOCATION_KEY: &str = "cellhost/invocationId";
 
@@ -40,7 +44,8 @@ pub struct Peer {
     spec: Arc<Spec>,
     grants: Vec<Grant>,
     timeouts: Timeouts,
-    link: Mutex<Link>,
+    lifetime: Lifetime,
+    link: watch::Sender<Link>,
     is_stale: AtomicBool,
     /// Held while the tools are listed again.
     relisting: Mutex<()>,
@@ -51,6 +56,7 @@ pub struct Peer {
 
 enum Link {
     Down,
+    Starting { is_retry: bool },
     Up(Arc<Connection>),
     Failed(Instant),
 }
@@ -59,14 +65,22 @@ enum Link {
 pub struct Unavailable;
 
 impl Peer {
-    pub fn new(name: &str, spec: Arc<Spec>, grants: Vec<Grant>, timeouts: Timeouts, slot: Slot) -> Arc<Self> {
+    pub(super) fn new(
+        name: &str,
+        spec: Arc<Spec>,
+        grants: Vec<Grant>,
+        timeouts: Timeouts,
+        lifetime: Lifetime,
+        slot: Slot,
+    ) -> Arc<Self> {
         Arc::new_cyclic(|this| Self {
             name: name.into(),
             tools: watch::Sender::new(Arc::new([])),
             spec,
             grants,
             timeouts,
-            link: Mutex::new(Link::Down),
+            lifetime,
+            link: watch::Sender::new(Link::Down),
             is_stale: false.into(),
             relisting: Mutex::new(()),
             last_used: Instant::now().into(),
@@ -87,29 +101,56 @@ impl Peer {
         self.grants.iter().any(|grant| grant.covers(&self.name, tool))
     }
 
-    pub async fn connect(&self) -> Result<Arc<Connection>, Unavailable> {
-        let mut link = self.link.lock().await;
-        match &*link {
-            Link::Up(connection) if !connection.service.is_transport_closed() => return Ok(connection.clone()),
-            Link::Failed(at) if at.elapsed() < RETRY_AFTER => return Err(Unavailable),
-            _ => *link = Link::Down,
+    /// Unless the server is needed, a new attempt after a failure is not waited for: it may hang each time.
+    pub async fn connect(&self, is_needed: bool) -> Result<Arc<Connection>, Unavailable> {
+        self.start_unless_up();
+        let is_settled = |link: &Link| !matches!(link, Link::Starting { is_retry } if is_needed || !is_retry);
+        match self.link.subscribe().wait_for(is_settled).await.as_deref() {
+            Ok(Link::Up(connection)) => Ok(connection.clone()),
+            _ => Err(Unavailable),
         }
+    }
+
+    pub fn retry_if_failed(&self) {
+        if matches!(*self.link.borrow(), Link::Failed(_)) {
+            self.start_unless_up();
+        }
+    }
+
+    /// In a task of its own, a slow start outlasts the request that asked for it.
+    fn start_unless_up(&self) {
+        let must_start = self.link.send_if_modified(|link| {
+            let is_retry = match link {
+                Link::Up(connection) if !connection.service.is_transport_closed() => return false,
+                Link::Failed(at) if at.elapsed() < RETRY_AFTER => return false,
+                Link::Starting { .. } => return false,
+                Link::Failed(_) => true,
+                Link::Up(_) | Link::Down => false,
+            };
+            *link = Link::Starting { is_retry };
+            true
+        });
+        if let Some(peer) = self.this.upgrade().filter(|_| must_start) {
+            tokio::spawn(async move { drop(peer.link.send_replace(peer.start().await)) });
+        }
+    }
+
+    async fn start(&self) -> Link {
         let started = self.in_time(async {
-            let connection = Connection::open(&self.spec, self.this.clone()).await?;
+            let connection = Connection::open(&self.spec, &self.lifetime, self.this.clone()).await?;
             self.list_tools(&connection).await.map(|()| Arc::new(connection))
         });
-        match started.await {
-            Ok(connection) => {
+        match self.lifetime.stopping.run_until_cancelled(started).await {
+            Some(Ok(connection)) => {
                 info!(server = self.name, "connected to an MCP server");
-                *link = Link::Up(connection.clone());
-                Ok(connection)
+                return Link::Up(connection);
             }
-            Err(error) => {
-                warn!(server = self.name, "cannot connect to an MCP server: {}", self.without_url(&error));
-                *link = Link::Failed(Instant::now());
-                Err(Unavailable)
+            Some(Err(error)) => {
+                warn!(server = self.name, "cannot connect to an MCP server: {}", self.without_url(&error))
             }
+            None => {}
         }
+        Link::Failed(Instant::now())
     }
 
     /// Returns the result as JSON. Dropping the future tells the server to cancel the call.
@@ -123,28 +164,16 @@ impl Peer {
         request.meta = Some(RequestMetaObject(MetaObject(meta)));
 
         let connection =
-            self.connect().await.map_err(|Unavailable| format!("the MCP server {server} is not available"))?;
+            self.connect(true).await.map_err(|Unavailable| format!("the MCP server {server} is not available"))?;
         let limit = Limit::Time("MCP call", self.timeouts.call);
         let answer = timeout(self.timeouts.call, connection.service.call_tool(request)).await;
-        match answer.map_err(|_| format!("the call was cancelled: {server} did not answer within {limit}"))? {
-            Ok(mut result) => {
-                // If the call changed the server's tools, the cell that follows this one should find them.
-                tokio::task::yield_now().await;
-                drop(self.relisting.lock().await);
-                result.result_type = None;
-                serde_json::to_string(&result).map_err(|error| error.to_string())
-            }
-            Err(ServiceError::McpError(error)) => Err(format!("MCP error {}: {}", error.code.0, error.message)),
-            // It is not sent again, since the server may have carried it out.
-            Err(ServiceError::TransportClosed | ServiceError::TransportSend(_)) => {
-                self.disconnect(&connection).await;
-                Err(format!("the connection to the MCP server {server} was lost; the call may have had its effect"))
-            }
-            Err(ServiceError::ResponseTooLarge { max_line_length }) => {
-                Err(format!("the result is larger than {}", Limit::Bytes("MCP message", max_line_length)))
-            }
-            Err(error) => Err(format!("the MCP server {server} gave no usable result: {error}")),
-        }
+        let answer = answer.map_err(|_| format!("the call was cancelled: {server} did not answer within {limit}"))?;
+        let mut result = answer.map_err(|error| self.explain(error, &connection))?;
+        // If the call changed the server's tools, the cell that follows this one should find them.
+        tokio::task::yield_now().await;
+        drop(timeout(RELISTING_WAIT, self.relisting.lock()).await);
+        result.result_type = None;
+        serde_json::to_string(&result).map_err(|error| error.to_string())
     }
 
     /// However many notices come meanwhile, one listing runs and at most one waits.
@@ -154,25 +183,32 @@ impl Peer {
         }
         let _turn = self.relisting.lock().await;
         self.is_stale.store(false, SeqCst);
-        let Link::Up(connection) = &*self.link.lock().await else { return };
-        if let Err(error) = self.in_time(self.list_tools(connection)).await {
+        let Ok(connection) = self.connect(true).await else { return };
+        if let Err(error) = self.in_time(self.list_tools(&connection)).await {
             warn!(server = self.name, "cannot list an MCP server's tools again: {}", self.without_url(&error));
         }
     }
 
-    /// One that is starting just now dies with the host.
-    pub async fn stop(&self) {
-        let link = self.link.try_lock().map(|mut link| std::mem::replace(&mut *link, Link::Failed(Instant::now())));
-        if let Ok(Link::Up(connection)) = link {
-            connection.close().await;
-        }
-    }
-
-    async fn disconnect(&self, lost: &Arc<Connection>) {
-        let mut link = self.link.lock().await;
-        if matches!(&*link, Link::Up(current) if Arc::ptr_eq(current, lost)) {
-            warn!(server = self.name, "lost the connection to an MCP server");
-            *link = Link::Down;
+    /// What the script is told of a call that got no answer. It is not sent again: it may have been carried out.
+    fn explain(&self, error: ServiceError, connection: &Arc<Connection>) -> String {
+        let server = &self.name;
+        match error {
+            ServiceError::McpError(error) => format!("MCP error {}: {}", error.code.0, error.message),
+            ServiceError::TransportSend(error) if let Some(refusal) = refusal_of_one_request(&error) => {
+                warn!(server, "an MCP server refused a call: {refusal}");
+                format!("the MCP server {server} refused the call: {refusal}")
+            }
+            ServiceError::TransportClosed | ServiceError::TransportSend(_) => {
+                let is_current = |link: &Link| matches!(link, Link::Up(current) if Arc::ptr_eq(current, connection));
+                if self.link.send_if_modified(|link| is_current(link).then(|| *link = Link::Down).is_some()) {
+                    warn!(server, "lost the connection to an MCP server: {}", self.without_url(&error.into()));
+                }
+                format!("the connection to the MCP server {server} was lost; the call may have had its effect")
+            }
+            ServiceError::ResponseTooLarge { max_line_length } => {
+                format!("the result is larger than {}", Limit::Bytes("MCP message", max_line_length))
+            }
+            error => format!("the MCP server {server} gave no usable result: {error}"),
         }
     }
 

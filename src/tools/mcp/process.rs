@@ -9,7 +9,9 @@ use tokio::{
     process::{Child, ChildStderr, ChildStdin, ChildStdout, Command},
     sync::watch,
 };
+use tokio_util::sync::DropGuard;
 
+use super::Lifetime;
 use crate::sandbox::die_with_parent;
 
 /// The files that list this process and the MCP servers above it, so that `cellhost mcp` can tell
@@ -23,15 +25,16 @@ const LAST_WORDS_BYTES: usize = 1024;
 
 /// Dropping it ends the server and all that it started.
 pub struct Process {
-    group: Option<Group>,
+    _alive: DropGuard,
     errors: watch::Receiver<Vec<u8>>,
 }
 
 impl Process {
-    pub fn spawn(
+    pub(super) fn spawn(
         mut command: Command,
         variables: &BTreeMap<String, String>,
         listed_in: &Path,
+        lifetime: &Lifetime,
     ) -> anyhow::Result<(Self, ChildStdout, ChildStdin)> {
         let mut ancestors = env::var_os(ANCESTORS_VARIABLE).unwrap_or_default();
         ancestors.extend([":".as_ref(), listed_in.as_os_str()]);
@@ -45,13 +48,14 @@ impl Process {
         let ((stdin, stdout), stderr) = pipes.context("opening its pipes")?;
         let (latest, errors) = watch::channel(Vec::new());
         tokio::spawn(keep_latest(stderr, latest));
-        Ok((Self { group: Some(Group(child)), errors }, stdout, stdin))
-    }
-
-    /// For a server whose input has been closed.
-    pub async fn end(&self) {
-        departure(self.errors.clone()).await;
-        self.group.iter().for_each(Group::kill);
+        let (unwanted, group, leaving) = (lifetime.stopping.child_token(), Group(child), errors.clone());
+        let alive = unwanted.clone().drop_guard();
+        lifetime.processes.spawn(async move {
+            unwanted.cancelled().await;
+            departure(leaving).await;
+            drop(group);
+        });
+        Ok((Self { _alive: alive, errors }, stdout, stdin))
     }
 
     /// The end of its standard error. Only for a server that failed to start: later that may hold tool data.
@@ -71,30 +75,13 @@ async fn keep_latest(mut stderr: ChildStderr, latest: watch::Sender<Vec<u8>>) {
     }
 }
 
+/// Its task may be dropped at any point, by a runtime that shuts down.
 struct Group(Child);
-
-impl Group {
-    fn kill(&self) {
-        // The leader has not been reaped, so its group is still ours.
-        self.0.id().and_then(|id| Pid::from_raw(id as i32)).map(|group| kill_process_group(group, Signal::KILL));
-    }
-}
 
 impl Drop for Group {
     fn drop(&mut self) {
-        self.kill();
-    }
-}
-
-impl Drop for Process {
-    fn drop(&mut self) {
-        let (group, errors) = (self.group.take(), self.errors.clone());
-        if let Ok(runtime) = tokio::runtime::Handle::try_current() {
-            runtime.spawn(async {
-                departure(errors).await;
-                drop(group);
-            });
-        }
+        // The leader has not been reaped, so its group is still ours.
+        self.0.id().and_then(|id| Pid::from_raw(id as i32)).map(|group| kill_process_group(group, Signal::KILL));
     }
 }
 

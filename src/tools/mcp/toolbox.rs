@@ -26,7 +26,7 @@ impl Toolbox {
 
     /// Starts the servers, and returns those that are unavailable. One that was asked for by name must not be.
     pub async fn connect(&self) -> Result<Vec<String>, Refusal> {
-        let connected = join_all(self.0.iter().map(|(peer, _)| peer.connect())).await;
+        let connected = join_all(self.0.iter().map(|(peer, is_required)| peer.connect(*is_required))).await;
         let failed = self.0.iter().zip(connected).filter(|(_, connected)| connected.is_err());
         failed
             .map(
@@ -37,13 +37,13 @@ impl Toolbox {
             .collect()
     }
 
-    pub fn allows(&self, tool: &Tool) -> bool {
-        self.peer_for(tool).is_some()
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.is_empty()
     }
 
     pub async fn call(&self, tool: &Tool, input: Option<&str>, invocation: Uuid) -> CallResult {
         let Some(peer) = self.peer_for(tool) else {
-            return CallResult::Error("this caller may not use that tool".into());
+            return CallResult::Error("this caller may not use that MCP tool on this host".into());
         };
         peer.call(&tool.name, input, invocation).await.map_or_else(CallResult::Error, CallResult::McpJson)
     }
@@ -58,6 +58,7 @@ impl Toolbox {
 #[derive(Default)]
 pub struct Offer {
     own: Arc<Catalog>,
+    toolbox: Option<Toolbox>,
     lists: Vec<watch::Receiver<Arc<[Definition]>>>,
     merged: Option<Arc<Catalog>>,
 }
@@ -65,7 +66,7 @@ pub struct Offer {
 impl Offer {
     pub fn new(own: Arc<Catalog>, toolbox: Option<&Toolbox>) -> Self {
         let lists = toolbox.into_iter().flat_map(|toolbox| &*toolbox.0).map(|(peer, _)| peer.tools.subscribe());
-        Self { own, lists: lists.collect(), merged: None }
+        Self { own, toolbox: toolbox.cloned(), lists: lists.collect(), merged: None }
     }
 
     /// The tools of those servers that start. The failures of the others are logged.
@@ -78,9 +79,8 @@ impl Offer {
 
     /// Refuses a tool of the caller's that has the script name of an MCP tool.
     pub fn catalog(&mut self, caller: &Caller) -> Result<Arc<Catalog>, Refusal> {
-        if self.lists.is_empty() {
-            return Ok(self.own.clone());
-        }
+        let Some(toolbox) = &self.toolbox else { return Ok(self.own.clone()) };
+        toolbox.0.iter().for_each(|(peer, _)| peer.retry_if_failed());
         let is_stale = self.lists.iter().any(|list| list.has_changed().unwrap_or_default());
         if let Some(merged) = self.merged.take().filter(|_| !is_stale) {
             return Ok(self.merged.insert(merged).clone());

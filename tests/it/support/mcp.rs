@@ -1,7 +1,7 @@
 //! A scripted MCP server, reached over stdio through a small shell bridge, or over HTTP.
 //!
 //! It lists two tools a page. `echo` returns its arguments, `whoami` the number of its connection, `grow` adds
-//! the tool `grown`, `hang` never answers, and `die` hangs up.
+//! the tool `grown`, `hang` never answers, and `die` hangs up or, over HTTP, gets status 429.
 
 use std::sync::{
     Arc,
@@ -123,7 +123,10 @@ async fn respond(State(shared): State<Arc<Shared>>, headers: HeaderMap, body: By
     if headers.get("authorization").is_none_or(|value| value != "Bearer sesame") {
         return StatusCode::FORBIDDEN.into_response();
     }
-    match shared.handle(serde_json::from_slice(&body).unwrap(), 0).unwrap_or_default().pop() {
+    let Some(mut replies) = shared.handle(serde_json::from_slice(&body).unwrap(), 0) else {
+        return StatusCode::TOO_MANY_REQUESTS.into_response();
+    };
+    match replies.pop() {
         Some(reply) => ([("content-type", "application/json")], reply.to_string()).into_response(),
         None => StatusCode::ACCEPTED.into_response(),
     }

@@ -61,7 +61,7 @@ const ENCODINGS = new Map(Object.entries({ ...CODECS, ...ALIASES }));
 
 /** @param {unknown} encoding */
 function codec(encoding) {
-  const found = ENCODINGS.get(`${encoding || "utf8"}`.toLowerCase());
+  const found = ENCODINGS.get(typeof encoding === "string" && encoding ? encoding.toLowerCase() : "utf8");
   if (!found) throw new TypeError(`Unknown encoding: ${encoding}`);
   return { encode: found[0], decode: found[1] };
 }
@@ -84,14 +84,27 @@ function compare(left, right) {
 function search(buffer, method, value, from, encoding) {
   if (typeof from === "string") [from, encoding] = [undefined, from];
   if (typeof value === "number") return plain(buffer)[method](value & 0xff, from ?? (method === "indexOf" ? 0 : -1));
-  return fromCharCodes(plain(buffer))[method](fromCharCodes(toBytes(value, encoding)), from < 0 ? buffer.length + from : from);
+  const [bytes, wanted, step] = [plain(buffer), toBytes(value, encoding), method === "indexOf" ? 1 : -1];
+  let at = from < 0 ? bytes.length + from : (from ?? (step > 0 ? 0 : bytes.length));
+  if (step > 0) at = Math.max(at, 0);
+  if (wanted.length === 0) return Math.min(at, bytes.length);
+  for (; at >= 0 && (at = bytes[method](wanted[0], at)) >= 0; at += step) {
+    if (wanted.every((byte, offset) => bytes[at + offset] === byte)) return at;
+  }
+  return -1;
 }
 
 // Its statics differ from a typed array's in ways that a subclass's type may not.
 export class Buffer extends /** @type {new (...parameters: any[]) => Uint8Array} */ (Uint8Array) {
+  /** @param {any[]} parameters */
+  constructor(...parameters) {
+    const [text, encoding] = parameters;
+    super(...(typeof text === "string" ? [codec(encoding).encode(text).buffer] : parameters));
+  }
+
   /** @type {(value: any, encodingOrOffset?: any, length?: number) => Buffer} */
   static from(value, encodingOrOffset, length) {
-    if (typeof value === "string") return new Buffer(codec(encodingOrOffset).encode(value).buffer);
+    if (typeof value === "string") return new Buffer(value, encodingOrOffset);
     if (value instanceof ArrayBuffer) return new Buffer(value, encodingOrOffset, length);
     if (value?.type === "Buffer") return new Buffer(value.data);
     if (typeof value?.length === "number") return new Buffer(value);
@@ -150,9 +163,9 @@ export class Buffer extends /** @type {new (...parameters: any[]) => Uint8Array}
     return compare(this, other) === 0;
   }
 
-  /** @param {Uint8Array} other */
-  compare(other) {
-    return compare(this, other);
+  /** @type {(other: Uint8Array, otherStart?: number, otherEnd?: number, start?: number, end?: number) => number} */
+  compare(other, otherStart, otherEnd, start, end) {
+    return compare(this.subarray(start, end), other.subarray(otherStart, otherEnd));
   }
 
   /** @type {(start?: number, end?: number) => any} */
@@ -211,6 +224,8 @@ export class Buffer extends /** @type {new (...parameters: any[]) => Uint8Array}
 const INTEGERS = ["Int8", "Uint8", "Int16", "Uint16", "Int32", "Uint32", "BigInt64", "BigUint64"];
 for (const [name, type] of [...INTEGERS.map((type) => [type, type]), ["Float", "Float32"], ["Double", "Float64"]]) {
   const size = Number(type.replace(/\D+/, "")) / 8;
+  const half = 1n << BigInt(8 * size - 1);
+  const [least, most] = type.includes("Float") ? [-Infinity, Infinity] : type.includes("Uint") ? [0, 2n * half - 1n] : [-half, half - 1n];
   /** @type {(buffer: Buffer) => any} */
   const view = (buffer) => new DataView(buffer.buffer, buffer.byteOffset, buffer.length);
   for (const order of size === 1 ? [""] : ["LE", "BE"]) {
@@ -222,6 +237,7 @@ for (const [name, type] of [...INTEGERS.map((type) => [type, type]), ["Float", "
         },
         /** @type {(this: Buffer, value: number | bigint, at?: number) => number} */
         [`write${spelling}${order}`](value, at = 0) {
+          if (value < least || value > most) throw new RangeError(`The value must be >= ${least} and <= ${most}. Received ${value}`);
           view(this)[`set${type}`](at, value, order === "LE");
           return at + size;
         },

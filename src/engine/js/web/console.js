@@ -18,7 +18,8 @@ const numeric = (convert) => (value) => inspect(typeof value === "bigint" ? valu
 
 /** @param {any} value */
 function hasOwnText(value) {
-  return typeof value.toString === "function" && !/\[native code]/.test(value.toString);
+  const builtIn = [Object, Array, Date, RegExp, Error, Number, String, Boolean];
+  return typeof value.toString === "function" && builtIn.every(({ prototype }) => value.toString !== prototype.toString);
 }
 
 /** @type {Record<string, (value: any) => string>} */

@@ -194,6 +194,13 @@ class Inspector {
       const show = ([key, item]) => (value instanceof Map ? `${this.#inner(key)} => ` : "") + this.#inner(item);
       return { prefix: title(`(${value.size})`), items: () => this.#some(value.entries(), value.size, show) };
     }
+    if (tag === "Map Iterator" || tag === "Set Iterator") {
+      // Only reading it shows what it has, so it is then given the same items to hand out again.
+      const remaining = [...value];
+      const again = remaining.values();
+      Object.defineProperty(value, "next", { value: () => again.next(), writable: true, configurable: true });
+      return { prefix: `[${tag}] `, keys: [], items: () => this.#some(remaining, remaining.length, (item) => this.#inner(item)) };
+    }
     if (ArrayBuffer.isView(value) && !(value instanceof DataView)) {
       const array = /** @type {Uint8Array} */ (value);
       const items = () => this.#some(array, array.length, (item) => this.show(item));
@@ -248,7 +255,7 @@ class Inspector {
 }
 
 /** @param {object} value */
-const hasInternals = (value) => [WeakMap, WeakSet, ArrayBuffer, Promise].some((kind) => value instanceof kind);
+const hasInternals = (value) => [WeakMap, WeakSet, ArrayBuffer, Promise, Iterator].some((kind) => value instanceof kind);
 
 /**
  * @param {unknown} value
