@@ -1,7 +1,9 @@
-//! Compiles the protos with protox, so that building needs no `protoc`, and the engine's own JavaScript.
+//! Compiles the protos with protox, so that building needs no `protoc`, and prepares what the engine embeds.
 
 #[cfg(feature = "host")]
 mod bytecode;
+#[cfg(feature = "host")]
+mod relative_time;
 
 use std::{env, error::Error, fs, path::PathBuf, process::Command};
 
@@ -30,7 +32,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         builder.out_dir(out.join(side)).btree_map(".").compile_fds(compiler.file_descriptor_set())?;
     }
     #[cfg(feature = "host")]
-    bytecode::compile(&out)?;
+    bytecode::compile(&out).and_then(|()| relative_time::pack(&out))?;
     if loader_takes_packed_relocations() {
         // The server and its zygote each apply tens of thousands of them at start-up.
         println!("cargo:rustc-link-arg-bins=-Wl,-z,pack-relative-relocs");

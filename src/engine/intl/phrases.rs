@@ -1,5 +1,6 @@
 //! `Intl.PluralRules`, `Intl.ListFormat` and `Intl.RelativeTimeFormat`.
 
+use icu::locale::fallback::LocaleFallbacker;
 use icu::{
     list::{
         ListFormatter,
@@ -9,6 +10,8 @@ use icu::{
     plurals::{PluralCategory, PluralRules},
 };
 use icu_experimental::relativetime::{RelativeTimeFormatter, RelativeTimeFormatterOptions, options::Numeric};
+use icu_provider_adapters::fallback::LocaleFallbackProvider;
+use icu_provider_blob::BlobDataProvider;
 use serde::Deserialize;
 use writeable::Writeable;
 
@@ -88,14 +91,46 @@ impl RelativeOptions {
     pub(super) fn format(&self, value: &str, unit: &str) -> Answer<Parts> {
         use RelativeTimeFormatter as F;
         let by_width = match unit.strip_suffix('s').unwrap_or(unit) {
-            "second" => [F::try_new_long_second, F::try_new_short_second, F::try_new_narrow_second],
-            "minute" => [F::try_new_long_minute, F::try_new_short_minute, F::try_new_narrow_minute],
-            "hour" => [F::try_new_long_hour, F::try_new_short_hour, F::try_new_narrow_hour],
-            "day" => [F::try_new_long_day, F::try_new_short_day, F::try_new_narrow_day],
-            "week" => [F::try_new_long_week, F::try_new_short_week, F::try_new_narrow_week],
-            "month" => [F::try_new_long_month, F::try_new_short_month, F::try_new_narrow_month],
-            "quarter" => [F::try_new_long_quarter, F::try_new_short_quarter, F::try_new_narrow_quarter],
-            "year" => [F::try_new_long_year, F::try_new_short_year, F::try_new_narrow_year],
+            "second" => [
+                F::try_new_long_second_with_buffer_provider,
+                F::try_new_short_second_with_buffer_provider,
+                F::try_new_narrow_second_with_buffer_provider,
+            ],
+            "minute" => [
+                F::try_new_long_minute_with_buffer_provider,
+                F::try_new_short_minute_with_buffer_provider,
+                F::try_new_narrow_minute_with_buffer_provider,
+            ],
+            "hour" => [
+                F::try_new_long_hour_with_buffer_provider,
+                F::try_new_short_hour_with_buffer_provider,
+                F::try_new_narrow_hour_with_buffer_provider,
+            ],
+            "day" => [
+                F::try_new_long_day_with_buffer_provider,
+                F::try_new_short_day_with_buffer_provider,
+                F::try_new_narrow_day_with_buffer_provider,
+            ],
+            "week" => [
+                F::try_new_long_week_with_buffer_provider,
+                F::try_new_short_week_with_buffer_provider,
+                F::try_new_narrow_week_with_buffer_provider,
+            ],
+            "month" => [
+                F::try_new_long_month_with_buffer_provider,
+                F::try_new_short_month_with_buffer_provider,
+                F::try_new_narrow_month_with_buffer_provider,
+            ],
+            "quarter" => [
+                F::try_new_long_quarter_with_buffer_provider,
+                F::try_new_short_quarter_with_buffer_provider,
+                F::try_new_narrow_quarter_with_buffer_provider,
+            ],
+            "year" => [
+                F::try_new_long_year_with_buffer_provider,
+                F::try_new_short_year_with_buffer_provider,
+                F::try_new_narrow_year_with_buffer_provider,
+            ],
             _ => {
                 return Err(Unfit(format!(
                     "Invalid unit argument for Intl.RelativeTimeFormat.prototype.format() '{unit}'"
@@ -104,7 +139,12 @@ impl RelativeOptions {
         };
         let numeric = if self.numeric == "auto" { Numeric::Auto } else { Numeric::Always };
         let options = RelativeTimeFormatterOptions::default().with_numeric(numeric);
-        let formatter = by_width[self.style as usize]((&self.locale.parse::<Locale>()?).into(), options)?;
+        let data = BlobDataProvider::try_new_from_static_blob(include_bytes!(concat!(
+            env!("OUT_DIR"),
+            "/relative_time.blob"
+        )))?;
+        let data = LocaleFallbackProvider::new(data, LocaleFallbacker::new().static_to_owned());
+        let formatter = by_width[self.style as usize](&data, (&self.locale.parse::<Locale>()?).into(), options)?;
         let mut parts = Parts::default();
         formatter.format(self.digits.round(decimal(value)?)).write_to_parts(&mut parts)?;
         Ok(parts)
