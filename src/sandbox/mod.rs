@@ -116,13 +116,13 @@ impl Sandbox {
         cells
     }
 
-    /// Ends one cell or, without an id, all. Returns how many there were.
+    /// Ends one cell or, without an id, all. Returns how many there were, less the paused runs among all.
     pub fn stop_cells(&self, id: Option<u64>, why: &str) -> usize {
         let mut stopped = 0;
         self.monitor.visit(|account| {
             if id.is_none_or(|id| id == account.id) {
                 account.end(Failure::new(FailureKind::Stopped, why));
-                stopped += 1;
+                stopped += usize::from(!account.meter.claim_process() || id.is_some());
             }
         });
         stopped

@@ -144,7 +144,7 @@ impl Entry {
         );
         let beside = |path: String| std::path::absolute(file.with_file_name(path));
         Ok(Some(match (self.command.as_deref().map(expand), self.url.as_deref().map(expand)) {
-            (Some(command), None) => Spec::Stdio {
+            (Some(command), None) if !command.is_empty() => Spec::Stdio {
                 command: if command.contains('/') { beside(command)? } else { command.into() },
                 args: self.args.iter().map(|argument| expand(argument)).collect(),
                 env: self.env.into_iter().map(|(name, value)| (name, expand(&value))).collect(),
