@@ -29,11 +29,13 @@ pub fn holdings(server: &Server) -> String {
 
 /// The CPU time of the whole tree, with the children that have been reaped.
 pub fn cpu_millis(server: &Server) -> f64 {
-    let ticks = |pid: Pid| {
-        let stat = fs::read_to_string(format!("/proc/{}/stat", pid.as_raw_nonzero())).unwrap_or_default();
-        let fields = stat.rsplit_once(") ").unwrap_or_default().1.split(' ');
-        fields.skip(11).take(4).map(|field| field.parse::<f64>().unwrap()).sum::<f64>()
+    let read =
+        |pid: Pid, file| fs::read_to_string(format!("/proc/{}/{file}", pid.as_raw_nonzero())).unwrap_or_default();
+    let sum = |fields: &str, skip, take| {
+        fields.split(' ').skip(skip).take(take).filter_map(|field| field.parse::<f64>().ok()).sum::<f64>()
     };
-    let total: f64 = server.children("").into_iter().chain([server.pid]).map(ticks).sum();
-    total * 1e3 / rustix::param::clock_ticks_per_second() as f64
+    let ticks = sum(read(server.pid, "stat").rsplit_once(") ").unwrap().1, 11, 4);
+    // A live cell has often used less than a tick.
+    let nanos: f64 = server.children("").into_iter().map(|pid| sum(&read(pid, "schedstat"), 0, 1)).sum();
+    ticks * 1e3 / rustix::param::clock_ticks_per_second() as f64 + nanos / 1e6
 }

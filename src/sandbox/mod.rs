@@ -8,6 +8,7 @@ pub mod frame;
 pub mod kernel;
 mod meter;
 mod monitor;
+mod program;
 pub mod sealed;
 mod worker;
 pub mod zygote;
@@ -74,6 +75,7 @@ impl Sandbox {
         if !layers.seccomp {
             warn!("this kernel has no seccomp; cells run without a system call filter");
         }
+        program::cache_in_huge_pages();
         let inherited_bytes = first.anonymous_bytes();
         let spares = Mutex::new(VecDeque::from([tokio::spawn(async { Ok(first) })]));
         Ok(Self { layers, forker, monitor, spares, taken: 0.into(), inherited_bytes })
