@@ -159,6 +159,8 @@ async fn growth() {
         for size in [base, 10 * base] {
             let server = Server::start(&[]).await;
             let mut session = Session::open(Wire::Session, server.channel().await).await;
+            tokio::time::sleep(REST).await;
+            meter::reset_peak(&server);
             let (before, mut times, mut cell_peak) = (meter::server_peak(&server), Vec::new(), 0);
             for _ in 0..5 {
                 let ((source, result), began) = (case(size), Instant::now());

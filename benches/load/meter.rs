@@ -17,6 +17,11 @@ pub fn memory(server: &Server) -> f64 {
     tree.map(|pid| kibibytes(pid, "smaps_rollup", "Pss:") + kibibytes(pid, "status", "VmPTE:")).sum::<f64>() / 1024.0
 }
 
+/// Forgets the peak so far. At its start the server maps its whole program for a moment.
+pub fn reset_peak(server: &Server) {
+    fs::write(format!("/proc/{}/clear_refs", server.pid.as_raw_nonzero()), "5").unwrap();
+}
+
 /// The most that the server's own process has held, in MiB.
 pub fn server_peak(server: &Server) -> f64 {
     kibibytes(server.pid, "status", "VmHWM:") / 1024.0
