@@ -12,3 +12,8 @@ pub fn check(text: &str) -> serde_json::Result<()> {
 pub fn check_field(field: &str, text: &str) -> Result<(), Refusal> {
     check(text).map_err(|error| Refusal::invalid(field, format_args!("is not JSON: {error}")))
 }
+
+/// The key that one segment of a JSON pointer stands for.
+pub fn pointer_key(segment: &str) -> String {
+    segment.replace("~1", "/").replace("~0", "~")
+}

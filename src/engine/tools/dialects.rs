@@ -3,6 +3,8 @@
 use jsonschema::Validator;
 use serde_json::{Map, Value, json};
 
+use crate::{json::pointer_key, tools::local_pointer};
+
 /// How many keywords that do not compile are left out, before the whole schema is.
 const MOST_MISTAKES: usize = 16;
 
@@ -19,7 +21,7 @@ pub fn compile(mut schema: Value) -> Option<Validator> {
         while schema.pointer(holder)?.is_array() {
             (holder, key) = holder.rsplit_once('/')?;
         }
-        schema.pointer_mut(holder)?.as_object_mut()?.remove(&key.replace("~1", "/").replace("~0", "~"))?;
+        schema.pointer_mut(holder)?.as_object_mut()?.remove(&pointer_key(key))?;
     }
     None
 }
@@ -31,7 +33,7 @@ fn normalize(schema: &mut Value, root: &Value) {
         _ => return,
     };
     keywords.retain(|keyword, value| match (&**keyword, value.as_str()) {
-        ("$ref", Some(target)) if target.starts_with("#/") => crate::tools::local_pointer(target, root).is_some(),
+        ("$ref", Some(target)) if target.starts_with("#/") => local_pointer(target, root).is_some(),
         ("$ref", Some(target)) => target.starts_with('#'),
         ("$schema", Some(dialect)) => dialect.contains("://json-schema.org/draft"),
         _ => true,

@@ -11,6 +11,7 @@ use super::dialects;
 use crate::{
     content::abridge,
     engine::{cell, channel, world},
+    json::pointer_key,
     sandbox::frame::{Answer, Report},
 };
 
@@ -69,7 +70,7 @@ fn nearest_branches(input: &Value, union: &ValidationError<'_>, branches: &[Vec<
 fn problem(input: &Value, error: &ValidationError<'_>) -> String {
     let (mut path, mut value) = ("input".to_owned(), input);
     for segment in error.instance_path().as_str().split('/').skip(1) {
-        let key = segment.replace("~1", "/").replace("~0", "~");
+        let key = pointer_key(segment);
         let index = key.parse::<usize>().ok().filter(|_| value.is_array());
         path += &index.map_or_else(|| member(&key), |index| format!("[{index}]"));
         value = index.map_or_else(|| &value[&key], |index| &value[index]);

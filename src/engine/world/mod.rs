@@ -7,7 +7,7 @@ pub mod zone;
 
 use std::{
     cell::RefCell,
-    time::{Duration, Instant, SystemTime},
+    time::{Duration, Instant},
 };
 
 use rand::{Rng, SeedableRng, rngs::ChaCha20Rng};
@@ -15,7 +15,7 @@ use rquickjs::{Ctx, Object, Result};
 
 use self::tape::Tape;
 use super::{define, modules};
-use crate::{place, sandbox::frame::Recording};
+use crate::{clock, place, sandbox::frame::Recording};
 
 struct World {
     began: Instant,
@@ -94,8 +94,7 @@ fn with_tape<R>(access: impl FnOnce(&mut Tape) -> R) -> Option<R> {
 }
 
 fn now() -> f64 {
-    with_tape(Tape::read_date).unwrap_or_else(|| SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()).as_millis()
-        as f64
+    with_tape(Tape::read_date).unwrap_or_else(clock::since_1970).as_millis() as f64
 }
 
 fn random() -> f64 {

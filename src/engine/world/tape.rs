@@ -1,15 +1,12 @@
 //! Plays back what a cell learned before a pause, and records what it learns afterwards.
 
-use std::{
-    collections::VecDeque,
-    mem::take,
-    time::{Duration, SystemTime},
-};
+use std::{collections::VecDeque, mem::take, time::Duration};
 
 use bytes::Bytes;
 use prost::encoding::{decode_varint, encode_varint};
 
 use crate::{
+    clock,
     engine::channel,
     sandbox::frame::{Fact, Report},
 };
@@ -68,7 +65,7 @@ impl Tape {
     }
 
     pub fn peek_clock(&self) -> Duration {
-        SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().saturating_sub(self.began).max(self.latest())
+        clock::since_1970().saturating_sub(self.began).max(self.latest())
     }
 
     pub fn replay_lookup(&mut self) -> Option<String> {

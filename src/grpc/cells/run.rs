@@ -3,7 +3,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     sync::{Arc, LazyLock},
-    time::{Duration, Instant, SystemTime},
+    time::{Duration, Instant},
 };
 
 use prost::Message;
@@ -16,6 +16,7 @@ use super::{
 };
 use crate::{
     caller::Caller,
+    clock,
     grpc::{status, v1},
     limits::{CONTINUATION_BYTES, ENVELOPE_BYTES, Limit, SessionLimits, UNPACKED_CONTINUATION_BYTES},
     place,
@@ -33,7 +34,7 @@ use crate::{
 
 /// The most that a call takes in a response, besides its input.
 const CALL_BYTES: usize = 768;
-/// Packing or unpacking less than this takes about a millisecond.
+/// Packing less than this takes about a millisecond.
 const SMALL_BYTES: usize = 64 << 10;
 
 pub struct Runs {
@@ -78,7 +79,7 @@ impl Runs {
         request: v1::ResumeRequest,
     ) -> Result<Reply, Status> {
         let v1::ResumeRequest { continuation, results, max_output_tokens } = request;
-        let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        let time = clock::since_1970();
         if continuation.is_empty() {
             return Err(Refusal::invalid("continuation", "is required").into());
         }
@@ -95,12 +96,12 @@ impl Runs {
         let kept = self.shelf.take(Key::new(&caller, &continuation)).filter(|run| run.driver.is_undisturbed());
         telemetry::count_resume(kept.is_some());
         let mut run = match kept {
-            Some(run) => run
-                .driver
-                .session
-                .journal(run.cell)
-                .map_or(Ok(()), |journal| check_known(&results, journal))
-                .map(|()| run)?,
+            Some(run) => {
+                if let Some(journal) = run.driver.session.journal(run.cell) {
+                    check_known(&results, journal)?;
+                }
+                run
+            }
             None => self.replay(&caller, continuation, &results).await?,
         };
         let budget = max_output_tokens.map_or(run.budget, Into::into);
@@ -224,7 +225,7 @@ fn new_journal() -> Result<Journal, Status> {
     let mut seed = [0; 32];
     rustix::rand::getrandom(&mut seed, rustix::rand::GetRandomFlags::empty())
         .map_err(|error| Status::internal(error.to_string()))?;
-    let began = Duration::from_micros(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64);
+    let began = Duration::from_micros(clock::since_1970().as_micros() as u64);
     Ok(Journal::new(Uuid::new_v4(), Origin { began, seed, place: HERE.clone() }))
 }
 

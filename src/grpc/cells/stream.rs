@@ -53,20 +53,19 @@ pub async fn serve(
     let mut half_closed = false;
     while !stream.driver.session.is_drained() {
         tokio::select! {
-                    biased;
-                    () = stream.replies.closed() => return,
-                    request = requests.message(), if !half_closed => match request {
-                        // Boxed, so that an idle session is no larger for it.
-        Ok(Some(request)) => Box::pin(stream.handle(request)).await,
-                        Ok(None) => {
-                            half_closed = true;
-                            stream.driver.session.drain(Instant::now(), Some(DEFAULT_BUDGET));
-                        }
-                        Err(status) => return stream.replies.fail(status),
-                    },
-                    () = stream.driver.advance(&|_| Ok(())) => {}
-                    () = &mut closing => return stream.replies.finish(Refusal::Draining.into()),
+            biased;
+            () = stream.replies.closed() => return,
+            request = requests.message(), if !half_closed => match request {
+                Ok(Some(request)) => stream.handle(request).await,
+                Ok(None) => {
+                    half_closed = true;
+                    stream.driver.session.drain(Instant::now(), Some(DEFAULT_BUDGET));
                 }
+                Err(status) => return stream.replies.fail(status),
+            },
+            () = stream.driver.advance(&|_| Ok(())) => {}
+            () = &mut closing => return stream.replies.finish(Refusal::Draining.into()),
+        }
         while let Some(delivery) = stream.driver.poll_event() {
             stream.deliver(delivery);
         }
@@ -95,6 +94,7 @@ impl Stream {
         match request
             .ok_or_else(|| Refusal::invalid("request", "is required, and must be of a kind that this host knows"))?
         {
+            // Boxed, so that an idle session is no larger for it.
             Request::Open(open) => return Box::pin(self.open(open)).await.map(Some),
             Request::Execute(execute) => return self.execute(request_id, execute).map(Some),
             Request::ExportStore(_) => {

@@ -6,7 +6,7 @@ use percent_encoding::percent_decode_str;
 use serde_json::{Map, Value};
 
 use super::{Declarations, Detail, TooLong, comment};
-use crate::tools::is_identifier;
+use crate::{json::pointer_key, tools::is_identifier};
 
 const DEEPEST: usize = 48;
 const NAME_BYTES: usize = 40;
@@ -242,7 +242,7 @@ impl<'a> Types<'a> {
 
     /// The tool's name and `_` keep it apart from keywords and from TypeScript's own types.
     fn new_name(&mut self, pointer: &str) -> String {
-        let last = pointer.rsplit_once('/').map_or("Root", |(_, last)| last).replace("~1", "/").replace("~0", "~");
+        let last = pointer_key(pointer.rsplit_once('/').map_or("Root", |(_, last)| last));
         let last = last.chars().take(NAME_BYTES).map(|c| if c.is_ascii_alphanumeric() { c } else { '_' });
         let mut name = format!("{}_{}", self.tool, last.collect::<String>());
         while !self.all.alias_names.insert(name.clone()) {
