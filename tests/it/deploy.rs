@@ -52,8 +52,9 @@ async fn running_out_of_pids_refuses_cells_until_some_are_free() {
     let server = Server::spawn(command.env("TOKIO_WORKER_THREADS", "2").kill_on_drop(true)).await;
     let (session, mut cells) = (server.session().await, Vec::new());
     let refusal = loop {
-        match session.execute(Execute::new(PARK)).await {
-            Ok(cell) if cells.len() < 24 => cells.push(cell),
+        match session.execute(Execute::new(format!("yield_control(); {PARK}"))).await {
+            // A cell is accepted before its fork, and the host learns of the limit only from one that fails.
+            Ok(cell) if cells.len() < 24 => drop(cells.push_mut(cell).wait().await.unwrap()),
             other => break other.expect_err("the limit binds"),
         }
     };
