@@ -10,26 +10,93 @@ mod support;
 
 use std::time::{Duration, Instant};
 
+use cellhost::client::{Prompt, Tool, Transcript};
 use serde_json::json;
 use support::{
+    Files,
     codex::{AppServer, Codex},
     fake::Fake,
-    turns::{Events, prompt},
+    median,
+    turns::{Events, prompt, result_of, script},
     v1,
 };
 
 const TURNS: usize = 60;
 const EVENTS: usize = 2000;
-
-fn median(mut times: Vec<Duration>) -> f64 {
-    times.sort_unstable();
-    times[times.len() / 2].as_secs_f64() * 1e3
-}
+const CALLERS: usize = 10;
+const CONVERSATIONS: usize = 200;
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() {
     whole_turns().await;
+    many_conversations().await;
+    copies().await;
     single_events().await;
+}
+
+/// The CPU time of the server alone, since Codex and the model are what keep the machine busy.
+async fn many_conversations() {
+    const ROUNDS: usize = 3;
+    let (codex, files) = (Codex::set_up().await, Files::new());
+    let tokens = files.write("tokens", (0..CALLERS).map(|name| format!("{name} {name}\n")).collect::<String>());
+    let host = codex.host(&["--token-file", &tokens, "--audit-log", &files.path("audit")]).await;
+    let clients =
+        futures_util::future::join_all((0..CALLERS).map(async |name| host.client_with(&name.to_string()).await)).await;
+    let cpu_time = || cellhost_sandbox::kernel::cpu_time(host.pid).unwrap();
+    for (round, what) in (0..ROUNDS).zip(["a first turn", "a later turn", "a turn with a script and a call"]) {
+        let (began, used) = (Instant::now(), cpu_time());
+        let turns = (0..CONVERSATIONS).map(async |serial| {
+            let tool = Tool::new("t", |_| async { Ok(json!("answer")) });
+            let tool = tool.input_schema(&json!({ "type": "object", "required": ["n"] }));
+            let step = if round + 1 < ROUNDS {
+                json!({ "say": "answer", "n": round })
+            } else {
+                json!({ "exec": "text(await tools.t({n: 1}))" })
+            };
+            let prompt =
+                script(json!([step])).conversation(serial.to_string()).request_id(round.to_string()).tool(tool);
+            let result = clients[serial % CALLERS].run_turn(prompt).await.unwrap().finish().await.unwrap();
+            assert!(result.text.contains("answer"), "{result:?}");
+        });
+        futures_util::future::join_all(turns).await;
+        let each = (cpu_time() - used).as_secs_f64() * 1e3 / CONVERSATIONS as f64;
+        println!(
+            "{CONVERSATIONS} at once, {what}: {:.1?} in all, {each:.1} ms of the server's CPU each",
+            began.elapsed()
+        );
+    }
+}
+
+/// What the copy of a history costs.
+async fn copies() {
+    const HISTORY: usize = 100;
+    let codex = Codex::set_up().await;
+    let host = codex.host(&[]).await;
+    let client = host.client().await;
+    let turn =
+        |serial: usize| script(json!([{ "say": format!("{serial} {}", "word ".repeat(200)) }])).conversation("k");
+    for serial in 0..HISTORY {
+        result_of(&client, turn(serial).request_id(serial.to_string())).await;
+    }
+    let mut times: [Vec<Duration>; 4] = Default::default();
+    for serial in HISTORY..HISTORY + 5 {
+        let changed: Prompt = turn(2 * serial).instructions(serial.to_string()).update_if_changed();
+        let mut began = Instant::now();
+        let mut lap = |kind: usize| times[kind].push(std::mem::replace(&mut began, Instant::now()).elapsed());
+        result_of(&client, turn(serial)).await;
+        lap(0);
+        result_of(&client, changed).await;
+        lap(1);
+        client.fork_conversation("k", serial.to_string(), None).await.unwrap();
+        lap(2);
+        client.list_items(Transcript::of("k")).await.unwrap();
+        lap(3);
+    }
+    let [plain, changed, fork, page] = times.map(median);
+    println!(
+        "after {HISTORY} turns, a change: {:+.0} ms; a fork: {fork:.0} ms; a page of items: {page:.0} ms",
+        changed - plain
+    );
 }
 
 /// Real Codex and the mock model. The three kinds take turns, so that drift falls on all alike.

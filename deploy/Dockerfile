@@ -2,19 +2,29 @@
 #   docker build -f deploy/Dockerfile -t cellhost .
 #   docker build -f deploy/Dockerfile -t cellhost-codex --target with-codex .
 
-FROM rust:1.95-bookworm AS build
+ARG RUST_IMAGE=docker.io/library/rust:1.95-bookworm
+ARG NODE_IMAGE=docker.io/library/node:22-bookworm-slim
+ARG DEBIAN_IMAGE=docker.io/library/debian:bookworm-slim
+# An image that has the binary as /cellhost, with its libraries and CA certificates. With one, nothing is compiled.
+ARG BINARY_IMAGE=compile
+
+FROM $RUST_IMAGE AS compile
 WORKDIR /source
 COPY . .
 RUN --mount=type=cache,target=/usr/local/cargo/registry --mount=type=cache,target=/source/target \
     CARGO_PROFILE_RELEASE_STRIP=true cargo build --release --locked \
-    && deploy/make-root target/release/cellhost /image
+    && cp target/release/cellhost /cellhost
 
-FROM node:22-bookworm-slim AS codex
+FROM $BINARY_IMAGE AS build
+COPY deploy/make-root /
+RUN /make-root /cellhost /image
+
+FROM $NODE_IMAGE AS codex
 RUN npm install --ignore-scripts --prefix /npm @openai/codex@0.177.3 \
     && mv /npm/node_modules/@openai/codex-linux-*/vendor/* /codex
 
 # Codex needs certificates to reach its model, and a shell for the callers who may use one.
-FROM debian:bookworm-slim AS with-codex
+FROM $DEBIAN_IMAGE AS with-codex
 RUN apt-get update && apt-get install --yes --no-install-recommends ca-certificates tzdata \
     && rm -r /var/lib/apt/lists/* \
     && useradd --uid 65532 --create-home --home-dir /var/lib/codex cellhost

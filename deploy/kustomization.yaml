@@ -13,6 +13,9 @@ resources:
   - kubernetes/proxy.yaml
   - kubernetes/network-policy.yaml
 
+# Options: add kubernetes/ledger for durable runs, and kubernetes/gateway for MCP over HTTP.
+components: []
+
 patches:
   - path: kubernetes/host.patch.yaml
     target: { kind: "Deployment|StatefulSet", name: "cellhost-(cells|turns)" }

@@ -2,15 +2,8 @@
 
 #![no_main]
 
-#[path = "../src/content.rs"]
-mod content;
-#[path = "../src/sandbox/frame.rs"]
-mod frame;
-#[path = "../src/limits.rs"]
-mod limits;
-
 use bytes::BytesMut;
-use frame::{Decoded, Report, decode, encode};
+use cellhost_frames::{Decoded, Report, decode, encode};
 
 const MAX_BYTES: usize = 1024;
 

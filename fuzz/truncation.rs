@@ -4,13 +4,11 @@
 
 #[path = "../src/session/budget.rs"]
 mod budget;
-#[path = "../src/content.rs"]
-mod content;
 #[path = "../src/session/output.rs"]
 mod output;
 
 use base64::{Engine, engine::general_purpose::STANDARD};
-use content::{Content, Detail};
+use cellhost_frames::{Content, Detail};
 use output::{Overflow, Unread};
 
 /// Room for the host's own remarks on what it cut.

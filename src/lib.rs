@@ -3,6 +3,9 @@
 //! See [`client`]. With `default-features = false` this crate builds without the server and its engine.
 
 #![forbid(unsafe_code)]
+#![warn(missing_docs)]
 
 pub mod client;
-mod recent;
+mod plumbing {
+    pub mod recent;
+}

@@ -1,10 +1,12 @@
 //! A load driver for both wires.
 //!
-//! `cargo bench --bench load -- [latency] [throughput] [scale] [growth] [resumes] [paused] [soak]` runs the
-//! named parts, or all. If `REFERENCE` names `codex-code-mode-host`, the first two measure that as well.
+//! `cargo bench --bench load -- [PART]...` runs the named `PARTS`, or all. If `REFERENCE` names
+//! `codex-code-mode-host`, the first four measure that as well.
 
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, reason = "a benchmark fails by panicking")]
 
+mod compare;
+mod data;
 mod meter;
 mod pauses;
 #[allow(dead_code, unused_imports, reason = "shared with the tests")]
@@ -19,7 +21,7 @@ use std::{
 };
 
 use futures_util::future::join_all;
-use support::{PARK, Server, v1::CellState};
+use support::{PARK, Server, median, v1::CellState};
 use tokio::process::Command;
 use tonic::transport::Channel;
 use wires::{Session, Wire};
@@ -27,15 +29,21 @@ use wires::{Session, Wire};
 /// Long enough for a host to reap its processes and give back its memory.
 const REST: Duration = Duration::from_secs(3);
 
+const PARTS: [&str; 10] =
+    ["compare", "jobs", "latency", "throughput", "editions", "scale", "growth", "resumes", "paused", "soak"];
+
 #[tokio::main(flavor = "current_thread")]
 async fn main() {
     let named: Vec<_> = env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
-    for part in ["latency", "throughput", "scale", "growth", "resumes", "paused", "soak"] {
+    for part in PARTS {
         if !named.is_empty() && !named.iter().any(|name| name == part) {
             continue;
         }
         println!("## {part}");
         match part {
+            "compare" => compare::all().await,
+            "jobs" => compare::jobs().await,
+            "editions" => editions().await,
             "latency" => latency().await,
             "throughput" => throughput().await,
             "scale" => scale().await,
@@ -52,14 +60,13 @@ async fn contenders() -> Vec<(&'static str, Server, Wire)> {
         ("cellhost, Session", Server::start(&[]).await, Wire::Session),
         ("cellhost, Codex's wire", Server::start(&[]).await, Wire::Codex),
     ];
-    if let Some(program) = env::var_os("REFERENCE") {
-        all.push((
-            "reference",
-            Server::spawn(Command::new(program).args(["--listen", "grpc://127.0.0.1:0"]).kill_on_drop(true)).await,
-            Wire::Codex,
-        ));
-    }
+    all.extend(reference().await.map(|server| ("reference", server, Wire::Codex)));
     all
+}
+
+async fn reference() -> Option<Server> {
+    let mut command = Command::new(env::var_os("REFERENCE")?);
+    Some(Server::spawn(command.args(["--listen", "grpc://127.0.0.1:0"]).kill_on_drop(true)).await)
 }
 
 /// No two cells have the same source, and each result is checked.
@@ -68,11 +75,6 @@ async fn trivial(session: &mut Session) -> Duration {
     let (serial, began) = (SERIAL.fetch_add(1, Ordering::Relaxed), Instant::now());
     assert_eq!(session.run(format!("text({serial} + 1)")).await, (serial + 1).to_string());
     began.elapsed()
-}
-
-fn median(mut times: Vec<Duration>) -> f64 {
-    times.sort_unstable();
-    times[times.len() / 2].as_secs_f64() * 1e3
 }
 
 /// The median of a trivial cell in one session, and of one that is the first of its session.
@@ -100,7 +102,7 @@ async fn throughput() {
         let channel = server.channel().await;
         for count in [1, 16, 256] {
             let sessions = join_all((0..count).map(|_| Session::open(wire, channel.clone()))).await;
-            let began = Instant::now();
+            let (before, began) = (meter::cpu_millis(&server), Instant::now());
             let cells = sessions.into_iter().map(async |mut session| {
                 let mut cells = 0;
                 while began.elapsed() < PERIOD {
@@ -110,8 +112,34 @@ async fn throughput() {
                 cells
             });
             let total: u32 = join_all(cells).await.into_iter().sum();
-            println!("{name}, {count} sessions: {:.0} cells/s", f64::from(total) / began.elapsed().as_secs_f64());
+            let rate = f64::from(total) / began.elapsed().as_secs_f64();
+            tokio::time::sleep(REST).await;
+            let cpu = (meter::cpu_millis(&server) - before) / f64::from(total);
+            println!("{name}, {count} sessions: {rate:.0} cells/s, {cpu:.3} ms of CPU each");
         }
+    }
+}
+
+/// The editions take turns, so that a change in the machine's speed affects both.
+async fn editions() {
+    const ROUNDS: u32 = 10;
+    const CELLS: u32 = 1000;
+    let servers = [Server::start(&[]).await, Server::start(&[]).await];
+    let before = servers.each_ref().map(meter::cpu_millis);
+    for _ in 0..ROUNDS {
+        for (edition, server) in (1..).zip(&servers) {
+            let mut session = Session::in_edition(edition, server.channel().await).await;
+            for _ in 0..CELLS {
+                trivial(&mut session).await;
+            }
+        }
+    }
+    tokio::time::sleep(REST).await;
+    for ((edition, server), before) in (1..).zip(&servers).zip(before) {
+        println!(
+            "edition {edition}: {:.3} ms of CPU",
+            (meter::cpu_millis(server) - before) / f64::from(ROUNDS * CELLS)
+        );
     }
 }
 
@@ -140,7 +168,10 @@ async fn scale() {
 
 async fn growth() {
     type Case = fn(usize) -> (String, String);
-    let cases: [(&str, usize, Case); 4] = [
+    let cases: [(&str, usize, Case); 5] = [
+        ("top-level constants", 3000, |count| {
+            ((0..count).map(|n| format!("const c{n} = {n};\n")).chain(["text('done')".into()]).collect(), "0".into())
+        }),
         ("source bytes", 1_000_000, |size| {
             (format!("let n = 0; {} text('done')", "n += 1234;".repeat(size / 10)), "0".into())
         }),

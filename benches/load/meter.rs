@@ -17,7 +17,7 @@ pub fn memory(server: &Server) -> f64 {
     tree.map(|pid| kibibytes(pid, "smaps_rollup", "Pss:") + kibibytes(pid, "status", "VmPTE:")).sum::<f64>() / 1024.0
 }
 
-/// Forgets the peak so far. At its start the server maps its whole program for a moment.
+/// Forgets the peak so far, so that the next reading leaves out the server's start.
 pub fn reset_peak(server: &Server) {
     fs::write(format!("/proc/{}/clear_refs", server.pid.as_raw_nonzero()), "5").unwrap();
 }
@@ -39,8 +39,13 @@ pub fn cpu_millis(server: &Server) -> f64 {
     let sum = |fields: &str, skip, take| {
         fields.split(' ').skip(skip).take(take).filter_map(|field| field.parse::<f64>().ok()).sum::<f64>()
     };
-    let ticks = sum(read(server.pid, "stat").rsplit_once(") ").unwrap().1, 11, 4);
-    // A live cell has often used less than a tick.
-    let nanos: f64 = server.children("").into_iter().map(|pid| sum(&read(pid, "schedstat"), 0, 1)).sum();
-    ticks * 1e3 / rustix::param::clock_ticks_per_second() as f64 + nanos / 1e6
+    let reaped_ticks = sum(read(server.pid, "stat").rsplit_once(") ").unwrap().1, 13, 2);
+    // A live thread has often used less than a tick. Threads that have ended are counted only in ticks.
+    let own_ticks = sum(read(server.pid, "stat").rsplit_once(") ").unwrap().1, 11, 2);
+    let threads = fs::read_dir(format!("/proc/{}/task", server.pid.as_raw_nonzero())).unwrap();
+    let schedstat = |thread: fs::DirEntry| fs::read_to_string(thread.path().join("schedstat")).unwrap_or_default();
+    let own_nanos: f64 = threads.map(|thread| sum(&schedstat(thread.unwrap()), 0, 1)).sum();
+    let cells_nanos: f64 = server.children("").into_iter().map(|pid| sum(&read(pid, "schedstat"), 0, 1)).sum();
+    let tick = 1e3 / rustix::param::clock_ticks_per_second() as f64;
+    (own_ticks * tick).max(own_nanos / 1e6) + reaped_ticks * tick + cells_nanos / 1e6
 }

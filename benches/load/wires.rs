@@ -2,6 +2,7 @@
 
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
+use tokio_util::task::AbortOnDropHandle;
 use tonic::{Streaming, transport::Channel};
 
 use crate::support::{
@@ -19,7 +20,7 @@ pub enum Wire {
 
 pub enum Session {
     Native { requests: mpsc::Sender<v1::SessionRequest>, responses: Streaming<v1::SessionResponse> },
-    Codex { rpc: CodeModeHostClient<Channel>, id: String, cells: u64, _lease: tokio_util::task::AbortOnDropHandle<()> },
+    Codex { rpc: CodeModeHostClient<Channel>, id: String, cells: u64, _lease: AbortOnDropHandle<()> },
 }
 
 impl Session {
@@ -41,18 +42,40 @@ impl Session {
                     panic!()
                 };
                 let reading = tokio::spawn(async move { while let Ok(Some(_)) = lease.message().await {} });
-                Self::Codex {
-                    rpc,
-                    id: opened.session_id,
-                    cells: 0,
-                    _lease: tokio_util::task::AbortOnDropHandle::new(reading),
-                }
+                Self::Codex { rpc, id: opened.session_id, cells: 0, _lease: AbortOnDropHandle::new(reading) }
             }
         }
     }
 
+    /// A session on the `Session` stream, in the given edition.
+    pub async fn in_edition(edition: u32, channel: Channel) -> Self {
+        let mut session = Self::open(Wire::Session, channel).await;
+        session.send(Request::Open(v1::OpenRequest { edition, ..Default::default() })).await;
+        session
+    }
+
+    /// On Codex's wire, answers each call of this session with `result`, until the handle is dropped.
+    pub async fn answer_calls(&mut self, result: Vec<u8>) -> AbortOnDropHandle<()> {
+        let Self::Codex { rpc, id, .. } = self else { panic!("only on Codex's wire") };
+        let request = wire::SubscribeToToolCallsRequest { session_id: id.clone(), ..Default::default() };
+        let (mut calls, rpc) = (rpc.subscribe_to_tool_calls(request).await.unwrap().into_inner(), rpc.clone());
+        AbortOnDropHandle::new(tokio::spawn(async move {
+            while let Ok(Some(wire::ToolCall { session_id, invocation_id, .. })) = calls.message().await {
+                let succeeded = wire::ToolCallSucceeded { output_json: result.clone(), result_format: 0 };
+                let outcome = Some(wire::complete_tool_call_request::Outcome::Succeeded(succeeded));
+                let (mut rpc, answer) =
+                    (rpc.clone(), wire::CompleteToolCallRequest { session_id, invocation_id, outcome });
+                tokio::spawn(async move { rpc.complete_tool_call(answer).await.unwrap() });
+            }
+        }))
+    }
+
     /// The last text of the cell's first outcome.
     pub async fn run(&mut self, source: String) -> String {
+        self.run_with_catalog(source, Vec::new()).await
+    }
+
+    pub async fn run_with_catalog(&mut self, source: String, enabled_tools: Vec<wire::ToolDefinition>) -> String {
         let Self::Codex { rpc, id, cells, .. } = self else { return self.run_with_tool(source, "null").await.1 };
         *cells += 1;
         let (session_id, execution_id) = (id.clone(), cells.to_string());
@@ -61,6 +84,7 @@ impl Session {
             execution_id,
             tool_call_id: "c".into(),
             source,
+            enabled_tools,
             yield_time_ms: Some(600_000),
             ..Default::default()
         };
@@ -108,7 +132,8 @@ impl Session {
             match responses.message().await.unwrap().unwrap().response {
                 Some(Response::ToolCall(v1::ToolCall { invocation_id, .. })) => {
                     let result = Some(v1::tool_result::Result::OutputJson(result.into()));
-                    self.send(Request::ToolResult(v1::ToolResult { invocation_id, result, format: 0 })).await;
+                    self.send(Request::ToolResult(v1::ToolResult { invocation_id, result, ..Default::default() }))
+                        .await;
                 }
                 Some(Response::Outcome(mut outcome)) => {
                     let last = outcome.content.pop().and_then(|content| content.item);

@@ -18,7 +18,8 @@ spec:
           image: cellhost
           env:
             - { name: CELLHOST_CODE_MODE_LISTEN, value: "grpc://0.0.0.0:50052" }
-            # For that listener, which the network policy guards. The main one still wants tokens.
+            # Needed for the code-mode listener, which the network policy guards. The main listener still requires
+            # tokens.
             - { name: CELLHOST_ALLOW_UNAUTHENTICATED, value: "true" }
           ports:
             - { name: code-mode, containerPort: 50052 }
@@ -51,7 +52,7 @@ spec:
     - type: Resource
       resource: { name: memory, target: { type: Utilization, averageUtilization: 50 } }
   behavior:
-    # A pod that goes takes its sessions with it.
+    # Removing a pod ends its sessions.
     scaleDown:
       stabilizationWindowSeconds: 900
       policies: [{ type: Pods, value: 1, periodSeconds: 120 }]

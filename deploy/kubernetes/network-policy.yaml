@@ -1,4 +1,4 @@
-# Only the proxy and the metrics scraper reach a host. A host of cells reaches nothing.
+# Only the proxy and the metrics scraper may connect to a host. A host that runs cells may make no outgoing connections.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
@@ -36,7 +36,7 @@ spec:
             except: [10.0.0.0/8, 100.64.0.0/10, 169.254.0.0/16, 172.16.0.0/12, 192.168.0.0/16]
       ports: [{ port: 443 }]
 ---
-# Tokens guard the API. Codex's wire has none, so it admits only the namespaces labelled for it.
+# Tokens guard the API. Codex's protocol has no tokens, so its port admits only the namespaces labelled for it.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

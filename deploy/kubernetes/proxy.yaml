@@ -48,7 +48,7 @@ kind: Service
 metadata:
   name: cellhost
 spec:
-  # Each proxy learns routes by itself, so all connections of one Codex must meet the same one.
+  # Each proxy learns routes by itself, so all connections of one Codex must reach the same proxy.
   sessionAffinity: ClientIP
   sessionAffinityConfig:
     clientIP: { timeoutSeconds: 86400 }

@@ -1,7 +1,14 @@
-//! The parts of Codex's messages that cellhost reads. Every field may be missing, and others are ignored.
+//! The parts of Codex's messages that cellhost reads. Any field may be missing or of another type than expected.
 
-use serde::Deserialize;
-use serde_json::{Value, value::RawValue};
+use std::{
+    path::PathBuf,
+    time::{Duration, SystemTime, UNIX_EPOCH},
+};
+
+use serde::{Deserialize, de::IgnoredAny};
+use serde_json::{Value, json, value::RawValue};
+
+use crate::app_server::{Connection, RpcError, lenient};
 
 /// Some of these only show that a turn is alive.
 pub const NOTIFICATIONS: &[&str] = &[
@@ -25,26 +32,43 @@ pub const NOTIFICATIONS: &[&str] = &[
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Params {
+    #[serde(deserialize_with = "lenient")]
     turn_id: Option<String>,
+    #[serde(deserialize_with = "lenient")]
     pub turn: Option<TurnInfo>,
     pub item: Option<Box<RawValue>>,
+    #[serde(deserialize_with = "lenient")]
     pub item_id: Option<String>,
+    #[serde(deserialize_with = "lenient")]
     pub delta: Option<String>,
+    #[serde(deserialize_with = "lenient")]
     pub token_usage: Option<TokenUsage>,
+    #[serde(deserialize_with = "lenient")]
     pub error: Option<Failure>,
     /// Where older releases put an error's text.
+    #[serde(deserialize_with = "lenient")]
     pub message: Option<String>,
+    #[serde(deserialize_with = "lenient")]
     pub will_retry: Option<bool>,
+    #[serde(deserialize_with = "lenient")]
     pub from_model: Option<String>,
+    #[serde(deserialize_with = "lenient")]
     pub to_model: Option<String>,
     pub request_id: Option<Box<RawValue>>,
+    #[serde(deserialize_with = "lenient")]
     pub call_id: Option<String>,
+    #[serde(deserialize_with = "lenient")]
     pub approval_id: Option<String>,
+    #[serde(deserialize_with = "lenient")]
     pub tool: Option<String>,
+    #[serde(deserialize_with = "lenient")]
     pub namespace: Option<String>,
     pub arguments: Option<Box<RawValue>>,
+    #[serde(deserialize_with = "lenient")]
     pub supported_result_format: Value,
+    #[serde(deserialize_with = "lenient")]
     pub command: Value,
+    #[serde(deserialize_with = "lenient")]
     pub reason: Value,
 }
 
@@ -57,10 +81,17 @@ impl Params {
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct TurnInfo {
+    #[serde(deserialize_with = "lenient")]
     id: Option<String>,
+    #[serde(deserialize_with = "lenient")]
     pub status: Value,
+    #[serde(deserialize_with = "lenient")]
     pub error: Option<Failure>,
+    #[serde(deserialize_with = "lenient")]
     items: Option<Vec<Box<RawValue>>>,
+    #[serde(deserialize_with = "lenient")]
+    pub started_at: Value,
+    #[serde(deserialize_with = "lenient")]
     pub completed_at: Value,
 }
 
@@ -90,10 +121,15 @@ impl TurnInfo {
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Item {
+    #[serde(deserialize_with = "lenient")]
     pub r#type: String,
+    #[serde(deserialize_with = "lenient")]
     pub id: String,
+    #[serde(deserialize_with = "lenient")]
     text: Value,
+    #[serde(deserialize_with = "lenient")]
     client_id: Value,
+    #[serde(deserialize_with = "lenient")]
     content: Value,
 }
 
@@ -118,27 +154,47 @@ impl Item {
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Failure {
+    #[serde(deserialize_with = "lenient")]
     pub message: Option<String>,
+    #[serde(deserialize_with = "lenient")]
     pub codex_error_info: Value,
     /// Where older releases put a short code.
+    #[serde(deserialize_with = "lenient")]
     pub code: Value,
+}
+
+impl Failure {
+    /// If the error is a missing provider key, the environment variable in which Codex looked for it.
+    pub fn missing_variable(&self) -> Option<&str> {
+        let (name, _) = self.message.as_ref()?.strip_prefix("Missing environment variable: `")?.split_once('`')?;
+        name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_').then_some(name)
+    }
 }
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
 pub struct TokenUsage {
+    #[serde(deserialize_with = "lenient")]
     pub total: Usage,
+    #[serde(deserialize_with = "lenient")]
     pub last: Usage,
 }
 
+/// Codex's files spell the names otherwise than its messages do.
 #[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Eq)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Usage {
+    #[serde(deserialize_with = "lenient", alias = "input_tokens")]
     pub input_tokens: u64,
+    #[serde(deserialize_with = "lenient", alias = "cached_input_tokens")]
     pub cached_input_tokens: u64,
+    #[serde(deserialize_with = "lenient", alias = "cache_write_input_tokens")]
     pub cache_write_input_tokens: u64,
+    #[serde(deserialize_with = "lenient", alias = "output_tokens")]
     pub output_tokens: u64,
+    #[serde(deserialize_with = "lenient", alias = "reasoning_output_tokens")]
     pub reasoning_output_tokens: u64,
+    #[serde(deserialize_with = "lenient", alias = "total_tokens")]
     pub total_tokens: u64,
 }
 
@@ -167,4 +223,49 @@ pub struct Begun {
 pub struct Listed<T> {
     pub data: Vec<T>,
     pub next_cursor: Option<String>,
+}
+
+/// The reply to `thread/start` and `thread/read`.
+#[derive(Deserialize)]
+pub struct Loaded {
+    pub thread: ThreadInfo,
+    pub model: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ThreadInfo {
+    pub id: String,
+    /// The file of the thread's history, on Codex's machine.
+    #[serde(default, deserialize_with = "lenient")]
+    pub path: Option<PathBuf>,
+    #[serde(default)]
+    created_at: Value,
+    #[serde(default)]
+    updated_at: Value,
+}
+
+impl ThreadInfo {
+    pub async fn read(codex: &Connection, thread: &str) -> Result<Self, RpcError> {
+        Ok(codex.request::<Loaded>("thread/read", json!({ "threadId": thread })).await?.thread)
+    }
+
+    pub fn created(&self) -> SystemTime {
+        time_of(&self.created_at).unwrap_or(UNIX_EPOCH)
+    }
+
+    /// A thread whose age is not known counts as new, so that it never expires.
+    pub fn updated(&self) -> SystemTime {
+        time_of(&self.updated_at).unwrap_or_else(SystemTime::now)
+    }
+}
+
+pub fn time_of(seconds: &Value) -> Option<SystemTime> {
+    UNIX_EPOCH.checked_add(Duration::from_secs(seconds.as_u64()?))
+}
+
+/// A request about a thread whose reply says nothing that we need.
+pub async fn call(codex: &Connection, thread: &str, method: &str, mut params: Value) -> Result<(), RpcError> {
+    params["threadId"] = thread.into();
+    codex.request::<IgnoredAny>(method, params).await.map(drop)
 }

@@ -1,24 +1,40 @@
 //! Why a request was not carried out, and why a turn failed.
 
+use std::time::SystemTime;
+
 use super::codex::Failure;
 use crate::{
+    admission::Refusal,
     app_server::{Rejection, RpcError},
-    refusal::Refusal,
 };
 
-/// A code is passed on only if it is too short to be anything else.
+/// An error code is passed on only up to this length, because a longer string might be free text rather than a code.
 const LONGEST_CODE: usize = 64;
+
+pub(super) const BUDGET_CODE: &str = "tokenBudget";
 
 #[derive(Debug, thiserror::Error)]
 pub enum AgentError {
     #[error(transparent)]
     Refused(#[from] Refusal),
-    #[error("the conversation has a running turn; wait for it, steer it or interrupt it")]
+    #[error("the conversation has a running turn; wait for it, steer it, queue behind it or interrupt it")]
     Busy,
+    #[error(
+        "another conversation is loaded with a writable cwd above or below this one, and the outer one has a shell; \
+         close it first, or use folders that are not nested"
+    )]
+    FolderInUse,
     #[error("the operator does not allow {0}")]
     Denied(String),
-    #[error("{0} cannot change after a conversation's first turn; start a new conversation")]
+    #[error("{0} cannot change after a conversation's first turn, unless if_changed is IF_CHANGED_UPDATE")]
     Fixed(&'static str),
+    #[error(
+        "the caller's budget of {tokens} tokens is used up; it renews at {}",
+        humantime::format_rfc3339_seconds(*.renews)
+    )]
+    BudgetSpent { tokens: usize, renews: SystemTime },
+    #[error("the conversation is as it was, but Codex's file of its history {0}")]
+    History(&'static str),
     #[error("the conversation was stored in a format that this release cannot read")]
     UnknownFormat,
     #[error("the link to Codex is down; try again")]
@@ -27,7 +43,31 @@ pub enum AgentError {
     Rpc(#[from] RpcError),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// Blames the page token if Codex has refused a cursor.
+pub(super) fn explain_cursor(error: RpcError) -> AgentError {
+    match error {
+        RpcError::Rejected(rejection) if rejection.message.contains("cursor") => bad_page_token(),
+        error => error.into(),
+    }
+}
+
+pub(super) fn bad_page_token() -> AgentError {
+    Refusal::invalid("page_token", "is not one that this list gave out").into()
+}
+
+/// Blames the tools if Codex has refused one. Its words then quote only what the tool's declaration says.
+pub(super) fn explain_tools(error: RpcError) -> AgentError {
+    match error {
+        RpcError::Rejected(rejection) if rejection.message.contains("dynamic tool") => {
+            Refusal::invalid("tools", format_args!("has one that Codex refuses: {:.400}", rejection.message)).into()
+        }
+        error => error.into(),
+    }
+}
+
+/// The audit log has these names.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "snake_case")]
 pub enum ErrorKind {
     SafetyRefusal,
     RateLimit,
@@ -62,6 +102,22 @@ impl TurnError {
         Self { outcome_unknown: true, ..Self::new(kind, message) }
     }
 
+    /// For a turn that was accepted, and that the host then refused to start or to carry on.
+    pub(super) fn of_refusal(error: &AgentError, shows_text: bool) -> Self {
+        let rejected = |retryable| Self { retryable, ..Self::new(ErrorKind::Rejected, error.to_string()) };
+        match error {
+            AgentError::BudgetSpent { .. } => {
+                Self { code: BUDGET_CODE.into(), ..Self::new(ErrorKind::UsageLimit, error.to_string()) }
+            }
+            AgentError::Rpc(error) => Self::of_start(error, shows_text),
+            AgentError::Refused(Refusal::Exhausted(_) | Refusal::Draining | Refusal::McpUnavailable(..))
+            | AgentError::Busy
+            | AgentError::FolderInUse
+            | AgentError::Unavailable => rejected(true),
+            _ => rejected(false),
+        }
+    }
+
     pub(super) fn of_start(error: &RpcError, shows_text: bool) -> Self {
         match error {
             RpcError::Unknown(_) => Self::unknown(ErrorKind::LinkLost, error.to_string()),
@@ -88,6 +144,9 @@ impl TurnError {
         let mentions = |parts: &[&str]| parts.iter().any(|part| words.contains(part));
         let http_status = details.and_then(|details| details["httpStatusCode"].as_u64());
         let (kind, retryable, summary) = match (code, http_status) {
+            _ if failure.missing_variable().is_some() => {
+                (ErrorKind::Unauthorized, false, "needs a key, and Codex has none; the host's log names the variable")
+            }
             ("cyberPolicy" | "bioPolicy" | "misalignmentPolicyViolation", _) => {
                 (ErrorKind::SafetyRefusal, false, "refused on grounds of policy")
             }
@@ -118,7 +177,7 @@ impl TurnError {
     }
 }
 
-/// Whether Codex's refusal may pass. Nearly all share one code, so only the text tells.
+/// Whether Codex's refusal may be temporary. Nearly all refusals share one code, so only the text distinguishes them.
 pub fn is_passing(rejection: &Rejection) -> bool {
     ["overloaded", "draining", "active writer", "ActiveTurn"].iter().any(|words| rejection.message.contains(words))
 }

@@ -11,7 +11,21 @@ use super::{
 pub enum Event {
     Started {
         turn: Uuid,
-        steered: bool,
+        arrival: Arrival,
+    },
+    ReasoningDelta {
+        item: String,
+        text: String,
+    },
+    Script {
+        id: String,
+        source: String,
+    },
+    ScriptOutput {
+        id: String,
+        text: String,
+        finished: bool,
+        error: String,
     },
     TextDelta {
         item: String,
@@ -25,6 +39,7 @@ pub enum Event {
     },
     ToolCall {
         id: Uuid,
+        item: String,
         sequence: u64,
         name: String,
         namespace: String,
@@ -38,6 +53,13 @@ pub enum Event {
         reason: String,
         json: String,
     },
+    /// The operator's rules require an approval for a call that the host would send.
+    ToolApproval {
+        id: Uuid,
+        item: String,
+        tool: String,
+        input: String,
+    },
     /// A tool call or approval that needs no answer any more.
     Withdrawn(Uuid),
     Retrying(TurnError),
@@ -46,6 +68,14 @@ pub enum Event {
         to: String,
     },
     Result(TurnResult),
+}
+
+/// How a request came to its turn.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Arrival {
+    pub steered: bool,
+    pub repeated: bool,
+    pub queued: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -71,13 +101,25 @@ pub struct TurnResult {
 }
 
 impl Event {
+    /// The id of the tool call or approval that the event asks the caller to answer.
+    pub(super) fn question(&self) -> Option<Uuid> {
+        match *self {
+            Self::ToolCall { id, .. } | Self::Approval { id, .. } | Self::ToolApproval { id, .. } => Some(id),
+            _ => None,
+        }
+    }
+
     pub(super) fn bytes(&self) -> usize {
         const OVERHEAD: usize = 256;
         OVERHEAD
             + match self {
                 Self::TextDelta { text, .. }
+                | Self::ReasoningDelta { text, .. }
+                | Self::Script { source: text, .. }
+                | Self::ToolApproval { input: text, .. }
                 | Self::Item { json: text, .. }
                 | Self::ToolCall { input: Some(text), .. } => text.len(),
+                Self::ScriptOutput { text, error, .. } => text.len() + error.len(),
                 Self::Approval { json, .. } => 2 * json.len(),
                 Self::Retrying(error) => error.message.len(),
                 Self::Result(result) => 2 * result.text.len(),
@@ -116,7 +158,7 @@ impl TurnResult {
 
     pub(super) fn from_history(turn: &TurnInfo, shows_text: bool) -> Self {
         let status = match Status::of(turn, None, shows_text) {
-            // That is how a turn reads whose Codex was killed.
+            // In history, a turn whose Codex was killed appears as canceled, with no completion time.
             Status::Canceled if turn.completed_at.is_null() => {
                 Status::Failed(TurnError::unknown(ErrorKind::LinkLost, "Codex stopped during the turn"))
             }

@@ -1,15 +1,18 @@
 //! What a caller may ask of the agent, and what the operator allows.
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeSet, HashMap},
     path::{Component, Path, PathBuf},
 };
 
+use cellhost_frames::Limit;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::error::AgentError;
-use crate::refusal::Refusal;
+use super::{budget::Budget, error::AgentError};
+use crate::admission::{Caller, Refusal};
+
+const DEEPEST_FOLDER: usize = 64;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "kebab-case")]
@@ -39,9 +42,9 @@ pub enum Feature {
     Goals,
 }
 
-/// A conversation's settings. This is stored with its thread, so its JSON form is a format.
+/// A conversation's settings. They are stored with its thread, so their JSON form must stay compatible.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Settings {
+pub struct ConversationSettings {
     pub model: Option<String>,
     pub effort: Option<String>,
     pub cwd: Option<PathBuf>,
@@ -49,9 +52,14 @@ pub struct Settings {
     pub sandbox: SandboxMode,
     pub approvals: Approvals,
     pub features: BTreeSet<Feature>,
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub mcp_servers: BTreeSet<String>,
+    /// Stored apart, because one attachment has no room for both kinds of instructions.
+    #[serde(skip)]
+    pub base_instructions: Option<String>,
 }
 
-/// What one request says of the settings.
+/// The settings that one request asks for.
 #[derive(Debug, Default)]
 pub struct Wishes {
     pub model: Option<String>,
@@ -61,6 +69,27 @@ pub struct Wishes {
     pub sandbox: Option<SandboxMode>,
     pub approvals: Option<Approvals>,
     pub features: Vec<(Feature, bool)>,
+    pub mcp_servers: Option<BTreeSet<String>>,
+    pub base_instructions: Option<String>,
+    /// What is not asked for goes back to its default, except for the model and the effort.
+    pub replaces_all: bool,
+}
+
+/// The policy of each caller.
+#[derive(Clone, Debug)]
+pub struct Policies {
+    pub everyones: Policy,
+    pub by_caller: HashMap<String, Policy>,
+}
+
+impl Policies {
+    pub fn of(&self, caller: &Caller) -> &Policy {
+        self.by_caller.get(caller.name()).unwrap_or(&self.everyones)
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &Policy> {
+        self.by_caller.values().chain([&self.everyones])
+    }
 }
 
 #[derive(Clone, Debug, Default)]
@@ -71,13 +100,28 @@ pub struct Policy {
     pub features: Vec<Feature>,
     /// An approval lets a command out of its sandbox, so giving them is a privilege too.
     pub approvals: bool,
+    /// If there are none, every model is allowed. Otherwise the first is the default.
+    pub models: Vec<String>,
+    /// Turns get the MCP servers, apps and plugins that Codex's own config names.
+    pub codex_mcp: bool,
+    pub budget: Option<Budget>,
 }
 
 impl Policy {
-    /// The settings of a turn in a conversation that has `stored`, or in a new one.
-    pub(super) fn settle(&self, stored: Option<&Settings>, wishes: &Wishes) -> Result<Settings, AgentError> {
+    /// Works out a turn's settings. `stored` is the conversation's settings, or `None` for a new conversation.
+    pub(super) fn settle(
+        &self,
+        stored: Option<&ConversationSettings>,
+        wishes: &Wishes,
+    ) -> Result<ConversationSettings, AgentError> {
         let mut settings = stored.cloned().unwrap_or_default();
-        settings.model = wishes.model.clone().or(settings.model);
+        if wishes.replaces_all {
+            let model = settings.model.filter(|model| self.models.is_empty() || self.models.contains(model));
+            settings = ConversationSettings { model, effort: settings.effort, ..Default::default() };
+        }
+        settings.model = wishes.model.clone().or(settings.model).or(self.models.first().cloned());
+        settings.mcp_servers = wishes.mcp_servers.clone().unwrap_or(settings.mcp_servers);
+        settings.base_instructions = wishes.base_instructions.clone().or(settings.base_instructions);
         settings.effort = wishes.effort.clone().or(settings.effort);
         settings.cwd = wishes.cwd.as_deref().map(resolve).transpose()?.or(settings.cwd);
         settings.instructions = wishes.instructions.clone().or(settings.instructions);
@@ -87,24 +131,15 @@ impl Policy {
             _ = if wanted { settings.features.insert(feature) } else { settings.features.remove(&feature) };
         }
         // Stored settings are checked too, since the operator may allow less than before.
-        self.check(&settings)?;
-        // Codex would ignore these changes in silence.
-        let changes = stored.into_iter().flat_map(|stored| {
-            [
-                ("settings.cwd", stored.cwd != settings.cwd),
-                ("settings.instructions", stored.instructions != settings.instructions),
-                ("settings.sandbox", stored.sandbox != settings.sandbox),
-                ("settings.approvals", stored.approvals != settings.approvals),
-                ("shell, view_image, web_search and goals", stored.features != settings.features),
-            ]
-        });
-        match changes.into_iter().find(|&(_, changed)| changed) {
-            Some((field, _)) => Err(AgentError::Fixed(field)),
-            None => Ok(settings),
-        }
+        self.check(&settings).map(|()| settings)
     }
 
-    fn check(&self, settings: &Settings) -> Result<(), AgentError> {
+    /// Whether a turn can leave files behind without being trusted with the whole machine.
+    pub fn lets_turns_write(&self) -> bool {
+        self.sandboxes.contains(&SandboxMode::WorkspaceWrite)
+    }
+
+    fn check(&self, settings: &ConversationSettings) -> Result<(), AgentError> {
         let denied = |what: String| Err(AgentError::Denied(what));
         if let Some(cwd) = &settings.cwd
             && !resolve(cwd).is_ok_and(|cwd| self.folders.iter().any(|folder| cwd.starts_with(folder)))
@@ -123,28 +158,53 @@ impl Policy {
         if settings.approvals != Approvals::Never && !self.approvals {
             return denied("approvals (--allow-approvals)".into());
         }
+        if !self.models.is_empty() && settings.model.as_ref().is_none_or(|model| !self.models.contains(model)) {
+            return denied(format!(
+                "this model, only {} (--allow-model); a conversation that began on another needs settings.model and \
+                 IF_CHANGED_UPDATE",
+                self.models.join(", ")
+            ));
+        }
         Ok(())
     }
 }
 
-/// Follows symbolic links as far as the path exists. An attached app-server's folders may not, here.
+/// Follows symbolic links as far as the path exists. The folders of an attached app-server may not exist on this
+/// machine.
 pub fn resolve(path: &Path) -> Result<PathBuf, Refusal> {
     if !path.is_absolute() || path.components().any(|part| part == Component::ParentDir) {
         return Err(Refusal::invalid("settings.cwd", "must be an absolute path without \"..\""));
+    }
+    // The work for a folder grows with the square of its depth.
+    if path.components().count() > DEEPEST_FOLDER {
+        return Err(Refusal::TooLarge { field: "settings.cwd".into(), limit: Limit::FolderDepth(DEEPEST_FOLDER) });
     }
     let resolved =
         path.ancestors().find_map(|known| Some(known.canonicalize().ok()?.join(path.strip_prefix(known).ok()?)));
     Ok(resolved.unwrap_or_else(|| path.into()).components().collect())
 }
 
-impl Settings {
+impl ConversationSettings {
+    /// The first setting that differs and that Codex cannot change on an existing thread.
+    pub(super) fn first_difference(&self, other: &Self) -> Option<&'static str> {
+        let differences = [
+            ("settings.cwd", self.cwd != other.cwd),
+            ("settings.instructions", self.instructions != other.instructions),
+            ("settings.base_instructions", self.base_instructions != other.base_instructions),
+            ("settings.sandbox", self.sandbox != other.sandbox),
+            ("settings.approvals", self.approvals != other.approvals),
+            ("settings.mcp_servers", self.mcp_servers != other.mcp_servers),
+            ("shell, view_image, web_search and goals", self.features != other.features),
+        ];
+        differences.into_iter().find_map(|(field, differs)| differs.then_some(field))
+    }
+
     /// For `thread/start` and `thread/resume` alike: a thread that is loaded again forgets most of this.
     pub(super) fn thread_params(&self) -> Value {
         let has = |feature| self.features.contains(&feature);
         json!({
             "model": self.model,
-            // Not Codex's own folder, whose files would otherwise become instructions.
-            "cwd": self.cwd.as_deref().unwrap_or(Path::new("/")).to_string_lossy(),
+            "baseInstructions": self.base_instructions,
             "developerInstructions": self.instructions,
             "sandbox": self.sandbox,
             "approvalPolicy": self.approvals,
@@ -153,6 +213,8 @@ impl Settings {
                 "features.view_image": has(Feature::ViewImage),
                 "features.goals": has(Feature::Goals),
                 "features.multi_agent": false,
+                // By default Codex retries for ever when it cannot reach the provider.
+                "features.unbounded_connection_retries": false,
                 "agents.enabled": false,
                 "web_search": if has(Feature::WebSearch) { "live" } else { "disabled" },
             },

@@ -2,12 +2,13 @@
 
 use std::{
     collections::HashMap,
-    sync::Arc,
+    path::{Path, PathBuf},
+    sync::{Arc, OnceLock},
     time::{Duration, Instant},
 };
 
 use anyhow::{Context, anyhow};
-use futures_util::{SinkExt, StreamExt};
+use futures_util::{SinkExt, Stream, StreamExt};
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json, value::RawValue};
@@ -15,15 +16,17 @@ use tokio::sync::{Semaphore, oneshot};
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Settings,
+    LinkOptions,
     message::{self, Message, Rejection},
     transport::{MESSAGE_BYTES, Transport},
 };
-use crate::queue;
+use crate::plumbing::queue;
 
-/// Codex takes a burst of 100, but under a larger one it drops replies.
+/// Codex handles a burst of 100 requests, but drops replies under a larger burst.
 const REQUESTS_IN_FLIGHT: usize = 32;
 const QUEUE_BYTES: usize = 2 * MESSAGE_BYTES;
+/// How much other text a launcher may print before Codex's first message.
+const PREAMBLE_BYTES: usize = 64 << 10;
 const OVERLOADED: i64 = -32001;
 const NOT_SERVED: i64 = -32601;
 
@@ -47,6 +50,8 @@ pub struct Incoming {
 }
 
 pub struct Connection {
+    /// Codex's home folder, once its greeting has named it.
+    pub(super) home: OnceLock<PathBuf>,
     outbox: Arc<Outbox>,
     tables: Mutex<Tables>,
     in_flight: Semaphore,
@@ -107,7 +112,7 @@ impl Responder {
 impl Drop for Responder {
     fn drop(&mut self) {
         let error = json!({ "code": NOT_SERVED, "message": "cellhost does not serve this request" });
-        // A turn would wait for ever for an answer that cannot be sent, so that breaks the link.
+        // If the answer cannot be sent, break the connection. Otherwise the turn would wait for ever.
         if let Some(outbox) = &self.outbox
             && outbox.send(format!(r#"{{"id":{},"error":{error}}}"#, self.id)).is_err()
         {
@@ -123,15 +128,16 @@ impl std::fmt::Debug for Responder {
 }
 
 impl Connection {
-    /// The future moves the messages, and resolves to the reason why it no longer can.
+    /// The returned future sends and receives the messages. When it can no longer do so, it resolves to the reason.
     pub(super) fn new(
         transport: Transport,
-        settings: &Settings,
+        settings: &LinkOptions,
     ) -> (Arc<Self>, impl Future<Output = anyhow::Error> + use<>) {
         let (lines, queued) = queue::bounded(QUEUE_BYTES);
         let tables =
             Tables { requests_made: 0, pending: HashMap::new(), threads: HashMap::new(), last_heard: Instant::now() };
         let connection = Arc::new(Self {
+            home: OnceLock::new(),
             outbox: Arc::new(Outbox { lines, broken: CancellationToken::new() }),
             tables: Mutex::new(tables),
             in_flight: Semaphore::new(REQUESTS_IN_FLIGHT),
@@ -139,6 +145,10 @@ impl Connection {
             notifications: settings.notifications,
         });
         (connection.clone(), connection.pump(transport, queued))
+    }
+
+    pub fn home(&self) -> Option<&Path> {
+        self.home.get().map(PathBuf::as_path)
     }
 
     pub fn is_broken(&self) -> bool {
@@ -171,11 +181,28 @@ impl Connection {
         _ = self.outbox.send(json!({ "method": method }).to_string());
     }
 
+    /// Codex's config, as it applies to a thread outside any project.
+    pub async fn config(&self) -> Result<Value, RpcError> {
+        let mut reply = self.request::<Value>("config/read", json!({})).await?;
+        Ok(reply.get_mut("config").map(Value::take).unwrap_or_default())
+    }
+
     pub async fn request<T: DeserializeOwned>(&self, method: &str, params: Value) -> Result<T, RpcError> {
+        self.request_in_trace(method, params, None).await
+    }
+
+    pub async fn request_in_trace<T: DeserializeOwned>(
+        &self,
+        method: &str,
+        params: Value,
+        traceparent: Option<&str>,
+    ) -> Result<T, RpcError> {
+        let trace = traceparent.map(|header| format!(r#""trace":{},"#, json!({ "traceparent": header })));
+        let head = format!(r#""method":"{method}",{}"#, trace.unwrap_or_default());
         let deadline = tokio::time::Instant::now() + self.request_timeout;
         let mut backoff = Duration::from_millis(20);
         loop {
-            match self.request_once(method, &params, deadline).await {
+            match self.request_once(&head, &params, deadline).await {
                 Err(RpcError::Rejected(Rejection { code: OVERLOADED, .. }))
                     if tokio::time::Instant::now() + backoff < deadline =>
                 {
@@ -190,9 +217,10 @@ impl Connection {
         }
     }
 
+    /// `head` is the members that stand between the id and the parameters.
     async fn request_once(
         &self,
-        method: &str,
+        head: &str,
         params: &Value,
         deadline: tokio::time::Instant,
     ) -> Result<Box<RawValue>, RpcError> {
@@ -203,7 +231,7 @@ impl Connection {
             let mut tables = self.tables.lock();
             tables.requests_made += 1;
             let id = tables.requests_made;
-            self.outbox.send(format!(r#"{{"id":{id},"method":"{method}","params":{params}}}"#))?;
+            self.outbox.send(format!(r#"{{"id":{id},{head}"params":{params}}}"#))?;
             tables.pending.insert(id, replier);
             Pending(self, id)
         };
@@ -221,8 +249,10 @@ impl Connection {
     }
 
     async fn pump(self: Arc<Self>, transport: Transport, queued: queue::Receiver<String>) -> anyhow::Error {
-        let Transport { mut incoming, mut outgoing, process } = transport;
+        let Transport { mut incoming, mut outgoing, process, .. } = transport;
         let read = async {
+            let first = first_message(&mut incoming).await?;
+            first.map(|line| self.dispatch(&line)).transpose()?;
             while let Some(line) = incoming.next().await {
                 self.dispatch(&line.context("reading")?)?;
             }
@@ -274,6 +304,26 @@ impl Connection {
         anyhow::ensure!(queued.is_ok() || is_dispensable, "a thread's events are piling up");
         Ok(())
     }
+}
+
+/// Skips what a launcher, such as a version manager, prints before it starts Codex.
+async fn first_message(
+    lines: &mut (impl Stream<Item = anyhow::Result<String>> + Unpin),
+) -> anyhow::Result<Option<String>> {
+    let mut skipped = 0;
+    while let Some(line) = lines.next().await.transpose().context("reading")? {
+        // The launcher's last output may lack a newline, so the JSON may start in the middle of a line.
+        let json = line.find("{\"").map_or("", |start| &line[start..]);
+        if let Ok(Some(_)) = message::parse(json) {
+            if skipped > 0 {
+                tracing::info!(bytes = skipped, "skipped text that came before Codex's first message");
+            }
+            return Ok(Some(json.into()));
+        }
+        skipped += line.len() + 1;
+        anyhow::ensure!(skipped <= PREAMBLE_BYTES, "it printed over 64 KiB of text and no message; is it Codex?");
+    }
+    Ok(None)
 }
 
 /// Forgets a request however its wait ends, so that a late reply is ignored.

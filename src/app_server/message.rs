@@ -1,6 +1,6 @@
 //! The shapes of Codex's JSON-RPC messages.
 
-use serde::{Deserialize, Deserializer};
+use serde::{Deserialize, Deserializer, de::DeserializeOwned};
 use serde_json::value::RawValue;
 
 /// Frequent notifications that Codex is asked not to send.
@@ -24,7 +24,9 @@ pub enum Message<'a> {
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
 pub struct Rejection {
+    #[serde(deserialize_with = "lenient")]
     pub code: i64,
+    #[serde(deserialize_with = "lenient")]
     pub message: String,
 }
 
@@ -37,7 +39,22 @@ struct Envelope<'a> {
     params: Option<&'a RawValue>,
     #[serde(borrow, default, deserialize_with = "even_null")]
     result: Option<&'a RawValue>,
+    #[serde(default, deserialize_with = "lenient")]
     error: Option<Rejection>,
+}
+
+/// Reads a field of an unexpected type as if it were missing, so that it does not cost the rest of its message.
+pub fn lenient<'de, D: Deserializer<'de>, T: DeserializeOwned + Default>(field: D) -> Result<T, D::Error> {
+    let json = Box::<RawValue>::deserialize(field)?;
+    Ok(serde_json::from_str(json.get()).unwrap_or_else(|_| {
+        if json.get() != "null" {
+            tracing::warn!(
+                expected = std::any::type_name::<T>(),
+                "ignoring a field from Codex that has an unexpected type"
+            );
+        }
+        T::default()
+    }))
 }
 
 fn even_null<'de, D: Deserializer<'de>>(value: D) -> Result<Option<&'de RawValue>, D::Error> {

@@ -1,6 +1,8 @@
 //! Bounded JSON-RPC to a Codex app-server, and keeping that link up. It knows nothing of conversations.
 
+pub mod checkup;
 mod connection;
+pub mod git_guard;
 mod message;
 mod transport;
 
@@ -9,7 +11,6 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::Context;
 use serde_json::json;
 use tokio::sync::watch;
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
@@ -17,16 +18,16 @@ use tracing::{info, warn};
 
 pub use self::{
     connection::{Connection, Incoming, Responder, RpcError},
-    message::Rejection,
+    message::{Rejection, lenient},
     transport::Target,
 };
 
 const BACKOFF: std::ops::RangeInclusive<Duration> = Duration::from_millis(100)..=Duration::from_secs(10);
-/// A connection that lasted this long was a recovery, so the backoff starts afresh.
+/// After a connection has lasted this long, the reconnection backoff is reset.
 const STEADY: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Debug)]
-pub struct Settings {
+pub struct LinkOptions {
     pub target: Target,
     pub request_timeout: Duration,
     /// Whether Codex's own words may reach callers and logs.
@@ -36,16 +37,17 @@ pub struct Settings {
 }
 
 /// The link to Codex. Dropping it ends the process that it started.
-pub struct Link {
+pub struct CodexLink {
     current: watch::Receiver<Option<Arc<Connection>>>,
     pub is_attached: bool,
     stop: CancellationToken,
     _keeper: AbortOnDropHandle<()>,
 }
 
-impl Link {
-    /// Returns after the first attempt. A Codex of our own must start; another's may come later.
-    pub async fn start(settings: Settings) -> anyhow::Result<Self> {
+impl CodexLink {
+    /// Returns after the first attempt to connect. A Codex that this host spawns must start at once. An attached
+    /// app-server may become reachable later.
+    pub async fn start(settings: LinkOptions) -> anyhow::Result<Self> {
         let is_attached = !matches!(settings.target, Target::Spawn { .. });
         let first = match connect(&settings).await {
             Err(error) if !is_attached => return Err(error),
@@ -82,35 +84,45 @@ impl Link {
     }
 }
 
-/// A connection, and the task that pumps it and says why it ended.
+/// A connection, and the task that moves its messages and returns why it ended.
 type Pumped = (Arc<Connection>, AbortOnDropHandle<anyhow::Error>);
 
-/// Connects once, and returns the release that Codex names.
-pub async fn probe(settings: &Settings) -> anyhow::Result<String> {
-    Ok(greet(settings).await?.1)
+/// Connects once, and returns Codex's version and the problems that it has.
+pub async fn probe(settings: &LinkOptions, scope: checkup::Scope) -> anyhow::Result<(String, Vec<String>)> {
+    let ((connection, _pump), release) = greet(settings).await?;
+    Ok((release, checkup::problems(&connection, scope).await))
 }
 
-async fn connect(settings: &Settings) -> anyhow::Result<Pumped> {
+async fn connect(settings: &LinkOptions) -> anyhow::Result<Pumped> {
     Ok(greet(settings).await?.0)
 }
 
-async fn greet(settings: &Settings) -> anyhow::Result<(Pumped, String)> {
-    let transport =
+async fn greet(settings: &LinkOptions) -> anyhow::Result<(Pumped, String)> {
+    let mut transport =
         tokio::time::timeout(settings.request_timeout, settings.target.open(settings.shows_upstream_text)).await??;
+    let first_words = std::mem::take(&mut transport.first_words);
     let (connection, pump) = Connection::new(transport, settings);
     let pump = AbortOnDropHandle::new(tokio::spawn(pump));
     let hello = json!({
         "clientInfo": { "name": "cellhost", "version": env!("CARGO_PKG_VERSION") },
         "capabilities": { "experimentalApi": true, "optOutNotificationMethods": message::NOISE },
     });
-    let reply = connection.request::<serde_json::Value>("initialize", hello).await.context("greeting Codex")?;
+    let reply = match connection.request::<serde_json::Value>("initialize", hello).await {
+        Ok(reply) => reply,
+        Err(error) => {
+            let cause = if connection.is_broken() { pump.await? } else { error.into() };
+            let words = first_words.read().await.map(|words| format!("; it said {words:?}")).unwrap_or_default();
+            anyhow::bail!("greeting Codex: {cause:#}{words}");
+        }
+    };
+    reply["codexHome"].as_str().map(|home| connection.home.set(home.into()));
     connection.notify("initialized");
     let release = reply["userAgent"].as_str().and_then(|agent| agent.split(' ').next()?.rsplit('/').next());
     Ok(((connection, pump), release.unwrap_or("an unknown release").into()))
 }
 
 async fn keep_up(
-    settings: Settings,
+    settings: LinkOptions,
     mut attempt: anyhow::Result<Pumped>,
     publish: watch::Sender<Option<Arc<Connection>>>,
     stop: CancellationToken,

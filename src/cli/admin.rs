@@ -7,38 +7,55 @@ use std::{
 
 use bytesize::ByteSize;
 
-use super::remote::Remote;
+use super::{remote::Remote, table};
 
 #[derive(clap::Args)]
 pub struct KillArgs {
-    /// The cell, as `cellhost ps` numbers it
-    id: u64,
+    /// The id of a cell or a turn, as `cellhost ps` shows it
+    #[arg(value_parser = victim)]
+    id: Victim,
     #[command(flatten)]
     remote: Remote,
 }
 
+#[derive(Clone)]
+enum Victim {
+    Cell(u64),
+    Turn(uuid::Uuid),
+}
+
+fn victim(id: &str) -> Result<Victim, &'static str> {
+    id.parse()
+        .map(Victim::Cell)
+        .or(id.parse().map(Victim::Turn))
+        .map_err(|_| "expected a cell's number or a turn's UUID")
+}
+
 pub async fn ps(remote: Remote) -> anyhow::Result<ExitCode> {
-    let cells = remote.connect().await?.list_cells().await?;
-    let header = ["ID", "CALLER", "EXECUTION", "AGE", "CPU", "MEMORY", "WAITS FOR"].map(String::from);
-    // Callers choose these texts, and must not get to write to the operator's terminal.
-    let shown = |text: &str| if text.is_empty() { "-".into() } else { text.escape_debug().to_string() };
-    let rows = cells.iter().map(|cell| {
+    let client = remote.connect().await?;
+    let (cells, turns) = (client.list_cells().await?, client.list_live_turns().await?);
+    let rows = cells.into_iter().map(|cell| {
         let [age, cpu] = [cell.age, cell.cpu_time].map(|time| format!("{:.1}s", time.as_secs_f64()));
         let memory = ByteSize(cell.memory_bytes).to_string();
-        [cell.id.to_string(), shown(&cell.caller), shown(&cell.execution_id), age, cpu, memory, shown(&cell.waits_for)]
+        [cell.id.to_string(), cell.caller, cell.execution_id, age, cpu, memory, cell.waits_for]
     });
-    let rows: Vec<_> = [header].into_iter().chain(rows).collect();
-    let widths: [usize; 7] =
-        std::array::from_fn(|column| rows.iter().map(|row| row[column].len()).max().unwrap_or_default());
-    let mut stdout = io::stdout().lock();
-    for row in rows {
-        let line: String = row.iter().zip(widths).map(|(text, width)| format!("{text:width$}  ")).collect();
-        writeln!(stdout, "{}", line.trim_end())?;
+    table::print(["ID", "CALLER", "EXECUTION", "AGE", "CPU", "MEMORY", "WAITS FOR"], rows)?;
+    if !turns.is_empty() {
+        let rows = turns.into_iter().map(|turn| {
+            let age = format!("{:.1}s", turn.age.as_secs_f64());
+            [turn.id, turn.caller, age, turn.model, turn.total_tokens.to_string(), turn.waits_for]
+        });
+        writeln!(io::stdout())?;
+        table::print(["TURN", "CALLER", "AGE", "MODEL", "TOKENS", "WAITS FOR"], rows)?;
     }
     Ok(ExitCode::SUCCESS)
 }
 
 pub async fn kill(args: KillArgs) -> anyhow::Result<ExitCode> {
-    args.remote.connect().await?.kill_cell(args.id).await?;
+    let client = args.remote.connect().await?;
+    match args.id {
+        Victim::Cell(id) => client.kill_cell(id).await?,
+        Victim::Turn(id) => client.kill_turn(id.to_string()).await?,
+    }
     Ok(ExitCode::SUCCESS)
 }

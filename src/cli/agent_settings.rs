@@ -1,25 +1,25 @@
 //! The flags that set up turns.
 
-use std::{path::PathBuf, time::Duration};
+use std::{collections::HashMap, path::PathBuf, time::Duration};
 
 use anyhow::{Context, bail};
 
 use super::settings::{count, time};
 use crate::{
-    agent::{self, Feature, Policy, SandboxMode, Times},
+    agent::{self, Budget, Feature, Policies, Policy, SandboxMode, Times},
     server::{AppServer, TurnsConfig},
 };
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Turns")]
 pub struct AgentSettings {
-    /// Start this Codex and forward turns to it. Its cells run here
+    /// Start this Codex program and forward turns to it. Codex runs its cells on this server
     #[arg(long, env = "CELLHOST_CODEX", value_name = "PATH")]
     codex: Option<PathBuf>,
     /// Forward turns to a running app-server: ws://HOST:PORT or unix://PATH
     #[arg(long, env = "CELLHOST_APP_SERVER", value_name = "URL", value_parser = app_server_url)]
     app_server: Option<String>,
-    /// A file that holds that app-server's token
+    /// A file that holds the token for --app-server
     #[arg(long, env = "CELLHOST_APP_SERVER_TOKEN_FILE", value_name = "FILE")]
     app_server_token_file: Option<PathBuf>,
     /// A folder in which callers may set a turn's cwd
@@ -28,16 +28,31 @@ pub struct AgentSettings {
     /// A sandbox mode that callers may ask for, besides read-only
     #[arg(long, env = "CELLHOST_ALLOW_SANDBOX", value_name = "MODE", value_delimiter = ',')]
     allow_sandbox: Vec<SandboxMode>,
-    /// Codex's tools that callers may turn on; with no value, none
+    /// The Codex tools that callers may turn on. Give the flag without a value to allow none
     #[arg(long, env = "CELLHOST_ALLOW_TOOL", value_name = "TOOL", value_delimiter = ',', num_args = 0.., default_value = "web-search")]
     allow_tool: Vec<Feature>,
-    /// Let callers give approvals, with which a command or patch leaves its sandbox
+    /// Let callers approve commands and patches. An approved command or patch runs outside Codex's sandbox
     #[arg(long, env = "CELLHOST_ALLOW_APPROVALS")]
     allow_approvals: bool,
+    /// The only models that callers may ask for. The first is the default
+    #[arg(long, env = "CELLHOST_ALLOW_MODEL", value_name = "MODEL", value_delimiter = ',')]
+    allow_model: Vec<String>,
+    /// Whether turns get the MCP servers, apps and plugins in Codex's own config. No rule of this host binds those
+    #[arg(long, env = "CELLHOST_ALLOW_CODEX_MCP", value_name = "BOOL", action = clap::ArgAction::Set, default_value = "true")]
+    allow_codex_mcp: bool,
+    /// The most tokens that each caller's turns may use in one period
+    #[arg(long, env = "CELLHOST_CALLER_MAX_TOKENS", value_name = "COUNT", value_parser = count)]
+    caller_max_tokens: Option<usize>,
+    /// The period of --caller-max-tokens. A day begins at midnight UTC
+    #[arg(long, env = "CELLHOST_TOKEN_PERIOD", value_name = "TIME", value_parser = time, default_value = "1d")]
+    token_period: Duration,
+    /// Delete a conversation whose history has not changed for this long. Without it, conversations are kept
+    #[arg(long, env = "CELLHOST_CONVERSATION_RETENTION", value_name = "TIME", value_parser = time)]
+    conversation_retention: Option<Duration>,
     /// Pass the error text of Codex and its provider to callers and logs
     #[arg(long, env = "CELLHOST_SHOW_UPSTREAM_ERRORS")]
     show_upstream_errors: bool,
-    /// Conversations that are loaded at once
+    /// The most conversations that may be loaded at once
     #[arg(long, env = "CELLHOST_MAX_CONVERSATIONS", value_name = "COUNT", value_parser = count, default_value = "4096")]
     max_conversations: usize,
     /// Unload a conversation that has been idle for this long
@@ -58,9 +73,22 @@ pub struct AgentSettings {
     /// How long Codex has to answer a request
     #[arg(long, env = "CELLHOST_APP_SERVER_TIMEOUT", value_name = "TIME", value_parser = time, default_value = "60s")]
     app_server_timeout: Duration,
-    /// How long a turn waits for a dropped --app-server to come back
+    /// How long a turn waits for a lost connection to --app-server to be restored
     #[arg(long, env = "CELLHOST_REJOIN_TIME", value_name = "TIME", value_parser = time, default_value = "30s")]
     rejoin_time: Duration,
+}
+
+/// What a caller's table in the config file sets. Each value replaces that of its flag.
+#[derive(Clone, Default)]
+pub struct CallersTurns {
+    pub folders: Option<Vec<PathBuf>>,
+    pub sandboxes: Option<Vec<SandboxMode>>,
+    pub features: Option<Vec<Feature>>,
+    pub approvals: Option<bool>,
+    pub models: Option<Vec<String>>,
+    pub codex_mcp: Option<bool>,
+    pub tokens: Option<usize>,
+    pub token_period: Option<Duration>,
 }
 
 fn app_server_url(text: &str) -> Result<String, &'static str> {
@@ -70,22 +98,43 @@ fn app_server_url(text: &str) -> Result<String, &'static str> {
 }
 
 impl AgentSettings {
-    pub fn into_config(self) -> anyhow::Result<Option<TurnsConfig>> {
-        let app_server = match (self.codex, self.app_server) {
-            (Some(_), Some(_)) => bail!("give --codex or --app-server, not both"),
-            (Some(program), _) => AppServer::Own(program),
-            (_, Some(url)) => AppServer::Attached { url, token_file: self.app_server_token_file },
-            (None, None) => return Ok(None),
-        };
+    fn policy(&self, own: CallersTurns) -> anyhow::Result<Policy> {
         let resolve = |folder: &PathBuf| {
             let resolved = folder.canonicalize().ok().or_else(|| agent::resolve_folder(folder).ok());
             resolved.with_context(|| format!("--allow-folder: there is no folder {}", folder.display()))
         };
-        let policy = Policy {
-            folders: self.allow_folder.iter().map(resolve).collect::<Result<_, _>>()?,
-            sandboxes: self.allow_sandbox,
-            features: self.allow_tool,
-            approvals: self.allow_approvals,
+        let period = own.token_period.unwrap_or(self.token_period);
+        Ok(Policy {
+            folders: own
+                .folders
+                .as_ref()
+                .unwrap_or(&self.allow_folder)
+                .iter()
+                .map(resolve)
+                .collect::<Result<_, _>>()?,
+            sandboxes: own.sandboxes.unwrap_or_else(|| self.allow_sandbox.clone()),
+            features: own.features.unwrap_or_else(|| self.allow_tool.clone()),
+            approvals: own.approvals.unwrap_or(self.allow_approvals),
+            models: own.models.unwrap_or_else(|| self.allow_model.clone()),
+            codex_mcp: own.codex_mcp.unwrap_or(self.allow_codex_mcp),
+            budget: own.tokens.or(self.caller_max_tokens).map(|tokens| Budget { tokens, period }),
+        })
+    }
+
+    pub fn into_config(mut self, by_caller: HashMap<String, CallersTurns>) -> anyhow::Result<Option<TurnsConfig>> {
+        let app_server = match (self.codex.take(), self.app_server.take()) {
+            (Some(_), Some(_)) => bail!("give --codex or --app-server, not both"),
+            (Some(program), _) => AppServer::Own(program),
+            (_, Some(url)) => AppServer::Attached { url, token_file: self.app_server_token_file.take() },
+            (None, None) => return Ok(None),
+        };
+        let by_caller = by_caller.into_iter().map(|(name, own)| {
+            let policy = self.policy(own).with_context(|| format!("in the table of the caller {name:?}"))?;
+            anyhow::Ok((name, policy))
+        });
+        let policies = Policies {
+            everyones: self.policy(CallersTurns::default())?,
+            by_caller: by_caller.collect::<Result<_, _>>()?,
         };
         let times = Times {
             stall: self.turn_stall_time,
@@ -95,8 +144,9 @@ impl AgentSettings {
             rejoin: self.rejoin_time,
             idle: self.conversation_idle_time,
         };
-        let agent = agent::Config {
-            policy,
+        let agent = agent::AgentConfig {
+            policies,
+            retention: self.conversation_retention,
             times,
             conversations: self.max_conversations,
             shows_upstream_text: self.show_upstream_errors,

@@ -8,18 +8,18 @@ use std::{
 
 use anyhow::bail;
 use cellhost::client::{Prompt, TurnEvent, TurnStatus};
+use cellhost_frames::{Limit, MIB};
 
 use super::{
     remote::Remote,
     run::{INTERRUPTED, read_text},
 };
-use crate::limits::MIB;
 
 #[derive(clap::Args)]
 pub struct Args {
     /// What to ask, or - for standard input
     prompt: String,
-    /// Your key for a conversation to continue or begin. Without it, nothing is remembered
+    /// A key of your choice that names the conversation to continue or begin. Without it, nothing is remembered
     #[arg(long, value_name = "KEY")]
     conversation: Option<String>,
     /// The model. The default is the conversation's, or Codex's
@@ -36,7 +36,8 @@ pub struct Args {
 }
 
 pub async fn main(args: Args) -> anyhow::Result<ExitCode> {
-    let text = if args.prompt == "-" { read_text(tokio::io::stdin(), "prompt", 4 * MIB).await? } else { args.prompt };
+    let text =
+        if args.prompt == "-" { read_text(tokio::io::stdin(), Limit::Prompt, 4 * MIB).await? } else { args.prompt };
     let mut prompt =
         Prompt::new(text).conversation(args.conversation.unwrap_or_default()).model(args.model.unwrap_or_default());
     prompt = prompt.cwd(args.cwd.unwrap_or_default().to_string_lossy());

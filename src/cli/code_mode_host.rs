@@ -7,7 +7,7 @@ use tracing::warn;
 
 use super::server_settings::ServerSettings;
 use crate::{
-    caller::Quotas,
+    admission::Quotas,
     server::{Address, Config},
 };
 

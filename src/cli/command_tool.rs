@@ -4,6 +4,7 @@ use std::{process::Stdio, str::FromStr, sync::Arc};
 
 use anyhow::{Context, bail, ensure};
 use cellhost::client::{Tool, ToolCall};
+use cellhost_frames::Limit;
 use rustix::process::{Pid, Signal, kill_process_group};
 use serde_json::Value;
 use tokio::{io::AsyncWriteExt, process::Command, sync::Semaphore};
@@ -30,7 +31,7 @@ impl FromStr for CommandTool {
 }
 
 impl CommandTool {
-    /// `running` tracks each call until its command is dead.
+    /// `running` tracks each call until its command has exited.
     pub fn into_tool(self, output_bytes: usize, running: TaskTracker) -> Tool {
         let shared = Arc::new((self.clone(), Semaphore::new(CONCURRENT_COMMANDS)));
         Tool::new(self.name, move |call| {
@@ -55,13 +56,13 @@ impl CommandTool {
 
         let finished = call.cancellation.run_until_cancelled(async {
             let output =
-                read_text(stdout, "message size", output_bytes).await.context("reading the command's output")?;
+                read_text(stdout, Limit::MessageSize, output_bytes).await.context("reading the command's output")?;
             anyhow::Ok((output, child.wait().await?))
         });
         let (output, status) = match finished.await {
             Some(Ok(finished)) => finished,
             unfinished => {
-                // The shell has not been reaped, so its group is still ours.
+                // The shell has not been reaped yet, so its process group id cannot have been reused.
                 child.id().and_then(|id| Pid::from_raw(id as i32)).map(|group| kill_process_group(group, Signal::KILL));
                 child.wait().await?;
                 unfinished.transpose()?;

@@ -1,5 +1,5 @@
-//! The TOML file. Its keys are the flags' names and its values become their defaults, so each setting
-//! is declared and checked once, and flags and variables win over the file.
+//! The TOML config file. Its keys are the names of the flags, and its values become the flags' defaults. Each setting
+//! is therefore declared and checked only once, and flags and environment variables override the file.
 
 use std::{
     collections::HashMap,
@@ -10,29 +10,34 @@ use std::{
 
 use anyhow::{Context, anyhow};
 use clap::{Arg, ArgAction, Command};
-use serde::de::DeserializeOwned;
+use serde::{Deserialize, de::DeserializeOwned};
 use toml::{
     Spanned,
     de::{DeTable, DeValue, ValueDeserializer},
 };
 
 use super::{
+    agent_settings::CallersTurns,
     mcp_settings::McpTables,
-    server_settings::trace_endpoint,
-    settings::{count, size},
+    rule_settings::RuleTables,
+    settings::{count, size, time},
 };
 use crate::{
-    caller::Quotas,
-    text_file,
-    tools::mcp::{Entry, Grant},
+    admission::Quotas,
+    dispatch::{Effect, Rule},
+    plumbing::text_file,
+    sources::config::{Entry, Grant},
+    telemetry::trace_endpoint,
 };
 
 #[derive(Default)]
 pub struct ConfigFile {
-    /// By flag.
+    /// The file's values, keyed by flag name.
     values: HashMap<String, Vec<String>>,
     pub quotas_by_caller: HashMap<String, Quotas>,
+    pub turns_by_caller: HashMap<String, CallersTurns>,
     pub mcp: McpTables,
+    pub rules: RuleTables,
 }
 
 struct Source<'a> {
@@ -50,15 +55,17 @@ impl ConfigFile {
         for (key, value) in table.get_ref() {
             if key.get_ref() == "callers" {
                 for (name, settings) in source.table(value, "[callers.NAME]")? {
-                    let (name, (quotas, grants)) = (name.get_ref().to_string(), source.caller(settings)?);
-                    file.mcp.grants_by_caller.extend(grants.map(|grants| (name.clone(), grants)));
-                    file.quotas_by_caller.insert(name, quotas);
+                    file.add_caller(&source, name.get_ref(), settings)?;
                 }
+                continue;
+            }
+            if key.get_ref() == "rules" {
+                file.rules.hosts = source.rules(value)?;
                 continue;
             }
             if key.get_ref().replace('-', "_") == "mcp_servers" {
                 for (name, entry) in source.table(value, "[mcp_servers.NAME]")? {
-                    file.mcp.servers.push((name.get_ref().to_string(), source.mcp_server(entry)?, path.into()));
+                    file.mcp.servers.push(source.mcp_server(name.get_ref(), entry)?);
                 }
                 continue;
             }
@@ -66,14 +73,64 @@ impl ConfigFile {
             let values = source
                 .values(flag, value)
                 .map_err(|problem| source.error(value.span(), format!("{}: {problem}", key.get_ref())))?;
-            if file.values.insert(flag.get_id().to_string(), values).is_some() {
+            // A flag adds to these lists. To replace them would drop a guard.
+            if let Some(patterns) = file.rules.list_named(key.get_ref()) {
+                let parsed: Result<Vec<_>, _> =
+                    values.iter().flat_map(|text| text.split(',')).map(str::parse).collect();
+                *patterns = parsed.map_err(|problem| source.error(value.span(), problem))?;
+            } else if file.values.insert(flag.get_id().to_string(), values).is_some() {
                 return Err(source.error(key.span(), format!("{} is set twice", key.get_ref())));
             }
         }
         Ok(file)
     }
 
-    /// Settings that `command` does not have are left out.
+    fn add_caller(&mut self, source: &Source<'_>, name: &str, table: &Spanned<DeValue<'_>>) -> anyhow::Result<()> {
+        let quotas = self.quotas_by_caller.entry(name.into()).or_default();
+        let turns = self.turns_by_caller.entry(name.into()).or_default();
+        for (key, value) in source.table(table, "[callers.NAME]")? {
+            let at_value = |problem: String| source.error(value.span(), format!("{}: {problem}", key.get_ref()));
+            let number = |parse: fn(&str) -> Result<usize, String>| {
+                scalar(value.get_ref())
+                    .map_err(|error| error.to_string())
+                    .and_then(|text| parse(&text))
+                    .map(Some)
+                    .map_err(at_value)
+            };
+            match &*key.get_ref().replace('-', "_") {
+                "max_sessions" => quotas.sessions = number(count)?,
+                "max_cells" => quotas.cells = number(count)?,
+                "max_memory" => quotas.memory_bytes = number(size)?,
+                "max_turns" => quotas.turns = number(count)?,
+                "max_tokens" => turns.tokens = number(count)?,
+                "token_period" => turns.token_period = Some(time(&source.parse::<String>(value)?).map_err(at_value)?),
+                "allow_folder" => {
+                    turns.folders =
+                        Some(source.list::<String>(value)?.iter().map(|path| source.beside(path)).collect());
+                }
+                "allow_sandbox" => turns.sandboxes = Some(source.list(value)?),
+                "allow_tool" => turns.features = Some(source.list(value)?),
+                "allow_model" => turns.models = Some(source.list(value)?),
+                "allow_approvals" => turns.approvals = Some(source.parse(value)?),
+                "allow_codex_mcp" => turns.codex_mcp = Some(source.parse(value)?),
+                "allow_mcp" => {
+                    let grants: Result<Vec<Grant>, _> =
+                        source.parse::<Vec<String>>(value)?.iter().map(|text| text.parse()).collect();
+                    self.mcp.grants_by_caller.insert(name.into(), grants.map_err(at_value)?);
+                }
+                "rules" => drop(self.rules.by_caller.insert(name.into(), source.rules(value)?)),
+                other => {
+                    let known = "max_sessions, max_cells, max_memory, max_turns, max_tokens, token_period, \
+                        allow_folder, allow_sandbox, allow_tool, allow_model, allow_approvals, allow_codex_mcp, \
+                        allow_mcp and rules";
+                    return Err(source.error(key.span(), format!("a caller has no setting {other:?}, only {known}")));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes the file's values the defaults of `command`. Settings that `command` has no flag for are skipped.
     pub fn apply(&self, command: Command) -> Command {
         command.mut_args(|flag| match self.values.get(flag.get_id().as_str()) {
             Some(values) => flag.default_values(values.clone()),
@@ -84,8 +141,11 @@ impl ConfigFile {
 
 impl Source<'_> {
     fn error(&self, span: Range<usize>, problem: impl std::fmt::Display) -> anyhow::Error {
-        let line = 1 + self.text.bytes().take(span.start).filter(|&byte| byte == b'\n').count();
-        anyhow!("{}, line {line}: {problem}", self.path.display())
+        anyhow!("{}, line {}: {problem}", self.path.display(), self.line(span))
+    }
+
+    fn line(&self, span: Range<usize>) -> usize {
+        1 + self.text.bytes().take(span.start).filter(|&byte| byte == b'\n').count()
     }
 
     fn flag<'c>(&self, key: &Spanned<impl AsRef<str>>, flags: &[&'c Arg]) -> anyhow::Result<&'c Arg> {
@@ -130,13 +190,15 @@ impl Source<'_> {
             if flag.get_id() == "otel_trace_exporter" {
                 trace_endpoint(&text)?;
             }
-            let is_path = matches!(kind, "FILE" | "FOLDER") || (kind == "PATH" && text.contains('/'));
+            let is_path = matches!(kind, "FILE" | "FOLDER")
+                || (kind == "PATH" && text.contains('/'))
+                || (kind == "FILE|URL" && !text.contains("://"));
             Ok(if is_path { self.beside(&text).to_string_lossy().into() } else { text })
         });
         checked.collect()
     }
 
-    /// A relative path is relative to the file.
+    /// Resolves a relative path against the folder of the config file.
     fn beside(&self, path: &str) -> PathBuf {
         self.path.parent().unwrap_or(Path::new("")).join(path)
     }
@@ -150,41 +212,58 @@ impl Source<'_> {
         parsed.map_err(|error| self.error(error.span().unwrap_or(value.span()), error.message()))
     }
 
-    fn mcp_server(&self, table: &Spanned<DeValue<'_>>) -> anyhow::Result<Entry> {
-        match self.table(table, "[mcp_servers.NAME]")?.keys().find(|key| !Entry::KEYS.contains(&&**key.get_ref())) {
-            Some(key) => Err(self.error(
-                key.span(),
-                format!("an MCP server has no setting {:?}, only {}", key.get_ref(), Entry::KEYS.join(", ")),
-            )),
-            None => self.parse(table),
-        }
+    /// As with a flag that may be repeated, one value may stand for a list of one.
+    fn list<T: DeserializeOwned>(&self, value: &Spanned<DeValue<'_>>) -> anyhow::Result<Vec<T>> {
+        if value.get_ref().is_array() { self.parse(value) } else { Ok(vec![self.parse(value)?]) }
     }
 
-    fn caller(&self, table: &Spanned<DeValue<'_>>) -> anyhow::Result<(Quotas, Option<Vec<Grant>>)> {
-        let (mut quotas, mut grants) = (Quotas::default(), None);
-        for (key, value) in self.table(table, "[callers.NAME]")? {
-            let (quota, parse): (_, fn(&str) -> _) = match &*key.get_ref().replace('-', "_") {
-                "max_sessions" => (&mut quotas.sessions, count),
-                "max_cells" => (&mut quotas.cells, count),
-                "max_memory" => (&mut quotas.memory_bytes, size),
-                "max_turns" => (&mut quotas.turns, count),
-                "allow_mcp" => {
-                    let parsed: Result<_, _> =
-                        self.parse::<Vec<String>>(value)?.iter().map(|text| text.parse()).collect();
-                    grants = Some(parsed.map_err(|problem| self.error(value.span(), format!("allow_mcp: {problem}")))?);
-                    continue;
-                }
-                other => {
-                    let problem = format!(
-                        "a caller has no setting {other:?}, only max_sessions, max_cells, max_memory, max_turns and allow_mcp"
-                    );
-                    return Err(self.error(key.span(), problem));
-                }
-            };
-            let parsed = scalar(value.get_ref()).and_then(|text| parse(&text).map_err(anyhow::Error::msg));
-            *quota = Some(parsed.map_err(|problem| self.error(value.span(), format!("{}: {problem}", key.get_ref())))?);
+    fn mcp_server(&self, name: &str, table: &Spanned<DeValue<'_>>) -> anyhow::Result<Entry> {
+        let lines = self
+            .table(table, "[mcp_servers.NAME]")?
+            .keys()
+            .map(|key| (key.get_ref().to_string(), self.line(key.span())))
+            .collect();
+        let (inputs, denied_tools) = Default::default();
+        Ok(Entry {
+            name: name.into(),
+            value: self.parse(table)?,
+            file: self.path.into(),
+            lines,
+            is_strict: true,
+            inputs,
+            denied_tools,
+        })
+    }
+
+    fn rules(&self, list: &Spanned<DeValue<'_>>) -> anyhow::Result<Vec<Rule>> {
+        #[derive(Deserialize)]
+        #[serde(deny_unknown_fields)]
+        struct Written {
+            tools: Spanned<String>,
+            when: Option<Spanned<String>>,
+            then: Effect,
         }
-        Ok((quotas, grants))
+        let tables = list
+            .get_ref()
+            .as_array()
+            .ok_or_else(|| self.error(list.span(), "expected a list of tables, as in [[rules]]"))?;
+        let rules = tables.iter().map(|table| {
+            let Written { tools, when, then } = self.parse(table)?;
+            let when = when.map(|when| {
+                when.get_ref().parse().map_err(|problem| self.error(when.span(), format!("when: {problem}")))
+            });
+            Ok(Rule {
+                name: format!("{}:{}", self.path.file_name().unwrap_or_default().display(), self.line(table.span()))
+                    .into(),
+                tools: tools
+                    .get_ref()
+                    .parse()
+                    .map_err(|problem| self.error(tools.span(), format!("tools: {problem}")))?,
+                when: when.transpose()?,
+                then,
+            })
+        });
+        rules.collect()
     }
 }
 

@@ -3,25 +3,48 @@
 use std::process::ExitCode;
 
 use bytesize::ByteSize;
+use cellhost_catalog::Definition;
+use cellhost_frames::text::visible;
 use rustix::process::{Resource, getrlimit};
 
 use crate::{
-    caller::Caller,
-    refusal::Refusal,
-    server::{AppServer, Config},
-    session::Host,
-    tools::mcp::{Grant, Offer},
+    admission::Caller,
+    dispatch::{Effect, Oversight, Rules},
+    host::Host,
+    runs::{Ledger, Seals},
+    server::{Address, AppServer, Config},
+    sources::{
+        Credentials, Screen,
+        config::{Grant, SourcesConfig},
+    },
 };
 
-/// Fails if `serve` would not start with these settings for want of the sandbox, or could not reach Codex
-/// or an MCP server.
-pub async fn main(config: Config) -> anyhow::Result<ExitCode> {
-    let mut mcp = config.mcp;
-    (mcp.grants, mcp.grants_by_caller) = (vec![Grant::everything()], Default::default());
-    let mcp_servers: Vec<_> = mcp.servers.keys().cloned().collect();
-    let host = Host::start(config.limits, false, mcp).await?;
+/// Fails if `serve` would not start with these settings, or would start and be unable to do its work.
+pub async fn main((address, config): (Address, Config)) -> anyhow::Result<ExitCode> {
+    let mut access_problems = config.access.inspect(&address).unwrap_or_else(|error| vec![format!("{error:#}")]);
+    if let Some(jwt) = &config.access.jwt {
+        access_problems.extend(jwt.fetch_keys().await.err().map(|error| format!("{error:#}")));
+    }
+    let exposure = config.gateway.as_ref().and_then(|gateway| config.access.check_guarded(gateway.address).err());
+    access_problems.extend(exposure.map(|error| error.to_string()));
+    config.access.warn_of_odd_quotas(config.limits.memory_bytes);
+    // The trial host lists every tool. The real grants and rules are applied to its lists afterwards.
+    let (mut granted, rules) = (config.mcp, config.oversight.rules);
+    let servers = std::mem::take(&mut granted.servers);
+    let mcp_servers: Vec<_> = servers.keys().cloned().collect();
+    rules.expect_servers(mcp_servers.iter().map(String::as_str));
+    let (faulty_entries, grants_by_caller) = Default::default();
+    let mcp = SourcesConfig {
+        servers,
+        grants: vec![Grant::everything()],
+        faulty_entries,
+        grants_by_caller,
+        login_folder: granted.login_folder.clone(),
+        ..granted
+    };
+    let host = Host::start(config.limits, false, mcp, Oversight::default()).await?;
     let layers = host.sandbox.layers;
-    let mut is_fit = layers.seccomp || config.allow_no_seccomp;
+    let mut is_fit = (layers.seccomp || config.allow_no_seccomp) && access_problems.is_empty();
     println!("cells        a trial cell ran");
     println!(
         "seccomp      {}",
@@ -33,19 +56,48 @@ pub async fn main(config: Config) -> anyhow::Result<ExitCode> {
     );
     println!("rlimits      yes");
     println!("memory       {} for the server and all cells", ByteSize(config.limits.memory_bytes as u64));
+    if host.sandbox.memory_in_use() > config.limits.memory_bytes {
+        println!("memory       the empty host already takes more than that, so it would refuse every cell");
+        is_fit = false;
+    }
     let descriptors = getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX);
     let remark = if descriptors < config.limits.open_cells as u64 { ", fewer than --max-cells needs" } else { "" };
     println!("descriptors  {descriptors}{remark}");
-
-    for name in mcp_servers {
-        let tools = count_mcp_tools(&host, &name).await;
-        is_fit &= tools.is_ok();
-        println!(
-            "mcp          {name}: {}",
-            tools.map_or_else(|refusal| refusal.to_string(), |count| format!("{count} tools"))
-        );
+    match (&access_problems[..], config.access.has_credentials()) {
+        ([], true) => println!("credentials  loaded"),
+        ([], false) => println!("credentials  none: whoever reaches the listener may call"),
+        (problems, _) => problems.iter().for_each(|problem| println!("credentials  {problem}")),
     }
-    host.mcp.stop().await;
+
+    if let Err(error) = Seals::load(config.seals) {
+        println!("seals        {error:#}");
+        is_fit = false;
+    }
+    if let Some(options) = config.ledger {
+        let checked = async { anyhow::Ok(Ledger::open(options)?.check().await?) }.await;
+        is_fit &= checked.is_ok();
+        println!("ledger       {}", checked.map_or_else(|error| format!("not usable: {error:#}"), |()| "ready".into()));
+    }
+
+    granted.faulty_entries.iter().for_each(|problem| println!("mcp          {}", visible(problem)));
+    is_fit &= granted.faulty_entries.is_empty();
+    for name in mcp_servers {
+        let toolbox = host.toolbox(&Caller::default(), &Credentials::default(), std::slice::from_ref(&name))?;
+        for source in toolbox.iter().flat_map(crate::sources::Toolbox::sources) {
+            match (source.connect(true).await, source.missing_credential()) {
+                (Ok(()), _) => print_fates(&name, &source.listed().borrow().offered, &granted, &rules),
+                (Err(_), Some(credential)) => {
+                    println!("mcp          {name}: not tried, since each caller brings the credential {credential:?}")
+                }
+                (Err(failure), None) => {
+                    let words = failure.quotation.map(|words| format!(": {words}")).unwrap_or_default();
+                    println!("mcp          {}", visible(&format!("{name}: not available: {}{words}", failure.cause)));
+                    is_fit = false;
+                }
+            }
+        }
+    }
+    host.stop().await;
 
     let Some(turns) = config.turns else {
         println!("codex        not set up; give --codex or --app-server to forward turns");
@@ -56,7 +108,11 @@ pub async fn main(config: Config) -> anyhow::Result<ExitCode> {
         AppServer::Attached { url, .. } => url.clone(),
     };
     match turns.probe().await {
-        Ok(release) => println!("codex        {} at {place}", release.escape_debug()),
+        Ok((release, problems)) => {
+            println!("codex        {} at {place}", release.escape_debug());
+            problems.iter().for_each(|problem| println!("codex        {problem}"));
+            is_fit &= problems.is_empty();
+        }
         Err(error) => {
             is_fit = false;
             println!("codex        not reachable: {error:#}");
@@ -65,7 +121,40 @@ pub async fn main(config: Config) -> anyhow::Result<ExitCode> {
     Ok(ExitCode::from(u8::from(!is_fit)))
 }
 
-async fn count_mcp_tools(host: &Host, server: &str) -> Result<usize, Refusal> {
-    let (toolbox, _) = host.mcp.connect(&Caller::default(), &[server.into()]).await?;
-    Ok(Offer::new(Default::default(), toolbox.as_ref()).catalog(&Caller::default())?.definitions().count())
+/// Prints what becomes of a call to each tool, and for whom that differs.
+fn print_fates(server: &str, tools: &[Definition], granted: &SourcesConfig, rules: &Rules) {
+    println!("mcp          {server}: {} tools", tools.len());
+    rules.note_listed(server, tools);
+    granted
+        .grants
+        .iter()
+        .chain(granted.grants_by_caller.values().flatten())
+        .for_each(|grant| grant.warn_if_idle(server, tools));
+    let callers: std::collections::BTreeSet<_> =
+        rules.callers().chain(granted.grants_by_caller.keys().map(String::as_str)).collect();
+    for tool in tools {
+        let fate = |caller| {
+            let is_granted = granted.grants_of(caller).iter().any(|grant| grant.covers(server, &tool.tool.name));
+            if is_granted { describe_fate(rules, caller, tool) } else { "not in allow_mcp".into() }
+        };
+        let usual = fate("");
+        let exceptions = callers.iter().map(|caller| (caller, fate(caller))).filter(|(_, own)| *own != usual);
+        let exceptions: String = exceptions.map(|(caller, own)| format!("; for {caller}: {own}")).collect();
+        println!("tool         {}", visible(&format!("{server}/{}: {usual}{exceptions}", tool.tool.name)));
+    }
+}
+
+fn describe_fate(rules: &Rules, caller: &str, tool: &Definition) -> String {
+    let affecting = rules.affecting(caller, tool);
+    let steps = affecting.iter().map(|rule| {
+        let effect = match rule.then {
+            Effect::Allow => "allow",
+            Effect::Ask => "ask",
+            Effect::Deny => "deny",
+        };
+        let condition = rule.when.as_ref().map(|when| format!(" when {when}")).unwrap_or_default();
+        format!("{effect}{condition} ({})", rule.name)
+    });
+    let otherwise = affecting.last().is_none_or(|rule| rule.when.is_some()).then(|| "allow".into());
+    steps.chain(otherwise).collect::<Vec<_>>().join(", else ")
 }

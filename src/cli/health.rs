@@ -12,7 +12,7 @@ const PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Any listener of the server that has no TLS
+    /// The address of any of the server's listeners that does not use TLS
     #[arg(value_name = "IP:PORT", default_value = "127.0.0.1:50051")]
     address: SocketAddr,
 }

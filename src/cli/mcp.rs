@@ -3,41 +3,58 @@
 use std::{path::PathBuf, process::ExitCode};
 
 use anyhow::ensure;
+use cellhost_frames::Edition;
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::{
-    mcp_settings::{McpSettings, McpTables},
-    settings::{Settings, count},
+    config_file::ConfigFile,
+    mcp_settings::McpSettings,
+    rule_settings::RuleSettings,
+    settings::{HostSettings, count, edition},
 };
-use crate::{mcp_server, session::Host};
+use crate::{host::Host, mcp_server};
 
 #[derive(clap::Args)]
 pub struct Args {
     /// A TOML file of settings, whose keys are the names of these flags
     #[arg(long, env = "CELLHOST_CONFIG", value_name = "FILE")]
     config: Option<PathBuf>,
-    /// The budget of exec's description. Tools that do not fit are found by search [default: 10000]
+    /// The size limit of the exec tool's description, in tokens. If the tools do not fit, the model searches for them
+    /// [default: 10000]
     #[arg(long, env = "CELLHOST_MAX_DESCRIPTION_TOKENS", value_name = "COUNT", value_parser = count)]
     max_description_tokens: Option<usize>,
+    /// The rules that scripts run under. Edition 2 waits for unawaited work and reports what it drops
+    #[arg(long, env = "CELLHOST_EDITION", value_name = "NUMBER", value_parser = edition, default_value = "1")]
+    edition: Edition,
+    /// What to log on standard error, such as debug [default: warn]
+    #[arg(long, env = "CELLHOST_LOG", value_name = "FILTER", value_parser = super::server_settings::log_filter)]
+    pub log: Option<String>,
     #[command(flatten)]
     mcp: McpSettings,
     #[command(flatten)]
-    settings: Settings,
+    rules: RuleSettings,
+    #[command(flatten)]
+    settings: HostSettings,
 }
 
-pub async fn main(args: Args, tables: McpTables) -> anyhow::Result<ExitCode> {
-    let (config, mcp) = (args.settings.into_config()?, args.mcp.into_config(tables, false)?);
+pub async fn main(args: Args, file: ConfigFile) -> anyhow::Result<ExitCode> {
+    let (config, mcp) = (args.settings.into_config()?, args.mcp.into_config(file.mcp, false, true)?);
     ensure!(!mcp.lists_this_process(), "this process is one of the MCP servers that it would start");
-    let host = Host::start(config.limits, !config.allow_no_seccomp, mcp).await?;
+    let host =
+        Host::start(config.limits, !config.allow_no_seccomp, mcp, args.rules.into_oversight(file.rules)?).await?;
     let [terminate, interrupt, hangup] =
         [SignalKind::terminate(), SignalKind::interrupt(), SignalKind::hangup()].map(signal);
     let (mut terminate, mut interrupt, mut hangup) = (terminate?, interrupt?, hangup?);
+    let options = mcp_server::FrontOptions {
+        edition: args.edition,
+        description_tokens: args.max_description_tokens.map(|tokens| tokens as u64),
+    };
     let served = tokio::select! {
-        served = mcp_server::serve(host.clone(), args.max_description_tokens.map(|tokens| tokens as u64)) => served,
+        served = mcp_server::serve_stdio(host.clone(), options) => served,
         _ = terminate.recv() => Ok(()),
         _ = interrupt.recv() => Ok(()),
         _ = hangup.recv() => Ok(()),
     };
-    host.mcp.stop().await;
+    host.stop().await;
     served.map(|()| ExitCode::SUCCESS)
 }

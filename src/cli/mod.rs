@@ -7,15 +7,23 @@ mod code_mode_host;
 mod command_tool;
 mod config_file;
 mod doctor;
+mod gateway_settings;
 mod health;
 mod init;
+mod logging;
+mod login;
 mod mcp;
 mod mcp_settings;
 mod remote;
+mod rule_settings;
 mod run;
+mod run_settings;
+mod runs;
 mod serve;
 mod server_settings;
 mod settings;
+mod table;
+mod variables;
 
 use std::{
     env,
@@ -25,15 +33,12 @@ use std::{
     thread,
 };
 
-use anyhow::Context;
+use cellhost_engine::Engine;
+use cellhost_sandbox::{sealed, zygote};
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
-use tracing_subscriber::{EnvFilter, filter::filter_fn, layer::SubscriberExt, util::SubscriberInitExt};
 
-use self::{
-    config_file::ConfigFile,
-    server_settings::{LogFormat, Operations},
-};
-use crate::{sandbox::zygote, telemetry::Exporter};
+use self::{config_file::ConfigFile, server_settings::LogFormat};
+use crate::telemetry::Exporter;
 
 /// Runs model-written JavaScript ("cells") in confined processes, over gRPC.
 ///
@@ -56,14 +61,20 @@ enum Command {
     Run(Box<run::Args>),
     /// Serve MCP on standard input and output, with other MCP servers behind one exec tool
     Mcp(Box<mcp::Args>),
+    /// Log in to an MCP server that uses OAuth
+    Login(Box<login::Args>),
     /// Ask the agent of a running server, and print its answer as it comes
     Ask(Box<ask::Args>),
-    /// Say which sandbox layers this machine gives, and whether Codex and the MCP servers are reachable
+    /// Check the settings of `serve`: the sandbox, the credentials, Codex and the MCP servers
     Doctor(Box<serve::Args>),
     /// List the live cells of a running server. It needs the admin token
     Ps(remote::Remote),
     /// End a live cell. It needs the admin token
     Kill(admin::KillArgs),
+    /// List your durable runs, and the calls that they wait for
+    Runs(Box<runs::ListArgs>),
+    /// Approve or decline a call that a durable run waits for
+    Approve(Box<runs::ApproveArgs>),
     /// Exit with status 0 if a server is healthy
     Health(health::Args),
 }
@@ -76,12 +87,13 @@ pub fn main() -> ExitCode {
 }
 
 fn dispatch() -> anyhow::Result<ExitCode> {
-    // A zygote must stay small and have one thread, so it branches off before anything is set up.
+    // A zygote must stay small and single-threaded, so check for that mode before anything else is set up.
     let arguments: Vec<_> = env::args_os().skip(1).collect();
     if let [first, settings] = &arguments[..]
         && first == zygote::ARGUMENT
     {
-        return zygote::main(&settings.to_string_lossy()).map(|()| ExitCode::SUCCESS);
+        let prepare = || Engine::new(sealed::copy).map(|engine| move |socket| engine.serve(socket));
+        return zygote::main(&settings.to_string_lossy(), prepare).map(|()| ExitCode::SUCCESS);
     }
     if arguments.is_empty() && io::stdin().is_terminal() {
         Cli::command().print_help()?;
@@ -95,26 +107,34 @@ fn dispatch() -> anyhow::Result<ExitCode> {
     let (operations, default_level) = match &cli.command {
         Some(Command::Serve(args)) => (Some(&args.server.operations), "info"),
         None => (Some(&cli.code_mode_host.server.operations), "warn"),
+        Some(Command::Doctor(args)) => (Some(&args.server.operations), "warn"),
         Some(_) => (None, "warn"),
     };
-    start_logging(operations, default_level);
-    let endpoint = operations.and_then(|operations| operations.otel_trace_exporter.as_deref());
-    let endpoint = endpoint.map(server_settings::trace_endpoint).transpose().context("--otel-trace-exporter")?;
-    let _exporter = endpoint.as_ref().map(Exporter::start).transpose()?;
+    let filter = match &cli.command {
+        Some(Command::Mcp(args)) => args.log.clone(),
+        _ => operations.map_or_else(|| env::var("CELLHOST_LOG").ok(), |operations| operations.log.clone()),
+    };
+    logging::start(filter.as_deref(), default_level, operations.map_or(LogFormat::Text, |given| given.log_format));
+    variables::warn_of_unknown(Cli::command);
+    let _exporter =
+        operations.map(|operations| Exporter::start(operations.otel_trace_exporter.as_deref())).transpose()?;
 
-    // Cells do the heavy work, in processes of their own, and need the other cores.
+    // Use half of the cores. Cells do the heavy work in their own processes, and need the other half.
     let workers = thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(2));
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(workers).enable_all().build()?;
     let command = runtime.spawn(async {
         match cli.command {
             None => serve::main(cli.code_mode_host.into_config(file.quotas_by_caller)?).await,
             Some(Command::Serve(args)) => serve::main(args.into_config(file)?).await,
-            Some(Command::Doctor(args)) => doctor::main(args.into_config(file)?.1).await,
-            Some(Command::Mcp(args)) => mcp::main(*args, file.mcp).await,
+            Some(Command::Doctor(args)) => doctor::main(args.into_config(file)?).await,
+            Some(Command::Mcp(args)) => mcp::main(*args, file).await,
+            Some(Command::Login(args)) => login::main(*args, file).await,
             Some(Command::Run(args)) => run::main(*args).await,
             Some(Command::Ask(args)) => ask::main(*args).await,
             Some(Command::Ps(remote)) => admin::ps(remote).await,
             Some(Command::Kill(args)) => admin::kill(args).await,
+            Some(Command::Runs(args)) => runs::list(*args).await,
+            Some(Command::Approve(args)) => runs::approve(*args).await,
             Some(Command::Health(args)) => health::main(args).await,
         }
     });
@@ -141,21 +161,4 @@ fn parse() -> anyhow::Result<(Cli, ConfigFile)> {
         matches = command.get_matches();
     }
     Ok((Cli::from_arg_matches(&matches)?, file))
-}
-
-fn start_logging(operations: Option<&Operations>, default_level: &str) {
-    let asked = operations.map_or_else(|| env::var("CELLHOST_LOG").ok(), |operations| operations.log.clone());
-    // At their finer levels, other crates log the headers and bodies that pass through them. rmcp does at any.
-    let own_detail_only = filter_fn(|event| {
-        event.target().starts_with("cellhost")
-            || (*event.level() <= tracing::Level::INFO && !event.target().starts_with("rmcp"))
-    });
-    let logs = tracing_subscriber::fmt()
-        .with_env_filter(EnvFilter::new(asked.as_deref().unwrap_or(default_level)))
-        .with_writer(io::stderr);
-    if operations.is_some_and(|operations| operations.log_format == LogFormat::Json) {
-        logs.json().flatten_event(true).finish().with(own_detail_only).init();
-    } else {
-        logs.with_ansi(io::stderr().is_terminal()).finish().with(own_detail_only).init();
-    }
 }

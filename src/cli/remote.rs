@@ -4,14 +4,14 @@ use std::path::PathBuf;
 
 use cellhost::client::Client;
 
-use crate::text_file;
+use crate::plumbing::text_file;
 
 const DEFAULT_URL: &str = "http://127.0.0.1:50051";
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Reaching a server")]
 pub struct Remote {
-    /// The server [default: http://127.0.0.1:50051, but `run` starts its own]
+    /// The server's URL [default: http://127.0.0.1:50051, but `run` starts its own server]
     #[arg(long, env = "CELLHOST_SERVER", value_name = "URL")]
     pub server: Option<String>,
     /// A file that holds your bearer token
@@ -23,10 +23,10 @@ pub struct Remote {
     /// Your client certificate
     #[arg(long, env = "CELLHOST_CLIENT_CERT", value_name = "FILE", requires = "client_key")]
     client_cert: Option<PathBuf>,
-    /// That certificate's private key
+    /// The private key for --client-cert
     #[arg(long, env = "CELLHOST_CLIENT_KEY", value_name = "FILE", requires = "client_cert")]
     client_key: Option<PathBuf>,
-    /// Any stable string, by which a proxy picks the replica that has your conversations
+    /// A routing key: any stable string, which a proxy uses to pick the replica that has your conversations
     #[arg(long, env = "CELLHOST_SHARD", value_name = "KEY")]
     shard: Option<String>,
 }

@@ -8,12 +8,17 @@ use std::{
 
 use anyhow::{Context, ensure};
 use cellhost::client::{Client, Content, Execute, Observation, Session, State};
+use cellhost_frames::{Edition, Limit, LimitOf};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 
-use super::{command_tool::CommandTool, remote::Remote, settings::Settings};
+use super::{
+    command_tool::CommandTool,
+    remote::Remote,
+    settings::{HostSettings, edition},
+};
 use crate::{
+    plumbing::text_file,
     server::{Address, Config, Server},
-    text_file,
 };
 
 /// The status with which shells report a command that Ctrl-C ended.
@@ -26,10 +31,13 @@ pub struct Args {
     /// Lets the script call tools.NAME: the shell runs COMMAND, which reads JSON and writes JSON
     #[arg(long = "tool", value_name = "NAME=COMMAND")]
     tools: Vec<CommandTool>,
+    /// The rules that the script runs under. Edition 2 waits for unawaited work and reports what it drops
+    #[arg(long, env = "CELLHOST_EDITION", value_name = "NUMBER", value_parser = edition, default_value = "1")]
+    edition: Edition,
     #[command(flatten)]
     remote: Remote,
     #[command(flatten)]
-    settings: Settings,
+    settings: HostSettings,
 }
 
 pub async fn main(args: Args) -> anyhow::Result<ExitCode> {
@@ -41,7 +49,7 @@ pub async fn main(args: Args) -> anyhow::Result<ExitCode> {
     let client =
         if args.remote.server.is_some() { args.remote.connect().await? } else { connect_to_embedded(config).await? };
     let commands = tokio_util::task::TaskTracker::new();
-    let mut session = client.session().fail_stalled_cells();
+    let mut session = client.session().edition(args.edition as u32).fail_stalled_cells();
     for tool in args.tools {
         session = session.tool(tool.into_tool(message_bytes, commands.clone()));
     }
@@ -72,7 +80,7 @@ async fn run(session: &Session, source: String) -> anyhow::Result<ExitCode> {
         }
         let printed = async { stdout.write_all(lines.as_bytes()).await.and(stdout.flush().await) };
         match printed.await {
-            // The reader, such as `head`, has all that it wants.
+            // The reader, such as `head`, closed the pipe because it has read enough. That is not an error.
             Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => return Ok(ExitCode::SUCCESS),
             printed => printed?,
         }
@@ -87,25 +95,21 @@ async fn run(session: &Session, source: String) -> anyhow::Result<ExitCode> {
     }
 }
 
-async fn read_source(path: &Path, limit: usize) -> anyhow::Result<String> {
+async fn read_source(path: &Path, bytes: usize) -> anyhow::Result<String> {
     let file: Box<dyn AsyncRead + Send + Unpin> =
         if path == "-" { Box::new(tokio::io::stdin()) } else { Box::new(tokio::fs::File::open(path).await?) };
-    read_text(file, "source", limit).await
+    read_text(file, Limit::Source, bytes).await
 }
 
-/// Stops as soon as it is past the limit.
-pub async fn read_text(
-    reader: impl AsyncRead + Unpin,
-    limit_name: &'static str,
-    bytes: usize,
-) -> anyhow::Result<String> {
+/// Reads text of at most `bytes` bytes. Stops reading as soon as the input exceeds that limit.
+pub async fn read_text(reader: impl AsyncRead + Unpin, limit: LimitOf, bytes: usize) -> anyhow::Result<String> {
     let mut content = Vec::new();
     reader.take((bytes as u64).saturating_add(1)).read_to_end(&mut content).await?;
-    text_file::decode(content, limit_name, bytes)
+    text_file::decode(content, limit, bytes)
 }
 
 /// Starts a server that lives as long as this process.
 async fn connect_to_embedded(config: Config) -> anyhow::Result<Client> {
-    let server = Server::start(Address::Tcp(SocketAddr::from((Ipv4Addr::LOCALHOST, 0))), config).await?;
+    let server = Server::start(&Address::Tcp(SocketAddr::from((Ipv4Addr::LOCALHOST, 0))), config).await?;
     Ok(Client::connect(&server.urls.first().context("the server has no listener")?.1).await?)
 }

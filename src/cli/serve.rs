@@ -9,19 +9,32 @@ use tokio::signal::unix::{SignalKind, signal};
 use tracing::info;
 
 use super::{
-    agent_settings::AgentSettings, config_file::ConfigFile, mcp_settings::McpSettings, server_settings::ServerSettings,
+    agent_settings::AgentSettings, config_file::ConfigFile, mcp_settings::McpSettings, rule_settings::RuleSettings,
+    run_settings::RunSettings, server_settings::ServerSettings,
 };
-use crate::server::{Address, Config, Server};
+use crate::{
+    plumbing::reloading::reload_credentials,
+    server::{Address, Config, Server},
+};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Where to listen: grpc://IP:PORT (port 0 picks a free one) or grpc+stdio://
+    /// Where to listen: grpc://IP:PORT (port 0 picks a free one), grpc+unix://PATH or grpc+stdio://
     #[arg(long, env = "CELLHOST_LISTEN", value_name = "URL", default_value = "grpc://127.0.0.1:50051")]
     listen: Address,
+    /// Stop when the parent process, which has this id, is gone. The folder of a Unix socket is then removed if empty
+    #[arg(long, value_name = "PID")]
+    parent_pid: Option<u32>,
     #[command(flatten)]
     pub server: ServerSettings,
     #[command(flatten)]
     mcp: McpSettings,
+    #[command(flatten)]
+    gateway: super::gateway_settings::GatewaySettings,
+    #[command(flatten)]
+    rules: RuleSettings,
+    #[command(flatten)]
+    runs: RunSettings,
     #[command(flatten)]
     agent: AgentSettings,
 }
@@ -29,18 +42,42 @@ pub struct Args {
 impl Args {
     pub fn into_config(self, file: ConfigFile) -> anyhow::Result<(Address, Config)> {
         let config = self.server.into_config(file.quotas_by_caller)?;
-        let mcp = self.mcp.into_config(file.mcp, config.access.has_credentials())?;
-        Ok((self.listen, Config { turns: self.agent.into_config()?, mcp, ..config }))
+        let gateway = self.gateway.into_config();
+        let mcp = self.mcp.into_config(file.mcp, config.access.has_credentials(), gateway.is_some())?;
+        let (oversight, (seals, ledger)) = (self.rules.into_oversight(file.rules)?, self.runs.into_options());
+        Ok((
+            self.listen,
+            Config {
+                turns: self.agent.into_config(file.turns_by_caller)?,
+                mcp,
+                gateway,
+                parent: self.parent_pid,
+                oversight,
+                seals,
+                ledger,
+                ..config
+            },
+        ))
     }
 }
 
 pub async fn main((address, config): (Address, Config)) -> anyhow::Result<ExitCode> {
-    let server = Server::start(address, config).await?;
+    let mut hangup = signal(SignalKind::hangup())?;
+    tokio::spawn(async move {
+        while hangup.recv().await.is_some() {
+            info!("got SIGHUP: reading the token, key and TLS files again; other settings need a restart");
+            reload_credentials();
+        }
+    });
+    let parent = config.parent;
+    let server = Server::start(&address, config).await?;
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let mut stop = async || {
         tokio::select! {
             _ = terminate.recv() => {}
             _ = interrupt.recv() => {}
+            // This stays ready, so the work that is running gets no grace period.
+            () = departure_of(parent) => {}
         }
     };
     server.urls.iter().for_each(|(listener, url)| info!(listener, url, "serving"));
@@ -55,5 +92,17 @@ pub async fn main((address, config): (Address, Config)) -> anyhow::Result<ExitCo
     stop().await;
     // A second signal cuts the grace period short.
     server.shut_down(stop()).await;
+    if let (Address::Unix(socket), Some(_)) = (address, parent) {
+        // It fails if the folder holds anything else, which is then not the host's to remove.
+        _ = socket.parent().map(std::fs::remove_dir);
+    }
     Ok(ExitCode::SUCCESS)
+}
+
+/// The kernel's own signal for this comes when the parent's thread ends, which may be long before its process does.
+async fn departure_of(parent: Option<u32>) {
+    let Some(parent) = parent else { return std::future::pending().await };
+    while std::os::unix::process::parent_id() == parent {
+        tokio::time::sleep(std::time::Duration::from_millis(200)).await;
+    }
 }

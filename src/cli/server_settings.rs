@@ -2,12 +2,11 @@
 
 use std::{collections::HashMap, net::SocketAddr, path::PathBuf, time::Duration};
 
-use anyhow::{Context, bail, ensure};
-use url::Url;
+use anyhow::{bail, ensure};
 
-use super::settings::{Settings, count, size, time};
+use super::settings::{HostSettings, count, size, time};
 use crate::{
-    caller::Quotas,
+    admission::Quotas,
     server::{Access, Address, Config, TlsFiles},
 };
 
@@ -21,7 +20,7 @@ pub struct ServerSettings {
     #[command(flatten)]
     pub operations: Operations,
     #[command(flatten)]
-    settings: Settings,
+    settings: HostSettings,
 }
 
 #[derive(clap::Args)]
@@ -30,40 +29,52 @@ struct AccessSettings {
     /// Callers' bearer tokens: a name and a token on each line
     #[arg(long, env = "CELLHOST_TOKEN_FILE", value_name = "FILE")]
     token_file: Option<PathBuf>,
+    /// Accept JWTs that this identity provider has signed
+    #[arg(long, env = "CELLHOST_JWT_ISSUER", value_name = "URL")]
+    jwt_issuer: Option<String>,
+    /// The audience that a JWT must be for
+    #[arg(long, env = "CELLHOST_JWT_AUDIENCE", value_name = "NAME")]
+    jwt_audience: Option<String>,
+    /// The provider's keys, as a JWKS [default: those that its OpenID configuration names]
+    #[arg(long, env = "CELLHOST_JWT_KEYS", value_name = "FILE|URL")]
+    jwt_keys: Option<String>,
+    /// The claim of a JWT that is the caller's name
+    #[arg(long, env = "CELLHOST_JWT_CALLER_CLAIM", value_name = "NAME", default_value = "sub")]
+    jwt_caller_claim: String,
     /// The admin service's own token
     #[arg(long, env = "CELLHOST_ADMIN_TOKEN_FILE", value_name = "FILE")]
     admin_token_file: Option<PathBuf>,
     /// Serve TLS with this certificate chain, in PEM form
     #[arg(long, env = "CELLHOST_TLS_CERT", value_name = "FILE")]
     tls_cert: Option<PathBuf>,
-    /// That certificate's private key
+    /// The private key for --tls-cert
     #[arg(long, env = "CELLHOST_TLS_KEY", value_name = "FILE")]
     tls_key: Option<PathBuf>,
     /// Accept client certificates that this CA has signed. The common name is the caller's name
     #[arg(long, env = "CELLHOST_TLS_CLIENT_CA", value_name = "FILE")]
     tls_client_ca: Option<PathBuf>,
-    /// A listener for Codex's wire alone, which has no credentials: grpc://IP:PORT
+    /// Open a second listener that serves only Codex's code-mode protocol, without credentials: grpc://IP:PORT
     #[arg(long, env = "CELLHOST_CODE_MODE_LISTEN", value_name = "URL")]
     code_mode_listen: Option<Address>,
-    /// Serve TLS on that listener with this certificate chain
+    /// Serve TLS on the --code-mode-listen address with this certificate chain
     #[arg(long, env = "CELLHOST_CODE_MODE_TLS_CERT", value_name = "FILE")]
     code_mode_tls_cert: Option<PathBuf>,
-    /// That certificate's private key
+    /// The private key for --code-mode-tls-cert
     #[arg(long, env = "CELLHOST_CODE_MODE_TLS_KEY", value_name = "FILE")]
     code_mode_tls_key: Option<PathBuf>,
-    /// Let a listener without credentials listen beyond loopback
+    /// Allow a listener without credentials on an address other than loopback
     #[arg(long, env = "CELLHOST_ALLOW_UNAUTHENTICATED")]
     allow_unauthenticated: bool,
-    /// Sessions of each named caller
+    /// The most sessions that each named caller may have
     #[arg(long, env = "CELLHOST_CALLER_MAX_SESSIONS", value_name = "COUNT", value_parser = count)]
     caller_max_sessions: Option<usize>,
-    /// Open cells of each named caller
+    /// The most open cells that each named caller may have
     #[arg(long, env = "CELLHOST_CALLER_MAX_CELLS", value_name = "COUNT", value_parser = count)]
     caller_max_cells: Option<usize>,
-    /// Memory of each named caller's cells, stores and unread output
+    /// The most memory that each named caller may use, counting its cells and all that the host holds for it
     #[arg(long, env = "CELLHOST_CALLER_MAX_MEMORY", value_name = "SIZE", value_parser = size)]
     caller_max_memory: Option<usize>,
-    /// Running turns of each named caller
+    /// The most running turns that each named caller may have
     #[arg(long, env = "CELLHOST_CALLER_MAX_TURNS", value_name = "COUNT", value_parser = count)]
     caller_max_turns: Option<usize>,
 }
@@ -89,27 +100,19 @@ pub struct Operations {
     /// Export traces to this OTLP/HTTP endpoint, such as http://127.0.0.1:4318/v1/traces
     #[arg(long, env = "CELLHOST_OTEL_TRACE_EXPORTER", value_name = "URL")]
     pub otel_trace_exporter: Option<String>,
-    /// Ping a silent peer after this long, and drop it if it takes as long again to answer
+    /// Ping a peer that has been silent for this long, and disconnect it if it does not answer within the same time
     #[arg(long, env = "CELLHOST_KEEP_ALIVE", value_name = "TIME", value_parser = time, default_value = "30s")]
     keep_alive: Duration,
-    /// After SIGTERM, keep taking work for this long while health already says no
+    /// After SIGTERM, keep accepting work for this long while the health check already reports NOT_SERVING
     #[arg(long, env = "CELLHOST_SHUTDOWN_DELAY", value_name = "TIME", value_parser = time)]
     shutdown_delay: Option<Duration>,
-    /// Then let running cells and turns finish for this long
+    /// After the shutdown delay, give running cells and turns this long to finish
     #[arg(long, env = "CELLHOST_SHUTDOWN_GRACE", value_name = "TIME", value_parser = time, default_value = "25s")]
     shutdown_grace: Duration,
 }
 
-fn log_filter(text: &str) -> Result<String, String> {
+pub fn log_filter(text: &str) -> Result<String, String> {
     tracing_subscriber::EnvFilter::try_new(text).map(|_| text.into()).map_err(|error| error.to_string())
-}
-
-/// Not a parser for clap, so that a bad URL exits with status 1, as it does with Codex's host.
-pub fn trace_endpoint(text: &str) -> anyhow::Result<Url> {
-    Url::parse(text)
-        .ok()
-        .filter(|url| matches!(url.scheme(), "http" | "https"))
-        .context("this is not a URL that starts with http:// or https://")
 }
 
 impl ServerSettings {
@@ -129,7 +132,7 @@ impl ServerSettings {
 impl AccessSettings {
     fn resolve(self, quotas_by_caller: HashMap<String, Quotas>) -> anyhow::Result<Access> {
         let code_mode_address = match self.code_mode_listen {
-            Some(Address::Stdio) => bail!("--code-mode-listen takes grpc://IP:PORT"),
+            Some(Address::Stdio | Address::Unix(_)) => bail!("--code-mode-listen takes grpc://IP:PORT"),
             Some(Address::Tcp(address)) => Some(address),
             None => None,
         };
@@ -138,7 +141,15 @@ impl AccessSettings {
             code_mode_tls.is_none() || code_mode_address.is_some(),
             "--code-mode-tls-cert needs --code-mode-listen"
         );
+        let jwt = match (self.jwt_issuer, self.jwt_audience, self.jwt_keys) {
+            (Some(issuer), Some(audience), keys) => {
+                Some(crate::server::JwtOptions { issuer, audience, keys, caller_claim: self.jwt_caller_claim })
+            }
+            (None, None, None) => None,
+            _ => bail!("JWTs need both --jwt-issuer and --jwt-audience"),
+        };
         Ok(Access {
+            jwt,
             allow_unauthenticated: self.allow_unauthenticated,
             tls: tls_files("--tls", self.tls_cert, self.tls_key, self.tls_client_ca)?,
             token_file: self.token_file,

@@ -1,23 +1,23 @@
-//! The flags that every command with a server in it shares.
+//! The flags shared by every command that runs a server.
 
 use std::time::Duration;
 
 use anyhow::ensure;
 use bytesize::ByteSize;
+use cellhost_frames::{Edition, MIB};
+use cellhost_sandbox::kernel;
 
 use crate::{
-    limits::{HostLimits, MIB, SessionLimits},
-    sandbox::kernel,
+    admission::{HostLimits, SessionLimits},
     server::{Access, Config},
-    tools::mcp,
 };
 
-/// A stream's queue of replies must hold one message and more.
+/// This is capped because a stream's reply queue must have room for more than one message of this size.
 const LARGEST_MESSAGE_BYTES: usize = 128 * MIB;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Sandbox")]
-pub struct Settings {
+pub struct HostSettings {
     /// Run cells even if the kernel cannot filter their system calls
     #[arg(long, env = "CELLHOST_ALLOW_NO_SECCOMP")]
     allow_no_seccomp: bool,
@@ -28,57 +28,57 @@ pub struct Settings {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Limits")]
 struct Limits {
-    /// One gRPC message [default: 64MiB]
+    /// The largest gRPC message [default: 64MiB]
     #[arg(long, env = "CELLHOST_MAX_MESSAGE_SIZE", value_name = "SIZE", value_parser = size)]
     max_message_size: Option<usize>,
-    /// The source of a cell [default: 16MiB]
+    /// The largest script that a cell may run [default: 16MiB]
     #[arg(long, env = "CELLHOST_MAX_SOURCE_SIZE", value_name = "SIZE", value_parser = size)]
     max_source_size: Option<usize>,
-    /// Sessions of the host
+    /// The most sessions that the host may have at once
     #[arg(long, env = "CELLHOST_MAX_SESSIONS", value_name = "COUNT", value_parser = count, default_value = "100000")]
     max_sessions: usize,
-    /// Open cells of the host
+    /// The most open cells that the host may have at once
     #[arg(long, env = "CELLHOST_MAX_CELLS", value_name = "COUNT", value_parser = count, default_value = "16384")]
     max_cells: usize,
-    /// Open cells of a session [default: 1024]
+    /// The most open cells that one session may have [default: 1024]
     #[arg(long, env = "CELLHOST_MAX_SESSION_CELLS", value_name = "COUNT", value_parser = count)]
     max_session_cells: Option<usize>,
-    /// All memory of the host and its cells [default: 75% of the cgroup or machine]
+    /// The most memory that the host and its cells may use together [default: 75% of the cgroup or machine]
     #[arg(long, env = "CELLHOST_MAX_MEMORY", value_name = "SIZE", value_parser = size)]
     max_memory: Option<usize>,
-    /// The heap of a cell [default: 512MiB]
+    /// The heap limit of each cell [default: 512MiB]
     #[arg(long, env = "CELLHOST_MAX_CELL_MEMORY", value_name = "SIZE", value_parser = size)]
     max_cell_memory: Option<usize>,
-    /// The CPU time of a cell [default: 120s]
+    /// The CPU time limit of each cell [default: 120s]
     #[arg(long, env = "CELLHOST_MAX_CELL_CPU_TIME", value_name = "TIME", value_parser = time)]
     max_cell_cpu_time: Option<Duration>,
-    /// The wall time of a cell in Run, or after a half-close [default: 300s]
+    /// How long a cell may run in the Run RPC, or after its session is half-closed [default: 300s]
     #[arg(long, env = "CELLHOST_MAX_CELL_WALL_TIME", value_name = "TIME", value_parser = time)]
     max_cell_wall_time: Option<Duration>,
-    /// The unread output of a cell; at most half a message [default: 32MiB]
+    /// The most unread output that a cell may have, up to half of --max-message-size [default: 32MiB]
     #[arg(long, env = "CELLHOST_MAX_OUTPUT_SIZE", value_name = "SIZE", value_parser = size)]
     max_output_size: Option<usize>,
-    /// Unanswered calls of a session that asks for no other number [default: 1024]
+    /// The most unanswered tool calls in a session, unless the session asks for another limit [default: 1024]
     #[arg(long, env = "CELLHOST_DEFAULT_PENDING_CALLS", value_name = "COUNT", value_parser = count)]
     default_pending_calls: Option<usize>,
-    /// The most unanswered calls that a session may ask for
+    /// The highest limit on unanswered tool calls that a session may ask for
     #[arg(long, env = "CELLHOST_MAX_PENDING_CALLS", value_name = "COUNT", value_parser = count, default_value = "4096")]
     max_pending_calls: usize,
-    /// The inputs of a session's unanswered calls [default: 128MiB]
+    /// The most that the inputs of a session's unanswered tool calls may add up to [default: 128MiB]
     #[arg(long, env = "CELLHOST_MAX_PENDING_SIZE", value_name = "SIZE", value_parser = size)]
     max_pending_size: Option<usize>,
-    /// The store of a session; at most half a message [default: 32MiB]
+    /// The size limit of a session's store, up to half of --max-message-size [default: 32MiB]
     #[arg(long, env = "CELLHOST_MAX_STORE_SIZE", value_name = "SIZE", value_parser = size)]
     max_store_size: Option<usize>,
-    /// Paused runs whose process is kept, which spares them a replay; it may be 0
+    /// How many paused runs may keep their process, so that they resume without a replay. 0 keeps none
     #[arg(long, env = "CELLHOST_MAX_KEPT_RUNS", value_name = "COUNT", default_value = "256")]
     max_kept_runs: usize,
-    /// How long such a process is kept
+    /// How long a paused run keeps its process
     #[arg(long, env = "CELLHOST_KEPT_RUN_TIME", value_name = "TIME", value_parser = time, default_value = "30s")]
     kept_run_time: Duration,
 }
 
-impl Settings {
+impl HostSettings {
     /// The config of a server that only this process calls.
     pub fn into_config(self) -> anyhow::Result<Config> {
         Ok(Config {
@@ -86,9 +86,14 @@ impl Settings {
             allow_no_seccomp: self.allow_no_seccomp,
             access: Access::default(),
             turns: None,
-            mcp: mcp::Config::default(),
+            mcp: Default::default(),
+            gateway: None,
+            parent: None,
+            oversight: Default::default(),
+            seals: Default::default(),
+            ledger: None,
             metrics_address: None,
-            keep_alive: crate::clock::FOREVER,
+            keep_alive: crate::plumbing::clock::FOREVER,
             shutdown_delay: Duration::ZERO,
             shutdown_grace: Duration::ZERO,
         })
@@ -119,6 +124,7 @@ impl Limits {
             pending_calls: self.default_pending_calls.unwrap_or(default.pending_calls).min(self.max_pending_calls),
             pending_bytes: self.max_pending_size.unwrap_or(default.pending_bytes),
             store_bytes: within_message("--max-store-size", self.max_store_size, default.store_bytes)?,
+            ..default
         };
         Ok(HostLimits {
             sessions: self.max_sessions,
@@ -136,6 +142,11 @@ fn positive<T: Default + PartialEq>(value: T) -> Result<T, String> {
     if value == T::default() { Err("must be above 0".into()) } else { Ok(value) }
 }
 
+pub fn edition(text: &str) -> Result<Edition, String> {
+    let number = u32::try_from(count(text)?).unwrap_or(u32::MAX);
+    Edition::try_from(number).map_err(|unknown| unknown.to_string())
+}
+
 pub fn count(text: &str) -> Result<usize, String> {
     positive(text.parse().map_err(|_| "expected a whole number")?)
 }
@@ -147,5 +158,5 @@ pub fn size(text: &str) -> Result<usize, String> {
 
 pub fn time(text: &str) -> Result<Duration, String> {
     let time = humantime::parse_duration(text).map_err(|_| "expected a time, such as 30s or 5m")?;
-    positive(time.min(crate::clock::FOREVER))
+    positive(time.min(crate::plumbing::clock::FOREVER))
 }

@@ -30,7 +30,50 @@ pub struct LiveCell {
     pub waits_for: String,
 }
 
+/// A turn that is running or queued.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct LiveTurn {
+    /// What [`Client::kill_turn`] takes.
+    pub id: String,
+    /// The caller's name. Empty without credentials.
+    pub caller: String,
+    /// The time since it was accepted.
+    pub age: Duration,
+    /// Empty while the turn is queued.
+    pub model: String,
+    /// The tokens that it has used so far.
+    pub total_tokens: u64,
+    /// For people: what it is waiting for.
+    pub waits_for: String,
+}
+
 impl Client {
+    /// The server's live turns, oldest first. This needs the admin token. A server too old to list them gives none.
+    pub async fn list_live_turns(&self) -> Result<Vec<LiveTurn>, Error> {
+        let mut service =
+            AdminServiceClient::new(self.transport.clone()).max_decoding_message_size(LARGEST_MESSAGE_BYTES);
+        let turns = match service.list_live_turns(pb::ListLiveTurnsRequest {}).await {
+            Err(status) if status.code() == tonic::Code::Unimplemented => Vec::new(),
+            listed => listed.map_err(refused)?.into_inner().turns,
+        };
+        let live = |pb::LiveTurn { turn_id, caller, age, model, total_tokens, waits_for }| LiveTurn {
+            id: turn_id,
+            caller,
+            age: duration(age),
+            model,
+            total_tokens,
+            waits_for,
+        };
+        Ok(turns.into_iter().map(live).collect())
+    }
+
+    /// Interrupts a live turn of any caller. This needs the admin token.
+    pub async fn kill_turn(&self, id: impl Into<String>) -> Result<(), Error> {
+        let request = pb::KillTurnRequest { turn_id: id.into() };
+        AdminServiceClient::new(self.transport.clone()).kill_turn(request).await.map(drop).map_err(refused)
+    }
+
     /// The server's live cells, oldest first. This needs the admin token.
     pub async fn list_cells(&self) -> Result<Vec<LiveCell>, Error> {
         let mut service =

@@ -16,12 +16,25 @@ pub struct Cell {
     connection: Arc<Connection>,
     id: String,
     observation: Observation,
-    /// An observation that the host knows of. It outlives a cancelled `wait`, so no output is lost.
+    /// The observation that has been sent to the host and not answered yet. It is kept when `wait` is cancelled, so
+    /// that no output is lost.
     pending: Option<Reply<Outcome>>,
     /// An outcome that has arrived and has not been returned yet.
     arrived: Option<Outcome>,
     closed: bool,
     retired: CancellationToken,
+}
+
+/// A cell that has become a continuation.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Suspended {
+    /// For [`Resume::new`](super::Resume::new), in any session or as a run.
+    pub continuation: Vec<u8>,
+    /// The calls that are still open.
+    pub calls: Vec<super::PendingCall>,
+    /// The output that has not been returned yet.
+    pub content: Vec<super::Content>,
 }
 
 impl Cell {
@@ -45,9 +58,10 @@ impl Cell {
         self.observation = observation;
     }
 
-    /// The cell's next outcome. A final one is returned once the cell's notifications have been handled.
+    /// Waits for the cell's next outcome. A final outcome is returned only after the cell's notifications have been
+    /// handled.
     ///
-    /// This is safe to cancel: the next call takes up the same observation.
+    /// This is cancel-safe: the next call continues the same observation.
     pub async fn wait(&mut self) -> Result<Outcome, Error> {
         if self.pending.is_none() && self.arrived.is_none() {
             let Observation { yield_time_ms, max_output_tokens, .. } = self.observation;
@@ -75,9 +89,39 @@ impl Cell {
                 return Ok(outcome);
             }
             earlier = outcome.content;
-            // A pending cell would answer each new observation at once.
+            // Turn off early outcomes, because a pending cell would answer each new observation at once.
             self.observation = self.observation.without_early_ends();
         }
+    }
+
+    /// Lets the host make a call that a pending outcome lists as needing an approval, or declines it.
+    pub async fn decide(&self, invocation_id: impl Into<String>, decision: super::Decision) -> Result<(), Error> {
+        self.connection
+            .reserve(Request::ToolResult(decision.answer(invocation_id.into())))
+            .await
+            .map(|turn| turn.send(None))
+    }
+
+    /// Turns a suspendable cell into a continuation, once the calls that the host is making for it have ended. After
+    /// an error, the cell goes on.
+    pub async fn suspend(&mut self) -> Result<Suspended, Error> {
+        let request =
+            pb::SuspendRequest { cell_id: self.id.clone(), max_output_tokens: self.observation.max_output_tokens };
+        let (replier, mut reply) = tokio::sync::oneshot::channel();
+        self.connection
+            .reserve(Request::Suspend(request))
+            .await?
+            .send(Some(super::connection::Waiter::Suspension(replier)));
+        let pb::CellSuspended { continuation, outcome } = self.connection.receive(&mut reply).await?;
+        self.closed = true;
+        let mut outcome = outcome.unwrap_or_default();
+        let calls = std::mem::take(&mut outcome.pending_calls).into_iter().map(super::PendingCall::from_wire).collect();
+        let mut content = match self.pending.take() {
+            Some(mut pending) => self.connection.receive(&mut pending).await?.content,
+            None => Vec::new(),
+        };
+        content.extend(Outcome::from_wire(outcome).into_iter().flat_map(|outcome| outcome.content));
+        Ok(Suspended { continuation, calls, content })
     }
 
     /// Stops the cell and returns the output not yet returned, or its result if it had finished.
@@ -92,7 +136,7 @@ impl Cell {
             None => self.arrived.take(),
         };
         Ok(match unreturned {
-            // That observer got the same output.
+            // A terminated observation carries the same output as the reply to `terminate`, so use only that reply.
             None | Some(Outcome { state: State::Terminated, .. }) => last,
             Some(earlier) if earlier.state.is_final() => earlier,
             Some(earlier) => last.after(earlier.content),

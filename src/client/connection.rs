@@ -13,7 +13,7 @@ use tokio_util::sync::CancellationToken;
 use tonic::Streaming;
 
 use super::{
-    Code, Error, Outcome, PendingCall, Refusal,
+    Code, Error, Outcome, PendingCall, Refusal, ToolFailure,
     error::Ending,
     options::NotificationHandler,
     pb::{self, session_request::Request, session_response::Response},
@@ -28,6 +28,7 @@ pub enum Waiter {
     Start { execution_id: String, cell_id: Replier<String>, outcome: Replier<Outcome> },
     Outcome(Replier<Outcome>),
     Store(Replier<pb::StoreExported>),
+    Suspension(Replier<pb::CellSuspended>),
 }
 
 pub struct McpWatcher(pub Option<Box<dyn Fn(PendingCall) + Send + Sync>>);
@@ -55,7 +56,7 @@ pub struct State {
     ending: Option<Ending>,
 }
 
-/// A place in the queue of requests. Once it is held, sending cannot be cancelled halfway.
+/// A reserved slot in the request queue. With the slot held, sending cannot be cancelled halfway.
 pub struct Turn<'a> {
     connection: &'a Connection,
     permit: mpsc::Permit<'a, pb::SessionRequest>,
@@ -88,7 +89,8 @@ impl Connection {
         connection
     }
 
-    /// Fails all that is pending and cancels every handler's token. The first ending stands.
+    /// Fails every pending request and cancels every handler's token. If this is called again, the first `ending` is
+    /// kept.
     pub fn end(&self, ending: Ending) {
         let mut state = self.state.lock();
         state.ending.get_or_insert(ending);
@@ -96,7 +98,7 @@ impl Connection {
         self.over.cancel();
     }
 
-    /// Refuses a message that the host would answer by ending the stream.
+    /// Reserves a slot in the request queue. Refuses an oversized message, for which the host would end the stream.
     pub async fn reserve(&self, request: Request) -> Result<Turn<'_>, Error> {
         const ENVELOPE_BYTES: usize = 32;
         if request.encoded_len() + ENVELOPE_BYTES > self.message_bytes {
@@ -109,7 +111,7 @@ impl Connection {
         }
     }
 
-    /// Sends a request whose reply nobody wants, from wherever a value is dropped.
+    /// Sends a request and ignores its reply. It does not wait, so `Drop` implementations can call it.
     pub fn send_detached(self: &Arc<Self>, request: Request) {
         let connection = self.clone();
         self.runtime.spawn(async move { connection.reserve(request).await.map(|turn| turn.send(None)).is_ok() });
@@ -136,7 +138,7 @@ impl Connection {
                 Ok(Some(pb::SessionResponse { response: Some(Response::ToolCall(call)), .. }))
                     if call.answered_by_host =>
                 {
-                    // A watcher's panic loses only its own event.
+                    // If the watcher panics, only this event is lost.
                     _ = self
                         .watcher
                         .0
@@ -149,7 +151,8 @@ impl Connection {
                 Err(status) => return Ending::Status(Refusal::from_status(&status)),
             };
             match handled {
-                // The host always reads, so this wait is short, and it bounds the failures in flight.
+                // The host always reads, so this wait is short. Waiting here limits how many failure replies are in
+                // flight.
                 Ok(Some(failure)) => self.answer(failure).await,
                 Ok(None) => {}
                 Err(fault) => return Ending::Protocol(fault.to_string()),
@@ -157,7 +160,8 @@ impl Connection {
         }
     }
 
-    /// Returns the answer to a call that fails without running.
+    /// Handles one message from the host. If it is a tool call that fails before any handler runs, returns the failure
+    /// to send back.
     fn handle(self: &Arc<Self>, response: pb::SessionResponse) -> Result<Option<pb::ToolResult>, Fault> {
         let pb::SessionResponse { request_id, response: Some(response) } = response else { return Ok(None) };
         let State { tables, waiters, .. } = &mut *self.state.lock();
@@ -181,6 +185,7 @@ impl Connection {
                 }
             }
             (Response::StoreExported(store), Some(Waiter::Store(reply))) => _ = reply.send(Ok(store)),
+            (Response::Suspended(cell), Some(Waiter::Suspension(reply))) => _ = reply.send(Ok(cell)),
             (Response::Refused(refused), waiter) => {
                 let refusal = Refusal::from_wire(refused);
                 match waiter {
@@ -190,13 +195,22 @@ impl Connection {
                     }
                     Some(Waiter::Outcome(reply)) => _ = reply.send(Err(refusal)),
                     Some(Waiter::Store(reply)) => _ = reply.send(Err(refusal)),
+                    Some(Waiter::Suspension(reply)) => _ = reply.send(Err(refusal)),
                     None => tracing::debug!("the host refused a request that needs no reply: {refusal}"),
                 }
             }
             (_, Some(_)) => return Err(Fault::Malformed("a reply of the wrong kind")),
+            // Its handler ran before the cell was suspended, and must not run twice.
+            (Response::ToolCall(call), None) if call.repeated => {
+                let reason =
+                    "the outcome is unknown: the cell was suspended during this call, and resumed without its result";
+                return Ok(Some(tool_result(call.invocation_id, Err(ToolFailure::new(reason)))));
+            }
             (Response::ToolCall(call), None) => match tables.call(&call)? {
                 Verdict::Run(tool, token) => _ = tokio::spawn(self.clone().run_call(tool, call, token)),
-                Verdict::Fail(reason) => return Ok(Some(tool_result(call.invocation_id, Err(reason.into())))),
+                Verdict::Fail(reason) => {
+                    return Ok(Some(tool_result(call.invocation_id, Err(ToolFailure::new(reason)))));
+                }
                 Verdict::Ignore => {}
             },
             (Response::ToolCallCancelled(cancelled), None) => tables.cancelled(&cancelled.invocation_id),
@@ -207,7 +221,7 @@ impl Connection {
                 }
             }
             (Response::CellClosed(closed), None) => tables.closed(&closed.execution_id, &closed.cell_id)?,
-            (Response::Opened(_) | Response::StoreExported(_), None) => {
+            (Response::Opened(_) | Response::StoreExported(_) | Response::Suspended(_), None) => {
                 return Err(Fault::Malformed("a reply that nothing asked for"));
             }
         }
@@ -225,7 +239,10 @@ impl Connection {
         let invocation_id = result.invocation_id.clone();
         let mut turn = self.reserve(Request::ToolResult(result)).await;
         if let Err(Error::Refused(refusal)) = &turn {
-            let failure = tool_result(invocation_id, Err(format!("the tool's result cannot be sent: {refusal}")));
+            let failure = tool_result(
+                invocation_id,
+                Err(ToolFailure::new(format!("the tool's result cannot be sent: {refusal}"))),
+            );
             turn = self.reserve(Request::ToolResult(failure)).await;
         }
         if let Ok(turn) = turn {
@@ -237,7 +254,7 @@ impl Connection {
         let mut next = Some(first);
         while let Some(text) = next.filter(|_| !self.over.is_cancelled()) {
             let handler = handler.clone();
-            // In a task of its own, a handler's panic loses only its own notification.
+            // The handler runs in its own task, so that a panic loses only this notification.
             _ = tokio::spawn(async move { handler(text).await }).await;
             next = self.state.lock().tables.notification_handled(&execution_id);
             self.notification_handled.notify_one();
@@ -269,7 +286,13 @@ pub fn terminate(cell_id: String, max_output_tokens: Option<u64>) -> Request {
     Request::Terminate(pb::TerminateRequest { cell_id, max_output_tokens })
 }
 
-pub fn tool_result(invocation_id: String, result: Result<String, String>) -> pb::ToolResult {
-    let result = result.map_or_else(pb::tool_result::Result::Error, pb::tool_result::Result::OutputJson);
-    pb::ToolResult { invocation_id, result: Some(result), ..Default::default() }
+pub fn tool_result(invocation_id: String, result: Result<String, ToolFailure>) -> pb::ToolResult {
+    let (result, error_json) = match result {
+        Ok(json) => (pb::tool_result::Result::OutputJson(json), String::new()),
+        Err(ToolFailure { message, fields }) => {
+            let json = if fields.is_empty() { String::new() } else { serde_json::Value::Object(fields).to_string() };
+            (pb::tool_result::Result::Error(message), json)
+        }
+    };
+    pb::ToolResult { invocation_id, result: Some(result), error_json, ..Default::default() }
 }

@@ -22,9 +22,21 @@ impl Describe {
         self
     }
 
-    /// The budget of the description, in place of 10,000. A token is 4 bytes.
+    /// Brings one of your user's credentials, for the servers whose headers name it.
+    pub fn credential(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        self.0.credentials.insert(name.into(), value.into());
+        self
+    }
+
+    /// Sets the size limit of the description, in tokens of 4 bytes. The default is 10,000.
     pub fn max_tokens(mut self, tokens: u64) -> Self {
         self.0.max_tokens = Some(tokens);
+        self
+    }
+
+    /// The edition whose rules are described. It must be the edition that the scripts will run under.
+    pub fn edition(mut self, edition: u32) -> Self {
+        self.0.edition = edition;
         self
     }
 }
@@ -43,7 +55,7 @@ pub struct ExecTool {
     pub declares_tools: bool,
     /// The size of the description.
     pub tokens: u64,
-    /// The servers behind `*` that could not be reached.
+    /// The servers that `*` selected but that could not be reached.
     pub unavailable_mcp_servers: Vec<String>,
 }
 

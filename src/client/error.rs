@@ -17,7 +17,8 @@ pub enum Error {
         /// The cause.
         source: Box<dyn std::error::Error + Send + Sync>,
     },
-    /// The request was not carried out. A session goes on after this.
+    /// The request failed, but its session, if any, is still usable. The request was not carried out, unless
+    /// [`Error::is_outcome_unknown`] says that it may have been.
     #[error("{0}")]
     Refused(Refusal),
     /// The stream has ended, and with it the session or turn.
@@ -28,7 +29,27 @@ pub enum Error {
     Protocol(String),
 }
 
-/// A gRPC status, or the like of one inside a session.
+impl Error {
+    /// Whether the server could not be reached, or the connection to it broke.
+    pub fn is_connection_lost(&self) -> bool {
+        match self {
+            Self::Connect { .. } => true,
+            Self::Refused(refusal) | Self::Ended(refusal) => refusal.is_connection_lost(),
+            Self::Protocol(_) => false,
+        }
+    }
+
+    /// Whether the request may have been carried out, in part or in whole. Check before you send it again.
+    pub fn is_outcome_unknown(&self) -> bool {
+        match self {
+            Self::Connect { .. } => false,
+            Self::Refused(refusal) => refusal.is_outcome_unknown(),
+            Self::Ended(_) | Self::Protocol(_) => true,
+        }
+    }
+}
+
+/// A gRPC status, or a refusal inside a session.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{message}")]
 #[non_exhaustive]
@@ -48,7 +69,9 @@ pub struct Code(i32);
 #[expect(missing_docs, reason = "gRPC's names say it all")]
 impl Code {
     pub const CANCELLED: Self = Self(1);
+    pub const UNKNOWN: Self = Self(2);
     pub const INVALID_ARGUMENT: Self = Self(3);
+    pub const DEADLINE_EXCEEDED: Self = Self(4);
     pub const NOT_FOUND: Self = Self(5);
     pub const ALREADY_EXISTS: Self = Self(6);
     pub const PERMISSION_DENIED: Self = Self(7);
@@ -66,6 +89,20 @@ impl Code {
 }
 
 impl Refusal {
+    /// Whether this comes from the connection or a proxy, and not from cellhost.
+    pub fn is_connection_lost(&self) -> bool {
+        use tonic::Code::{Cancelled, Internal, Unavailable, Unknown};
+        // cellhost gives every refusal a reason, so a status with no reason and one of these codes comes from a broken
+        // transport.
+        self.reason.is_empty() && matches!(self.code.0.into(), Cancelled | Internal | Unavailable | Unknown)
+    }
+
+    /// Whether the request may have been carried out all the same: the connection broke, a deadline passed, or
+    /// Codex did not answer the server.
+    pub fn is_outcome_unknown(&self) -> bool {
+        self.is_connection_lost() || self.reason == "OUTCOME_UNKNOWN" || self.code == Code::DEADLINE_EXCEEDED
+    }
+
     pub(super) fn local(code: Code, reason: &str, message: impl Into<String>) -> Self {
         Self { code, reason: reason.into(), message: message.into() }
     }

@@ -7,7 +7,7 @@
 //! # async fn example() -> Result<(), cellhost::client::Error> {
 //! let double = Tool::new("double", |call| async move { Ok(json!(2 * call.parse::<i64>()?)) });
 //! let client = Client::connect("http://127.0.0.1:50051").await?;
-//! let session = client.session().tool(double).open().await?;
+//! let session = client.session().edition(2).tool(double).open().await?;
 //! let outcome = session.execute(Execute::new("text(await tools.double(21))")).await?.finish().await?;
 //! assert_eq!(outcome.text(), "42");
 //! # Ok(())
@@ -17,7 +17,9 @@
 mod admin;
 mod cell;
 mod connection;
+mod decision;
 mod describe;
+mod durable;
 mod error;
 mod options;
 mod outcome;
@@ -35,19 +37,22 @@ mod pb {
 
 use self::transport::Transport;
 pub use self::{
-    admin::LiveCell,
-    cell::Cell,
+    admin::{LiveCell, LiveTurn},
+    cell::{Cell, Suspended},
+    decision::Decision,
     describe::{Describe, ExecTool},
+    durable::{RunPage, RunState, RunSummary},
     error::{Code, Error, Refusal},
     options::{Execute, Limits, Observation},
     outcome::{CellError, CellErrorKind, Content, ImageDetail, Outcome, PendingCall, State, Usage},
     run::{Progress, Resume, Run},
     session::{Session, SessionBuilder},
-    tool::{Tool, ToolCall, ToolError},
+    tool::{Tool, ToolCall, ToolError, ToolFailure},
     transport::ClientBuilder,
     turn::{
-        Approval, Prompt, Sandbox, TokenUsage, Turn, TurnControl, TurnError, TurnErrorKind, TurnEvent, TurnResult,
-        TurnStatus,
+        Approval, Consent, Conversation, ConversationPage, ItemKind, ListedConversation, Model, PastTurn, Prompt,
+        Sandbox, TokenUsage, Transcript, TranscriptItem, TranscriptPage, Turn, TurnControl, TurnError, TurnErrorKind,
+        TurnEvent, TurnPage, TurnResult, TurnStatus, Watch,
     },
 };
 
@@ -63,12 +68,12 @@ impl Client {
         Self::builder(url).connect().await
     }
 
-    /// Starts to describe a client that has credentials, a CA of its own or a shard.
+    /// Returns a builder, for a client that needs credentials, a custom CA or a shard key.
     pub fn builder(url: &str) -> ClientBuilder {
         ClientBuilder::new(url)
     }
 
-    /// Starts to describe a session: a store, and the cells that share it.
+    /// Returns a builder for a session. A session is a store and the cells that share it.
     pub fn session(&self) -> SessionBuilder {
         SessionBuilder::new(self.transport.clone())
     }

@@ -18,13 +18,19 @@ pub struct Execute {
     pub(super) tools: Option<Vec<Tool>>,
     pub(super) on_notification: Option<NotificationHandler>,
     pub(super) observation: Observation,
+    pub(super) suspendable: bool,
 }
 
 impl Execute {
     /// A cell with the session's tools.
     pub fn new(source: impl Into<String>) -> Self {
         let (tool_call_id, tools, on_notification, observation) = Default::default();
-        Self { source: source.into(), tool_call_id, tools, on_notification, observation }
+        Self { source: source.into(), tool_call_id, tools, on_notification, observation, suspendable: false }
+    }
+
+    /// Has the host keep a journal, so that [`Cell::suspend`](super::Cell::suspend) can be used.
+    pub fn suspendable(self) -> Self {
+        Self { suspendable: true, ..self }
     }
 
     /// Gives the cell exactly these tools, which may be none, in place of the session's.
@@ -41,8 +47,8 @@ impl Execute {
 
     /// Handles the text of each `notify()`, one at a time and in order.
     ///
-    /// While unhandled notifications fill the session's pending limit, the session reads nothing more,
-    /// so the handler must not wait for the same session.
+    /// When unhandled notifications reach the session's pending limit, the session stops reading from the host. The
+    /// handler must therefore not wait for a reply on the same session, or it could deadlock.
     pub fn on_notification<F>(mut self, handler: impl Fn(String) -> F + Send + Sync + 'static) -> Self
     where
         F: Future<Output = ()> + Send + 'static,
@@ -85,7 +91,7 @@ impl Observation {
         Self { yield_time_ms: Some(millis(time)), ..self }
     }
 
-    /// Cuts the middle out of longer output. A token is 4 bytes.
+    /// Limits the output to this many tokens of 4 bytes. Longer output loses its middle.
     pub fn max_output_tokens(self, tokens: u64) -> Self {
         Self { max_output_tokens: Some(tokens), ..self }
     }
@@ -95,7 +101,7 @@ impl Observation {
         Self { until_output: true, ..self }
     }
 
-    /// Ends as soon as only a tool result can move the cell on.
+    /// Ends the observation as soon as the cell cannot continue without a tool result.
     pub fn until_pending(self) -> Self {
         Self { until_pending: true, ..self }
     }
@@ -115,7 +121,7 @@ impl Observation {
     }
 }
 
-/// A session's limits. Each is the host's unless it is set, and the host lowers one that is too high.
+/// A session's limits. An unset limit takes the host's default. The host lowers a value that is above its maximum.
 #[derive(Clone, Copy, Debug, Default)]
 #[must_use]
 pub struct Limits(pub(super) pb::Limits);
@@ -154,6 +160,16 @@ impl Limits {
     /// The session's open cells.
     pub fn open_cells(self, count: u32) -> Self {
         Self(pb::Limits { open_cells: Some(count), ..self.0 })
+    }
+
+    /// How many calls of one cell may be unanswered at once. Further calls wait for their turn.
+    pub fn concurrent_calls(self, count: u32) -> Self {
+        Self(pb::Limits { concurrent_calls: Some(count), ..self.0 })
+    }
+
+    /// How many calls one cell may make in all.
+    pub fn tool_calls(self, count: u32) -> Self {
+        Self(pb::Limits { tool_calls: Some(count), ..self.0 })
     }
 }
 

@@ -20,6 +20,8 @@ pub struct Outcome {
     pub buffered_for: Duration,
     /// What the cell has used so far.
     pub usage: Usage,
+    /// For a paused run with a timer: resume it after this long, even with no results, and the timer fires.
+    pub next_timer: Option<Duration>,
 }
 
 /// Where a cell stands.
@@ -36,15 +38,17 @@ pub enum State {
     Pending(Vec<PendingCall>),
     /// The caller stopped the cell.
     Terminated,
-    /// The cell's final outcome has been returned before.
+    /// The cell no longer exists, because its final outcome has already been returned.
     Missing,
+    /// The cell has become a continuation.
+    Suspended,
 }
 
 /// A call that a cell is waiting for.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct PendingCall {
-    /// Names the call. In a run it is the same at every replay, so it can serve as an idempotency key.
+    /// Identifies the call. In a run, the id is the same at every replay, so it can serve as an idempotency key.
     pub invocation_id: String,
     /// The tool's name.
     pub name: String,
@@ -52,6 +56,10 @@ pub struct PendingCall {
     pub namespace: String,
     /// The script's argument as JSON, if it passed one.
     pub input_json: Option<String>,
+    /// The host makes the call itself.
+    pub answered_by_host: bool,
+    /// The host makes the call only once it is approved.
+    pub needs_approval: bool,
 }
 
 impl PendingCall {
@@ -60,8 +68,10 @@ impl PendingCall {
         serde_json::from_str(self.input_json.as_deref().unwrap_or("null"))
     }
 
-    pub(super) fn from_wire(pb::ToolCall { invocation_id, name, namespace, input_json, .. }: pb::ToolCall) -> Self {
-        Self { invocation_id, name, namespace, input_json }
+    pub(super) fn from_wire(
+        pb::ToolCall { invocation_id, name, namespace, input_json, answered_by_host, needs_approval, .. }: pb::ToolCall,
+    ) -> Self {
+        Self { invocation_id, name, namespace, input_json, answered_by_host, needs_approval }
     }
 }
 
@@ -106,6 +116,8 @@ pub enum CellErrorKind {
     Other,
     /// The run had to pause, and its continuation would have been too large.
     ContinuationLimit,
+    /// A resumed cell did not repeat what its continuation had recorded. Nothing was called.
+    ReplayDiverged,
 }
 
 /// One item of output.
@@ -154,7 +166,7 @@ pub struct Usage {
     pub peak_memory_bytes: u64,
     /// Calls made, to this client and to MCP servers.
     pub tool_calls: u64,
-    /// Notifications that found the session's pending limit used up by calls.
+    /// Notifications that were dropped because unanswered calls had used up the session's pending limit.
     pub dropped_notifications: u64,
 }
 
@@ -191,6 +203,7 @@ impl Outcome {
             }
             pb::CellState::Terminated => State::Terminated,
             pb::CellState::Missing => State::Missing,
+            pb::CellState::Suspended => State::Suspended,
         };
         let pb::Usage { cpu_time, peak_memory_bytes, tool_calls, dropped_notifications } =
             outcome.usage.unwrap_or_default();
@@ -198,6 +211,7 @@ impl Outcome {
             state,
             content: outcome.content.into_iter().filter_map(|content| content.item).map(content).collect(),
             duration: duration(outcome.duration),
+            next_timer: outcome.next_timer.map(|delay| duration(Some(delay))),
             buffered_for: duration(outcome.buffered_for),
             usage: Usage { cpu_time: duration(cpu_time), peak_memory_bytes, tool_calls, dropped_notifications },
         })
@@ -234,6 +248,7 @@ fn error(error: pb::CellError) -> CellError {
         pb::CellErrorKind::Crashed => CellErrorKind::Crashed,
         pb::CellErrorKind::Unavailable => CellErrorKind::Unavailable,
         pb::CellErrorKind::ContinuationLimit => CellErrorKind::ContinuationLimit,
+        pb::CellErrorKind::ReplayDiverged => CellErrorKind::ReplayDiverged,
         pb::CellErrorKind::Stopped => CellErrorKind::Stopped,
     };
     CellError { kind, message: error.message }

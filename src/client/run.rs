@@ -1,11 +1,12 @@
-//! A cell without a session, which pauses for its tools and can go on anywhere, at any time.
+//! A run: a cell without a session. It pauses when it waits for the caller's tools, and can be resumed later on any
+//! host.
 
 use std::collections::BTreeMap;
 
 use serde_json::Value;
 
 use super::{
-    Client, Error, Limits, Outcome, PendingCall, Tool,
+    Client, Error, Limits, Outcome, PendingCall, Tool, ToolFailure,
     connection::tool_result,
     error::refused,
     pb::{self, cell_service_client::CellServiceClient},
@@ -36,6 +37,24 @@ impl Run {
         self
     }
 
+    /// Brings one of your user's credentials, for the servers whose headers name it.
+    pub fn credential(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        self.0.credentials.insert(name.into(), value.into());
+        self
+    }
+
+    /// Makes a call that needs an approval pause the run. Otherwise such a call rejects.
+    pub fn can_approve(mut self) -> Self {
+        self.0.can_approve = true;
+        self
+    }
+
+    /// Makes the run durable under a key of your choice. Every request about it is then safe to repeat.
+    pub fn run_id(mut self, id: impl Into<String>) -> Self {
+        self.0.run_id = id.into();
+        self
+    }
+
     /// Asks for other limits than the host's.
     pub fn limits(mut self, limits: Limits) -> Self {
         self.0.limits = Some(limits.0);
@@ -48,28 +67,67 @@ impl Run {
         self
     }
 
-    /// Cuts the middle out of a step's output if it is longer. A token is 4 bytes.
+    /// Limits the output of each step to this many tokens of 4 bytes. Longer output loses its middle.
     pub fn max_output_tokens(mut self, tokens: u64) -> Self {
         self.0.max_output_tokens = Some(tokens);
         self
     }
 
-    /// Lets calls through whose input breaks their tool's schema.
+    /// Sends tool calls even if their input does not match the tool's schema.
     pub fn skip_input_validation(mut self) -> Self {
         self.0.skip_input_validation = true;
         self
     }
+
+    /// Chooses the rules that the script runs under. The default is edition 1, and new programs should use 2.
+    pub fn edition(mut self, edition: u32) -> Self {
+        self.0.edition = edition;
+        self
+    }
 }
 
-/// A paused run and some or all of its results, for [`Client::resume`]. They arrive in the order given.
+/// A paused run and some or all of its results, for [`Client::resume`]. The script gets the results in the order given.
 #[derive(Clone, Debug)]
 #[must_use]
-pub struct Resume(pb::ResumeRequest);
+pub struct Resume(pub(super) pb::ResumeRequest);
 
 impl Resume {
     /// Takes a [`Progress::continuation`], which may have been stored meanwhile.
     pub fn new(continuation: impl Into<Vec<u8>>) -> Self {
         Self(pb::ResumeRequest { continuation: continuation.into(), ..Default::default() })
+    }
+
+    /// Continues a durable run.
+    pub fn of_run(run_id: impl Into<String>) -> Self {
+        Self(pb::ResumeRequest { run_id: run_id.into(), ..Default::default() })
+    }
+
+    /// Lets the host make a call that needs an approval. [`Self::error`] declines it.
+    pub fn approve(self, invocation_id: impl Into<String>) -> Self {
+        self.with(super::Decision::Approve.answer(invocation_id.into()))
+    }
+
+    /// Also approves the script's later calls to the same tool.
+    pub fn approve_rest_of_cell(self, invocation_id: impl Into<String>) -> Self {
+        self.with(super::Decision::ApproveRestOfCell.answer(invocation_id.into()))
+    }
+
+    /// Keeps the pause from counting towards the script's timers.
+    pub fn hold_timers(mut self) -> Self {
+        self.0.hold_timers = true;
+        self
+    }
+
+    /// As [`Run::credential`]. A run does not store its credentials.
+    pub fn credential(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        self.0.credentials.insert(name.into(), value.into());
+        self
+    }
+
+    /// Leaves a call pending for a later step if it needs a credential that this step lacks. Otherwise it rejects.
+    pub fn hold_calls_without_credentials(mut self) -> Self {
+        self.0.hold_calls_without_credentials = true;
+        self
     }
 
     /// Resolves a call.
@@ -85,10 +143,15 @@ impl Resume {
 
     /// Rejects a call with an `Error` that has this message.
     pub fn error(self, invocation_id: impl Into<String>, message: impl Into<String>) -> Self {
-        self.with(tool_result(invocation_id.into(), Err(message.into())))
+        self.with(tool_result(invocation_id.into(), Err(ToolFailure::new(message))))
     }
 
-    /// Replaces the run's budget, for this step.
+    /// Rejects a call with an `Error` that has further properties.
+    pub fn failure(self, invocation_id: impl Into<String>, failure: ToolFailure) -> Self {
+        self.with(tool_result(invocation_id.into(), Err(failure)))
+    }
+
+    /// Overrides the run's `max_output_tokens` for this step.
     pub fn max_output_tokens(mut self, tokens: u64) -> Self {
         self.0.max_output_tokens = Some(tokens);
         self
@@ -106,21 +169,24 @@ impl Resume {
 pub struct Progress {
     /// Completed, failed or pending, with this step's output.
     pub outcome: Outcome,
-    /// Exactly when the run is pending: all that is needed to resume it.
+    /// All the state that is needed to resume the run. It is `Some` when the run is pending and not durable.
     pub continuation: Option<Vec<u8>>,
     /// The store, as JSON text by key, once the run has ended.
     pub store: BTreeMap<String, String>,
     /// The calls that the host made to MCP servers in this step.
     pub mcp_calls: Vec<PendingCall>,
+    /// The invocation ids of the answers that had no effect, because their calls had been answered before.
+    pub ignored_results: Vec<String>,
 }
 
 impl Progress {
-    fn from_wire(response: pb::RunResponse) -> Result<Self, Error> {
+    pub(super) fn from_wire(response: pb::RunResponse) -> Result<Self, Error> {
         let outcome = response.outcome.and_then(Outcome::from_wire);
         Ok(Self {
             outcome: outcome.ok_or_else(|| Error::Protocol("it sent an outcome of no known state".into()))?,
             continuation: Some(response.continuation).filter(|continuation| !continuation.is_empty()),
             store: response.store,
+            ignored_results: Vec::new(),
             mcp_calls: response.mcp_calls.into_iter().map(PendingCall::from_wire).collect(),
         })
     }
@@ -132,11 +198,14 @@ impl Client {
         Progress::from_wire(self.cells().run(run.0).await.map_err(refused)?.into_inner())
     }
 
-    /// Runs a paused script to its next pause or its end. After an error, its continuation is still good.
+    /// Runs a paused script to its next pause or its end. After an error, the same continuation can be used again.
     pub async fn resume(&self, resume: Resume) -> Result<Progress, Error> {
-        let pb::ResumeResponse { outcome, store, continuation, mcp_calls } =
+        let pb::ResumeResponse { outcome, store, continuation, mcp_calls, ignored_results } =
             self.cells().resume(resume.0).await.map_err(refused)?.into_inner();
-        Progress::from_wire(pb::RunResponse { outcome, store, continuation, mcp_calls })
+        Ok(Progress {
+            ignored_results,
+            ..Progress::from_wire(pb::RunResponse { outcome, store, continuation, mcp_calls })?
+        })
     }
 
     pub(super) fn cells(&self) -> CellServiceClient<Transport> {

@@ -17,7 +17,7 @@ use super::{
 };
 
 const QUEUED_REQUESTS: usize = 64;
-/// The most that a host can be set to send.
+/// The largest message that any host can be configured to send.
 pub(super) const LARGEST_MESSAGE_BYTES: usize = 128 << 20;
 
 /// A session that has not been opened yet.
@@ -41,7 +41,7 @@ impl SessionBuilder {
         Self { transport, tools: Vec::new(), open: pb::OpenRequest::default(), watcher: McpWatcher(None) }
     }
 
-    /// Adds a tool for every cell that names none of its own.
+    /// Adds a default tool. Every cell gets it, unless the cell is given its own list of tools.
     pub fn tool(mut self, tool: Tool) -> Self {
         self.tools.push(tool);
         self
@@ -53,14 +53,34 @@ impl SessionBuilder {
         self
     }
 
-    /// Is told of each call that the host makes to an MCP server. The session reads nothing until it returns.
+    /// Calls `watcher` for each call that the host makes to an MCP server. The session reads nothing from the host
+    /// until `watcher` returns.
     pub fn on_mcp_call(self, watcher: impl Fn(PendingCall) + Send + Sync + 'static) -> Self {
         Self { watcher: McpWatcher(Some(Box::new(watcher))), ..self }
     }
 
-    /// Lets calls through whose input breaks their tool's schema.
+    /// Brings one of your user's credentials, for the servers whose headers name it.
+    pub fn credential(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        self.open.credentials.insert(name.into(), value.into());
+        self
+    }
+
+    /// Makes a call that needs an approval wait for [`Cell::decide`]. Otherwise such a call rejects. Observe cells
+    /// [`until_pending`](super::Observation::until_pending) to learn of these calls.
+    pub fn can_approve(mut self) -> Self {
+        self.open.can_approve = true;
+        self
+    }
+
+    /// Sends tool calls even if their input does not match the tool's schema.
     pub fn skip_input_validation(mut self) -> Self {
         self.open.skip_input_validation = true;
+        self
+    }
+
+    /// Chooses the rules that scripts run under. The default is edition 1, and new programs should use 2.
+    pub fn edition(mut self, edition: u32) -> Self {
+        self.open.edition = edition;
         self
     }
 
@@ -89,7 +109,8 @@ impl SessionBuilder {
         let first = tokio_stream::once(pb::SessionRequest { request_id: String::new(), request: Some(open) });
         let (requests, queued) = mpsc::channel(QUEUED_REQUESTS);
         let mut service = CellServiceClient::new(self.transport).max_decoding_message_size(LARGEST_MESSAGE_BYTES);
-        // The stream is cancelled only once both its halves are let go, and cells may outlive the session.
+        // A gRPC stream is cancelled only when both of its halves are dropped. Cells may outlive the session, so this
+        // token ends the sending half explicitly.
         let over = CancellationToken::new();
         let outgoing = first.chain(ReceiverStream::new(queued)).take_until(over.clone().cancelled_owned());
         let mut responses = service.session(outgoing).await.map_err(refused)?.into_inner();
@@ -106,7 +127,7 @@ impl SessionBuilder {
 impl Session {
     /// Starts a cell, and returns as soon as the host has accepted it.
     pub async fn execute(&self, execute: Execute) -> Result<Cell, Error> {
-        let Execute { source, tool_call_id, tools, on_notification, observation } = execute;
+        let Execute { source, tool_call_id, tools, on_notification, observation, suspendable } = execute;
         let no_tools = tools.as_ref().is_some_and(Vec::is_empty);
         let (definitions, tools) = tools.map_or_else(|| (Vec::new(), self.tools.clone()), split);
         let execution_id = Uuid::new_v4().to_string();
@@ -119,7 +140,32 @@ impl Session {
             yield_time_ms: observation.yield_time_ms,
             max_output_tokens: observation.max_output_tokens,
             yield_when: observation.yield_when(),
+            suspendable,
         });
+        self.start(request, execution_id, (tools, on_notification), observation).await
+    }
+
+    /// Continues a suspended cell or a paused run in this session. Its calls go to this session's tools.
+    pub async fn resume(&self, resume: super::Resume, observation: super::Observation) -> Result<Cell, Error> {
+        let execution_id = Uuid::new_v4().to_string();
+        let request = Request::Resume(pb::ResumeCellRequest {
+            continuation: resume.0.continuation,
+            results: resume.0.results,
+            execution_id: execution_id.clone(),
+            yield_time_ms: observation.yield_time_ms,
+            max_output_tokens: resume.0.max_output_tokens.or(observation.max_output_tokens),
+            yield_when: observation.yield_when(),
+        });
+        self.start(request, execution_id, (self.tools.clone(), None), observation).await
+    }
+
+    async fn start(
+        &self,
+        request: Request,
+        execution_id: String,
+        (tools, on_notification): (Toolset, Option<super::options::NotificationHandler>),
+        observation: super::Observation,
+    ) -> Result<Cell, Error> {
         let turn = self.connection.reserve(request).await?;
         let retired = self.connection.state.lock().tables.register(execution_id.clone(), tools, on_notification);
         let ((cell_id, mut started), (outcome, first_outcome)) = (oneshot::channel(), oneshot::channel());
@@ -151,7 +197,7 @@ impl fmt::Debug for Session {
     }
 }
 
-/// What the host is told of some tools, and what the client keeps.
+/// Splits tools into the definitions that are sent to the host and the handlers that the client keeps.
 pub(super) fn split(tools: Vec<Tool>) -> (Vec<pb::Tool>, Toolset) {
     let definitions = tools.iter().map(|tool| tool.definition.clone()).collect();
     let key = |tool: &Tool| (tool.definition.namespace.clone(), tool.definition.name.clone());

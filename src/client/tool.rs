@@ -11,6 +11,28 @@ use super::pb;
 /// A tool's failure. The script's promise rejects with its text.
 pub type ToolError = Box<dyn std::error::Error + Send + Sync>;
 
+/// A [`ToolError`] that gives the script's `Error` further properties, such as `code`.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct ToolFailure {
+    pub(super) message: String,
+    pub(super) fields: serde_json::Map<String, Value>,
+}
+
+impl ToolFailure {
+    /// A failure with this message.
+    pub fn new(message: impl Into<String>) -> Self {
+        Self { message: message.into(), fields: Default::default() }
+    }
+
+    /// Adds a property.
+    #[must_use]
+    pub fn with(mut self, name: impl Into<String>, value: impl Into<Value>) -> Self {
+        self.fields.insert(name.into(), value.into());
+        self
+    }
+}
+
 pub(super) type Boxed<T> = Pin<Box<dyn Future<Output = T> + Send>>;
 
 /// A function that scripts call as `tools.<name>(input)`.
@@ -89,7 +111,20 @@ impl Tool {
         self
     }
 
-    /// Marks the results as MCP `CallToolResult`s, which `text()` prints without repeating themselves.
+    /// Tells the model that the tool changes nothing.
+    pub fn read_only(mut self) -> Self {
+        self.definition.read_only = true;
+        self
+    }
+
+    /// Tells the model that the tool may delete or overwrite something.
+    pub fn destructive(mut self) -> Self {
+        self.definition.destructive = true;
+        self
+    }
+
+    /// Marks the results as MCP `CallToolResult`s. `text()` then leaves out a `content` that only repeats
+    /// `structuredContent`.
     pub fn mcp_results(mut self) -> Self {
         (self.format, self.definition.gives_mcp_results) = (pb::ResultFormat::Mcp, true);
         self
@@ -101,16 +136,16 @@ impl Tool {
         invocation_id: String,
         input_json: Option<String>,
         cancellation: CancellationToken,
-    ) -> Result<String, String> {
+    ) -> Result<String, ToolFailure> {
         let input = input_json.map(|json| serde_json::from_str(&json)).transpose();
-        let input = input.map_err(|error| format!("the tool's input is not JSON: {error}"))?;
+        let input = input.map_err(|error| ToolFailure::new(format!("the tool's input is not JSON: {error}")))?;
         let handler = self.handler.clone();
-        // In a task of its own, a handler's panic fails only its call.
+        // The handler runs in its own task, so that a panic fails only this call.
         let result = tokio::spawn(async move { handler(ToolCall { invocation_id, input, cancellation }).await }).await;
         result
-            .map_err(|_| "the tool's handler panicked")?
+            .map_err(|_| ToolFailure::new("the tool's handler panicked"))?
             .map(|value| value.to_string())
-            .map_err(|error| error.to_string())
+            .map_err(|error| error.downcast().map_or_else(|other| ToolFailure::new(other.to_string()), |own| *own))
     }
 }
 

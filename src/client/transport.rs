@@ -1,4 +1,4 @@
-//! How a client reaches its server, and what it says of itself.
+//! How a client connects to its server, and the credentials and headers that it sends.
 
 use std::{fmt, time::Duration};
 
@@ -12,7 +12,7 @@ use tonic::{
 use super::{Client, Error, ToolError};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-/// A server that has vanished is noticed within twice this.
+/// The keep-alive interval. A server that has vanished is noticed within twice this time.
 const KEEP_ALIVE: Duration = Duration::from_secs(30);
 
 pub(super) type Transport = InterceptedService<Channel, Headers>;
@@ -80,9 +80,11 @@ impl ClientBuilder {
             value.set_sensitive(true);
             headers.0.push((name, value));
         }
-        // The server's own `--listen` value is a natural thing to pass.
+        // Accept `grpc://` too, because users are likely to pass the server's `--listen` value.
         let url =
             self.url.strip_prefix("grpc://").map_or_else(|| self.url.clone(), |address| format!("http://{address}"));
+        let url =
+            url.strip_prefix("grpc+").filter(|url| url.starts_with("unix://")).map_or_else(|| url.clone(), Into::into);
         let mut endpoint = Endpoint::from_shared(url)?.connect_timeout(CONNECT_TIMEOUT);
         endpoint = endpoint.http2_keep_alive_interval(KEEP_ALIVE).keep_alive_timeout(KEEP_ALIVE);
         if endpoint.uri().scheme_str() == Some("https") {

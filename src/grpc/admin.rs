@@ -5,14 +5,21 @@ use std::sync::Arc;
 use tonic::{Request, Response, Status};
 
 use super::v1::{self, admin_service_server::AdminService};
-use crate::{refusal::Refusal, session::Host};
+use crate::{
+    admission::Refusal,
+    agent::{Agent, LiveTurn},
+    host::Host,
+};
 
-pub struct Admin(pub Arc<Host>);
+pub struct Admin {
+    pub host: Arc<Host>,
+    pub agent: Option<Arc<Agent>>,
+}
 
 #[tonic::async_trait]
 impl AdminService for Admin {
     async fn list_cells(&self, _: Request<v1::ListCellsRequest>) -> Result<Response<v1::ListCellsResponse>, Status> {
-        let cells = self.0.sandbox.census().into_iter().map(|cell| v1::LiveCell {
+        let cells = self.host.sandbox.census().into_iter().map(|cell| v1::LiveCell {
             id: cell.id,
             caller: cell.label.caller,
             execution_id: cell.label.execution.to_string(),
@@ -26,10 +33,33 @@ impl AdminService for Admin {
 
     async fn kill_cell(&self, request: Request<v1::KillCellRequest>) -> Result<Response<v1::KillCellResponse>, Status> {
         let id = request.get_ref().id;
-        if self.0.sandbox.stop_cells(Some(id), "the cell was stopped by the host's operator") == 0 {
+        if self.host.sandbox.stop_cells(Some(id), "the cell was stopped by the host's operator") == 0 {
             return Err(Refusal::Unknown("id").into());
         }
         tracing::info!(id, "the operator ended a cell");
         Ok(Response::new(v1::KillCellResponse {}))
+    }
+
+    async fn list_live_turns(
+        &self,
+        _: Request<v1::ListLiveTurnsRequest>,
+    ) -> Result<Response<v1::ListLiveTurnsResponse>, Status> {
+        let turns = self.agent.iter().flat_map(|agent| agent.live_turns());
+        let turns = turns.map(|LiveTurn { id, caller, age, model, tokens, waits_for }| v1::LiveTurn {
+            turn_id: id.to_string(),
+            caller,
+            age: age.try_into().ok(),
+            model,
+            total_tokens: tokens,
+            waits_for: waits_for.into(),
+        });
+        Ok(Response::new(v1::ListLiveTurnsResponse { turns: turns.collect() }))
+    }
+
+    async fn kill_turn(&self, request: Request<v1::KillTurnRequest>) -> Result<Response<v1::KillTurnResponse>, Status> {
+        let turn = super::parse_uuid("turn_id", &request.get_ref().turn_id)?;
+        self.agent.as_ref().ok_or(Refusal::Unknown("turn_id"))?.kill_turn(turn)?;
+        tracing::info!(%turn, "the operator interrupted a turn");
+        Ok(Response::new(v1::KillTurnResponse {}))
     }
 }

@@ -5,11 +5,19 @@ pub mod agent;
 pub mod cells;
 pub mod code_mode;
 mod codec;
+mod front;
+pub mod health;
+mod intake;
+mod lists;
+mod outflow;
 mod replies;
 mod status;
 
-pub use self::status::status;
-use crate::{caller::Caller, refusal::Refusal, telemetry::Parent};
+pub use self::{front::Front, status::status};
+use crate::{
+    admission::{Caller, Refusal},
+    telemetry::Parent,
+};
 
 /// The protos with their comments, for reflection.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
@@ -17,13 +25,6 @@ pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descrip
 #[allow(clippy::all, reason = "generated")]
 pub mod v1 {
     include!(concat!(env!("OUT_DIR"), "/server/cellhost.v1.rs"));
-}
-
-#[allow(clippy::all, reason = "generated")]
-mod continuation {
-    pub mod v1 {
-        include!(concat!(env!("OUT_DIR"), "/server/cellhost.continuation.v1.rs"));
-    }
 }
 
 #[allow(clippy::all, reason = "generated")]
@@ -42,8 +43,11 @@ fn known<E: TryFrom<i32>>(field: &str, value: i32) -> Result<E, Refusal> {
     E::try_from(value).map_err(|_| Refusal::invalid(field, format_args!("has the unknown value {value}")))
 }
 
-/// Who sent a request, as the server has established, and in which of their spans.
+/// Returns the authenticated caller of a request, and the caller's trace span that the request belongs to.
 fn origin<T>(request: &tonic::Request<T>) -> (Caller, Parent) {
-    let traceparent = request.metadata().get("traceparent").and_then(|value| value.to_str().ok());
-    (request.extensions().get().cloned().unwrap_or_default(), Parent::from_header(traceparent))
+    (request.extensions().get().cloned().unwrap_or_default(), parent(request.metadata().as_ref()))
+}
+
+fn parent(headers: &hyper::HeaderMap) -> Parent {
+    Parent::from_headers(|name| headers.get_all(name).iter().filter_map(|value| value.to_str().ok()).collect())
 }

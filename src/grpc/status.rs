@@ -2,11 +2,13 @@
 
 use std::collections::HashMap;
 
+use cellhost_frames::Amount;
+use cellhost_sandbox::FailureKind;
 use tonic::{Code, Status};
 use tonic_types::{ErrorDetails, StatusExt};
 
 use super::v1;
-use crate::{limits::Limit, refusal::Refusal};
+use crate::{admission::Refusal, runs::RunError};
 
 const DOMAIN: &str = "cellhost";
 
@@ -23,21 +25,29 @@ fn classify(refusal: &Refusal) -> (Code, &'static str, HashMap<String, String>) 
         Refusal::Starved(_) => (Code::ResourceExhausted, "NO_PROCESS", None, None),
         Refusal::Draining => (Code::Unavailable, "SHUTTING_DOWN", None, None),
         Refusal::McpDenied(_) => (Code::PermissionDenied, "MCP_NOT_ALLOWED", None, None),
-        Refusal::McpUnavailable(_) => (Code::Unavailable, "MCP_UNAVAILABLE", None, None),
+        Refusal::MissingCredential(..) => (Code::FailedPrecondition, "MISSING_CREDENTIAL", Some("credentials"), None),
+        Refusal::McpUnavailable(..) => (Code::Unavailable, "MCP_UNAVAILABLE", None, None),
         Refusal::BadContinuation(_) => (Code::InvalidArgument, "BAD_CONTINUATION", Some("continuation"), None),
         Refusal::UnknownCall(_) => (Code::NotFound, "UNKNOWN_ID", Some("invocation_id"), None),
+        Refusal::NotSuspendable(_) => (Code::FailedPrecondition, "NOT_SUSPENDABLE", None, None),
+        Refusal::TooLargeToSuspend(limit) => (Code::FailedPrecondition, "LIMIT_EXCEEDED", None, Some(limit)),
+        Refusal::BadSeal(_) => (Code::InvalidArgument, "BAD_CONTINUATION", Some("continuation"), None),
+        Refusal::Expired => (Code::FailedPrecondition, "CONTINUATION_EXPIRED", Some("continuation"), None),
+        Refusal::NoLedger => (Code::FailedPrecondition, "NO_LEDGER", Some("run_id"), None),
+        Refusal::LedgerDown => (Code::Unavailable, "LEDGER_UNAVAILABLE", None, None),
+        Refusal::RunBusy => (Code::Aborted, "RUN_BUSY", None, None),
         Refusal::OutOfOrder(_) => (Code::FailedPrecondition, "OUT_OF_ORDER", None, None),
     };
-    // Not the message, which may quote a key of the caller's.
+    // Log the reason and not the message, because the message may quote one of the caller's keys.
     tracing::debug!(reason, "refused a request");
     limit.copied().into_iter().for_each(crate::telemetry::count_limit);
     let limit = limit.into_iter().flat_map(|limit| {
-        let (name, key, value) = match *limit {
-            Limit::Bytes(name, bytes) => (name, "limitBytes", bytes as u128),
-            Limit::Count(name, count) => (name, "limitCount", count as u128),
-            Limit::Time(name, time) => (name, "limitMs", time.as_millis()),
+        let (key, value) = match limit.amount() {
+            Amount::Bytes(bytes) => ("limitBytes", bytes as u128),
+            Amount::Count(count) => ("limitCount", count as u128),
+            Amount::Time(time) => ("limitMs", time.as_millis()),
         };
-        [("limit".into(), name.into()), (key.into(), value.to_string())]
+        [("limit".into(), limit.label().into()), (key.into(), value.to_string())]
     });
     (code, reason, field.map(|field| ("field".into(), field.into())).into_iter().chain(limit).collect())
 }
@@ -46,10 +56,15 @@ pub fn status(code: Code, reason: &str, message: impl Into<String>) -> Status {
     Status::with_error_details(code, message, ErrorDetails::with_error_info(reason, DOMAIN, []))
 }
 
+/// A refusal's status with another message. The details repeat the message, and grpcurl shows that copy.
+pub fn reworded(refusal: &Refusal, message: String) -> Status {
+    let (code, reason, metadata) = classify(refusal);
+    Status::with_error_details(code, message, ErrorDetails::with_error_info(reason, DOMAIN, metadata))
+}
+
 impl From<Refusal> for Status {
     fn from(refusal: Refusal) -> Self {
-        let (code, reason, metadata) = classify(&refusal);
-        Self::with_error_details(code, refusal.to_string(), ErrorDetails::with_error_info(reason, DOMAIN, metadata))
+        reworded(&refusal, refusal.to_string())
     }
 }
 
@@ -58,5 +73,21 @@ impl From<Refusal> for v1::Refused {
         let (code, reason, metadata) = classify(&refusal);
         let (message, metadata) = (refusal.to_string(), metadata.into_iter().collect());
         Self { code: code.into(), reason: reason.into(), message, metadata }
+    }
+}
+
+impl From<RunError> for Status {
+    fn from(error: RunError) -> Self {
+        let message = error.to_string();
+        let (code, reason) = match error {
+            RunError::Refused(refusal) => return refusal.into(),
+            RunError::NoProcess(_) => (Code::ResourceExhausted, "NO_PROCESS"),
+            RunError::Replay(failure) => match failure.kind {
+                FailureKind::Diverged => (Code::FailedPrecondition, "REPLAY_DIVERGED"),
+                FailureKind::Unavailable => (Code::ResourceExhausted, "NO_PROCESS"),
+                _ => (Code::Aborted, "REPLAY_FAILED"),
+            },
+        };
+        status(code, reason, message)
     }
 }

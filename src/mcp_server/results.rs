@@ -1,13 +1,11 @@
 //! An outcome as the result of an MCP call, in words for a model.
 
 use base64::{Engine, engine::general_purpose::STANDARD};
+use cellhost_frames::{BUDGETED_ERROR_BYTES, Content, text::abridge};
 use percent_encoding::percent_decode_str;
 use rmcp::model::{CallToolResult, ContentBlock};
 
-use crate::{
-    content::{BUDGETED_ERROR_BYTES, Content, abridge},
-    session::{Outcome, State},
-};
+use crate::session::{Outcome, State};
 
 pub fn of_outcome(outcome: Box<Outcome>) -> CallToolResult {
     let Outcome { execution, state, output, budget, .. } = *outcome;
@@ -19,14 +17,20 @@ pub fn of_outcome(outcome: Box<Outcome>) -> CallToolResult {
         State::Finished { result: Err(failure), .. } => {
             (format!("Script error:\n{}", abridge(failure.message, BUDGETED_ERROR_BYTES, "…")), true)
         }
-        State::Yielded | State::Pending(_) => {
-            (format!("The script is still running. Call wait with cell_id \"{cell}\"."), false)
-        }
-        State::Terminated => ("The script was stopped.".into(), false),
+        State::Yielded | State::Pending(_) => (call_wait(&cell), false),
+        State::Terminated | State::Suspended(_) => ("The script was stopped.".into(), false),
         State::Missing => ("No script with that cell_id is running.".into(), true),
     };
     blocks.push(ContentBlock::text(remark));
     if is_error { CallToolResult::error(blocks) } else { CallToolResult::success(blocks) }
+}
+
+fn call_wait(cell: &str) -> String {
+    format!("The script is still running. Call wait with cell_id \"{cell}\".")
+}
+
+pub fn still_running(cell: crate::session::CellId) -> CallToolResult {
+    CallToolResult::success(vec![ContentBlock::text(call_wait(&cell.to_string()))])
 }
 
 pub fn of_problem(problem: String) -> CallToolResult {
@@ -39,7 +43,7 @@ fn block(item: Content) -> ContentBlock {
         Content::Image { url, .. } => parts(&url).map(|(data, kind)| ContentBlock::image(data, kind)),
         Content::Audio { url } => parts(&url).map(|(data, kind)| ContentBlock::audio(data, kind)),
     };
-    // A client would refuse the whole result for one such block.
+    // Replace a malformed block with text, because a client would refuse the whole result over it.
     media.unwrap_or_else(|| ContentBlock::text("[left out: a data: URL that is malformed]"))
 }
 

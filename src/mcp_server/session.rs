@@ -1,60 +1,67 @@
-//! The task behind the MCP client's session.
+//! The task behind one MCP client's session.
 
 use std::{
+    collections::{HashMap, VecDeque},
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use serde::Deserialize;
+use cellhost_frames::Edition;
+use serde_json::Value;
 use tokio::sync::{mpsc, oneshot};
-use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
+use tokio_util::task::AbortOnDropHandle;
 use uuid::Uuid;
 
+use super::{
+    command::{DEFAULT_YIELD_MS, Terms},
+    question::Question,
+};
 use crate::{
-    caller::Caller,
-    refusal::Refusal,
-    session::{CellId, DEFAULT_BUDGET, Driver, Event, Execute, Host, Observation, Outcome, Settings, Store, YieldWhen},
+    admission::{Caller, Refusal, SharedCatalog, Slot},
+    host::{Driver, Host},
+    plumbing::clock::sleep_until,
+    session::{CellId, DEFAULT_BUDGET, Event, Execute, Observation, Outcome, SessionOptions, State, Store, YieldWhen},
+    sources::{Aside, Toolbox},
     telemetry::Parent,
-    tools::mcp::{Offer, Toolbox},
 };
 
-/// Half of the time after which the usual client gives up on a call.
-pub const DEFAULT_YIELD_MS: u64 = 30_000;
-const QUEUED_COMMANDS: usize = 64;
+const QUEUED_MESSAGES: usize = 64;
+/// A script ends if its question has been with the client for this long. Nothing is approved by that.
+const QUESTION_TIME: Duration = Duration::from_secs(60 * 60);
+const NOT_OPEN: Refusal = Refusal::OutOfOrder("that question is not open any more, so the answer changed nothing");
 
 pub enum Command {
-    Exec(Exec),
-    Wait(Wait),
+    Exec {
+        source: String,
+        toolbox: Option<Toolbox>,
+        catalog: SharedCatalog,
+        parent: Parent,
+    },
+    Wait(CellId),
+    Terminate(CellId),
+    /// The question with this token has been answered, or could not be. The script is then observed again.
+    Answer(String, Result<Value, &'static str>),
 }
 
-#[derive(Deserialize)]
-pub struct Exec {
-    source: String,
-    #[serde(flatten)]
-    terms: Terms,
+/// What ends an observation.
+pub enum Stop {
+    Outcome(Box<Outcome>),
+    /// `token` is good for one answer. `round` counts the questions since the model last called.
+    Question {
+        token: String,
+        request: Value,
+        round: usize,
+    },
 }
 
-#[derive(Deserialize)]
-pub struct Wait {
-    /// Models also send it as a number.
-    cell_id: serde_json::Value,
-    terminate: Option<bool>,
-    #[serde(flatten)]
-    terms: Terms,
+pub struct Observer {
+    pub stop: oneshot::Sender<Stop>,
+    pub progress: mpsc::Sender<String>,
 }
 
-/// To JSON Schema, `1000.0` is an integer.
-#[derive(Deserialize)]
-struct Terms {
-    yield_time_ms: Option<f64>,
-    max_output_tokens: Option<f64>,
-}
-
-type Observer = oneshot::Sender<Box<Outcome>>;
-
-enum Message {
-    Command(Command, Observer, oneshot::Sender<Result<CellId, Refusal>>),
-    /// The client no longer waits. Only a script that it has heard of goes on.
+pub enum Message {
+    Command(Command, Terms, Observer, oneshot::Sender<Result<CellId, Refusal>>),
+    /// The client has stopped waiting. The script keeps running only if the client has already been told of it.
     Cancelled {
         cell: CellId,
         ends_cell: bool,
@@ -62,93 +69,185 @@ enum Message {
 }
 
 pub struct Handle {
-    messages: mpsc::Sender<Message>,
+    pub messages: mpsc::Sender<Message>,
     _task: AbortOnDropHandle<()>,
+    _slot: Slot,
+}
+
+/// The questions of one cell. Only the first is with the client.
+#[derive(Default)]
+struct Asking {
+    waiting: VecDeque<Question>,
+    asked: Option<(String, Instant)>,
+    round: usize,
+}
+
+struct Task {
+    driver: Driver<Observer>,
+    asking: HashMap<CellId, Asking>,
+    terms: HashMap<CellId, Terms>,
 }
 
 impl Handle {
-    pub fn spawn(host: Arc<Host>, toolbox: Option<Toolbox>) -> Self {
-        let (messages, received) = mpsc::channel(QUEUED_COMMANDS);
-        Self { messages, _task: AbortOnDropHandle::new(tokio::spawn(serve(host, toolbox, received))) }
-    }
-
-    pub async fn carry_out(&self, command: Command, cancelled: CancellationToken) -> Result<Box<Outcome>, String> {
-        const ENDED: &str = "the session has ended";
-        let ((observer, outcome), (reply, accepted)) = (oneshot::channel(), oneshot::channel());
-        let ends_cell = matches!(command, Command::Exec(_));
-        self.messages.send(Message::Command(command, observer, reply)).await.map_err(|_| ENDED)?;
-        let cell = accepted.await.map_err(|_| ENDED)?.map_err(|refusal| refusal.to_string())?;
-        if let Some(outcome) = cancelled.run_until_cancelled(outcome).await {
-            return Ok(outcome.map_err(|_| ENDED)?);
-        }
-        self.messages.send(Message::Cancelled { cell, ends_cell }).await.map_err(|_| ENDED)?;
-        Err("cancelled".into())
+    pub fn spawn(host: Arc<Host>, caller: Caller, edition: Edition, slot: Slot) -> Self {
+        let ((messages, received), (user, asides)) = (mpsc::channel(QUEUED_MESSAGES), mpsc::channel(QUEUED_MESSAGES));
+        let settings = SessionOptions {
+            fails_stalled: true,
+            reports_memory: false,
+            can_approve: true,
+            ..SessionOptions::in_edition(edition, host.limits.session)
+        };
+        let mut driver = Driver::new(host, caller, settings, Store::default());
+        driver.gate().user = Some(user);
+        let task = Task { driver, asking: HashMap::new(), terms: HashMap::new() };
+        Self { messages, _task: AbortOnDropHandle::new(tokio::spawn(task.serve(received, asides))), _slot: slot }
     }
 }
 
-async fn serve(host: Arc<Host>, toolbox: Option<Toolbox>, mut messages: mpsc::Receiver<Message>) {
-    let mut tools = Offer::of_started(toolbox.as_ref()).await;
-    let settings = Settings { fails_stalled: true, reports_memory: false, ..Settings::new(host.limits.session) };
-    let mut driver = Driver::<Observer>::new(host, Caller::default(), settings, Store::default()).with_toolbox(toolbox);
-    loop {
-        tokio::select! {
-            biased;
-            message = messages.recv() => match message {
-                None => return,
-                Some(Message::Command(command, observer, reply)) => _ = reply.send(start(&mut driver, &mut tools, command, observer)),
-                Some(Message::Cancelled { cell, ends_cell: true }) => driver.session.abandon(cell),
-                Some(Message::Cancelled { cell, .. }) => {
-                    if driver.session.observer(cell).is_some_and(Observer::is_closed) {
-                        driver.session.cancel_observation(cell);
+impl Task {
+    async fn serve(mut self, mut messages: mpsc::Receiver<Message>, mut asides: mpsc::Receiver<Aside>) {
+        loop {
+            let oldest = self.asking.iter().filter_map(|(cell, asking)| Some((asking.asked.as_ref()?.1, *cell))).min();
+            tokio::select! {
+                biased;
+                message = messages.recv() => match message {
+                    None => return,
+                    Some(Message::Command(command, terms, observer, reply)) => _ = reply.send(self.carry_out(command, terms, observer)),
+                    Some(Message::Cancelled { cell, ends_cell: true }) => self.driver.session.abandon(Instant::now(), cell),
+                    Some(Message::Cancelled { cell, .. }) => {
+                        if self.driver.session.observer(cell).is_some_and(|observer| observer.stop.is_closed()) {
+                            self.driver.session.cancel_observation(cell);
+                        }
                     }
-                }
-            },
-            () = driver.advance(&|_| Ok(())) => {}
-        }
-        while let Some(delivery) = driver.poll_event() {
-            if let Event::Outcome(Some(observer), outcome) = delivery.event {
-                _ = observer.send(outcome);
+                },
+                Some(aside) = asides.recv() => self.take_aside(aside),
+                () = sleep_until(oldest.map(|(asked, _)| asked + QUESTION_TIME)) => oldest.into_iter().for_each(|(_, cell)| self.driver.session.abandon(Instant::now(), cell)),
+                () = self.driver.advance(&|_| Ok(())) => {}
             }
+            while let Some(delivery) = self.driver.poll_event() {
+                self.deliver(delivery.event);
+            }
+        }
+    }
+
+    fn carry_out(&mut self, command: Command, terms: Terms, observer: Observer) -> Result<CellId, Refusal> {
+        let now = Instant::now();
+        let cell = match command {
+            Command::Exec { source, toolbox, catalog, parent } => {
+                let slot = self.driver.host.admit_cell(self.driver.session.caller())?;
+                let execute = Execute {
+                    execution_id: Uuid::new_v4().to_string(),
+                    tool_call_id: String::new(),
+                    source,
+                    catalog,
+                    slot,
+                    parent: Some(parent),
+                    journal: None,
+                };
+                self.driver.gate().toolbox = toolbox;
+                self.driver.session.execute(now, execute)?.cell
+            }
+            Command::Terminate(cell) => {
+                let observation = observation(terms, observer);
+                self.driver.session.terminate(now, cell, observation.observer, now, observation.budget);
+                return Ok(cell);
+            }
+            Command::Wait(cell) => {
+                self.asking.entry(cell).and_modify(|asking| asking.round = 0);
+                cell
+            }
+            Command::Answer(token, result) => {
+                let asking = self
+                    .asking
+                    .values_mut()
+                    .find(|asking| asking.asked.as_ref().is_some_and(|(asked, _)| *asked == token));
+                let question =
+                    asking.and_then(|asking| asking.asked.take().and(asking.waiting.pop_front())).ok_or(NOT_OPEN)?;
+                let cell = question.cell;
+                // The script may have withdrawn a call meanwhile.
+                question.answer(result).into_iter().for_each(|(call, answer)| _ = self.driver.answer(call, answer));
+                cell
+            }
+        };
+        self.observe(cell, terms, observer).map(|()| cell)
+    }
+
+    fn observe(&mut self, cell: CellId, terms: Terms, observer: Observer) -> Result<(), Refusal> {
+        if self.driver.session.is_running(cell) && self.driver.session.observer(cell).is_none() {
+            self.terms.insert(cell, terms);
+            if self.asking.get(&cell).is_some_and(|asking| !asking.waiting.is_empty()) {
+                self.ask(cell, observer);
+                return Ok(());
+            }
+        }
+        self.driver
+            .session
+            .observe(Instant::now(), cell, observation(terms, observer))
+            .map_err(|_| Refusal::AlreadyObserved)
+    }
+
+    fn ask(&mut self, cell: CellId, observer: Observer) {
+        let asking = self.asking.entry(cell).or_default();
+        let Some(question) = asking.waiting.front() else { return };
+        let (token, _) = asking.asked.insert((Uuid::new_v4().to_string(), Instant::now()));
+        asking.round += 1;
+        _ = observer.stop.send(Stop::Question {
+            token: token.clone(),
+            request: question.request.clone(),
+            round: asking.round,
+        });
+    }
+
+    fn take_aside(&mut self, aside: Aside) {
+        let (Aside::Progress { invocation, .. } | Aside::Question { invocation, .. }) = &aside;
+        let Some(cell) = self.driver.session.cell_of_call(*invocation) else { return };
+        match aside {
+            Aside::Progress { text, .. } => self.tell(cell, text),
+            Aside::Question { server, request, answer, .. } => {
+                let waiting = &mut self.asking.entry(cell).or_default().waiting;
+                // Dropping a question tells its server that nobody can be asked.
+                waiting.extend(
+                    (waiting.len() < QUEUED_MESSAGES).then(|| Question::of_server(cell, &server, request, answer)),
+                );
+                self.driver.session.cancel_observation(cell).into_iter().for_each(|observer| self.ask(cell, observer));
+            }
+        }
+    }
+
+    fn tell(&self, cell: CellId, text: String) {
+        let text = cellhost_frames::text::abridge(text, 4096, "…");
+        self.driver.session.observer(cell).map(|observer| observer.progress.try_send(text));
+    }
+
+    fn deliver(&mut self, event: Event<Observer>) {
+        match event {
+            Event::Outcome(Some(observer), outcome) => {
+                let (State::Pending(calls), Some(execution)) = (&outcome.state, &outcome.execution) else {
+                    return drop(observer.stop.send(Stop::Outcome(outcome)));
+                };
+                let cell = execution.cell;
+                match Question::of_calls(cell, calls) {
+                    Ok(question) => self.asking.entry(cell).or_default().waiting.push_back(question),
+                    Err((call, answer)) => _ = self.driver.answer(call, answer),
+                }
+                // This cannot fail, since the cell's observation has just ended.
+                _ = self.terms.get(&cell).copied().map(|terms| self.observe(cell, terms, observer));
+            }
+            Event::Notification { execution, text, .. } => self.tell(execution.cell, text),
+            Event::Closed { execution, .. } => {
+                drop((self.asking.remove(&execution.cell), self.terms.remove(&execution.cell)))
+            }
+            _ => {}
         }
     }
 }
 
-fn start(
-    driver: &mut Driver<Observer>,
-    tools: &mut Offer,
-    command: Command,
-    observer: Observer,
-) -> Result<CellId, Refusal> {
-    let (Command::Exec(Exec { terms, .. }) | Command::Wait(Wait { terms, .. })) = &command;
-    let (now, caller) = (Instant::now(), Caller::default());
-    let observation = Observation {
+fn observation(terms: Terms, observer: Observer) -> Observation<Observer> {
+    Observation {
         observer,
-        arrived: now,
+        arrived: Instant::now(),
         yield_after: Duration::from_millis(terms.yield_time_ms.map_or(DEFAULT_YIELD_MS, |millis| millis as u64)),
-        yield_when: YieldWhen::default(),
+        yield_when: YieldWhen { asking: true, ..YieldWhen::default() },
         budget: Some(terms.max_output_tokens.map_or(DEFAULT_BUDGET, |tokens| (tokens as u64).into())),
-    };
-    match command {
-        Command::Exec(Exec { source, .. }) => {
-            let execute = Execute {
-                execution_id: Uuid::new_v4().to_string(),
-                tool_call_id: String::new(),
-                source,
-                catalog: tools.catalog(&caller)?,
-                slot: driver.host.admit_cell(&caller)?,
-                parent: Some(Parent::default()),
-                journal: None,
-            };
-            Ok(driver.session.execute_observed(now, execute, observation)?.cell)
-        }
-        Command::Wait(Wait { cell_id, terminate, .. }) => {
-            let cell = CellId::parse(cell_id.to_string().trim_matches('"'));
-            if terminate == Some(true) {
-                driver.session.terminate(now, cell, observation.observer, now, observation.budget);
-            } else {
-                driver.session.observe(now, cell, observation).map_err(|_| Refusal::AlreadyObserved)?;
-            }
-            Ok(cell)
-        }
     }
 }

@@ -2,18 +2,18 @@
 
 use std::{convert::Infallible, pin::pin, sync::Arc};
 
+use cellhost_frames::MIB;
 use hyper::{Method, Request, Response, StatusCode, Version, body::Incoming, header, service::service_fn};
 use hyper_util::{
     rt::{TokioExecutor, TokioIo, TokioTimer},
     server::conn::auto::Builder,
 };
 use tokio::io::{AsyncRead, AsyncWrite};
-use tonic::{body::Body, service::Routes};
-use tower::ServiceExt;
+use tonic::body::Body;
 
 use super::{Lifetime, credentials::Gate};
 use crate::{
-    limits::MIB,
+    grpc::Front,
     telemetry::{self, Gauges},
 };
 
@@ -21,23 +21,29 @@ use crate::{
 const MAX_STREAMS: u32 = 1 << 18;
 const STREAM_WINDOW_BYTES: u32 = MIB as u32;
 const CONNECTION_WINDOW_BYTES: u32 = 8 * MIB as u32;
-/// A client that interrupts a turn cancels all its calls at once, which is no attack.
+/// A client that interrupts a turn cancels all its calls at once. This limit is high so that HTTP/2 does not take those
+/// stream resets for an attack.
 const MAX_RESETS: usize = 1 << 16;
 const METRICS_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
 /// What one listener serves, and to whom.
 pub struct Site {
-    pub routes: Routes,
-    pub gate: Gate,
-    pub metrics: Option<Box<dyn Fn() -> Gauges + Send + Sync>>,
+    pub role: Role,
     pub(super) lifetime: Lifetime,
 }
 
+pub enum Role {
+    Grpc(Front, Gate),
+    Mcp(super::gateway::Gateway),
+    Metrics(Box<dyn Fn() -> Gauges + Send + Sync>),
+}
+
 pub enum Peer {
-    /// It can vanish without closing its socket, so it is pinged.
+    /// A peer on the network. It can vanish without closing its socket, so it is pinged.
     Remote { certified_as: Option<Arc<str>> },
-    /// It may be suspended at a terminal for any length of time.
-    Parent,
+    /// A process on this machine, on standard input and output or on a Unix socket. It is not pinged, because it may be
+    /// suspended at a terminal for any length of time.
+    Local,
 }
 
 pub async fn serve(
@@ -60,7 +66,7 @@ pub async fn serve(
             builder.http2().keep_alive_interval(site.lifetime.keep_alive).keep_alive_timeout(site.lifetime.keep_alive);
             certified_as
         }
-        Peer::Parent => {
+        Peer::Local => {
             builder = builder.http2_only();
             None
         }
@@ -81,26 +87,26 @@ pub async fn serve(
 async fn respond(
     site: Arc<Site>,
     certified_as: Option<Arc<str>>,
-    mut request: Request<Incoming>,
+    request: Request<Incoming>,
 ) -> Result<Response<Body>, Infallible> {
     let mut response = Response::new(Body::empty());
-    match (request.method(), request.uri().path(), request.version(), &site.metrics) {
+    match (request.method(), request.uri().path(), request.version(), &site.role) {
         (&Method::GET, "/healthz", ..) if site.lifetime.unready.is_cancelled() => {
             *response.status_mut() = StatusCode::SERVICE_UNAVAILABLE
         }
         (&Method::GET, "/healthz", ..) => {}
-        (&Method::GET, "/metrics", _, Some(gauges)) => {
+        (&Method::GET, "/metrics", _, Role::Metrics(gauges)) => {
             *response.body_mut() = Body::new(telemetry::render(gauges()));
             response.headers_mut().insert(header::CONTENT_TYPE, header::HeaderValue::from_static(METRICS_TYPE));
         }
-        (.., Some(_)) => *response.status_mut() = StatusCode::NOT_FOUND,
-        (_, path, Version::HTTP_2, None) => match site.gate.admit(path, request.headers(), certified_as.as_deref()) {
-            Ok(caller) => {
-                request.extensions_mut().insert(caller);
-                return site.routes.clone().oneshot(request).await;
-            }
-            Err(status) => return Ok(status.into_http()),
-        },
+        (.., Role::Metrics(_)) => *response.status_mut() = StatusCode::NOT_FOUND,
+        (.., Role::Mcp(gateway)) => return Ok(Box::pin(gateway.serve(certified_as.as_deref(), request)).await),
+        (_, path, Version::HTTP_2, Role::Grpc(front, gate)) => {
+            return Ok(match gate.admit(path, request.headers(), certified_as.as_deref()).await {
+                Ok(caller) => front.serve(caller, request).await,
+                Err(status) => status.into_http(),
+            });
+        }
         _ => *response.status_mut() = StatusCode::HTTP_VERSION_NOT_SUPPORTED,
     }
     Ok(response)

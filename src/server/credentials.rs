@@ -1,46 +1,103 @@
 //! Decides who is calling.
 
+use std::sync::Arc;
+
 use hyper::{HeaderMap, header::AUTHORIZATION};
 use tonic::{Code, Status};
+use tracing::warn;
 
-use super::{Access, reloading::Reloading, tokens::Tokens};
+use super::{Access, jwt::Jwts, tokens::Tokens};
 use crate::{
-    caller::{Caller, Callers},
+    admission::{Caller, Callers, Quotas},
     grpc::status,
+    plumbing::reloading::Reloading,
 };
 
 pub enum Gate {
     /// Everyone who reaches the listener is this caller.
     Open(Caller),
-    Checked(Credentials),
+    Checked(Arc<Credentials>),
 }
 
 pub struct Credentials {
     are_required: bool,
     tokens: Option<Reloading<Tokens>>,
     admin_tokens: Option<Reloading<Tokens>>,
+    jwts: Option<Arc<Jwts>>,
     callers: Callers,
 }
 
 impl Credentials {
     pub fn load(access: &Access, callers: Callers) -> anyhow::Result<Self> {
-        Ok(Self {
+        let credentials = Self {
             are_required: access.has_credentials(),
+            jwts: access.jwt.clone().map(Jwts::new),
             tokens: access.token_file.as_deref().map(Tokens::watch_named).transpose()?,
             admin_tokens: access.admin_token_file.as_deref().map(Tokens::watch_single).transpose()?,
             callers,
-        })
+        };
+        credentials.warn_of_idle_settings(access);
+        Ok(credentials)
+    }
+
+    /// The caller of a request to any service but the admin's, or why it is refused.
+    pub async fn identify(&self, headers: &HeaderMap, certified_as: Option<&str>) -> Result<Caller, &'static str> {
+        if !self.are_required {
+            return Ok(Caller::default());
+        }
+        // A wrong token is refused even with a good certificate, which may be a proxy's.
+        let Some(token) = bearer_token(headers).filter(|_| self.tokens.is_some() || self.jwts.is_some()) else {
+            return certified_as
+                .map(|name| self.callers.named(name))
+                .ok_or("this needs a bearer token or a client certificate");
+        };
+        match (self.tokens.as_ref().and_then(|tokens| tokens.current().name_of(token)), &self.jwts) {
+            (Some(name), _) => Ok(self.callers.named(&name)),
+            (None, Some(jwts)) => Ok(self.callers.named(&Box::pin(jwts.name_in(token)).await?)),
+            (None, None) => Err("this bearer token is not known"),
+        }
+    }
+
+    pub fn admits_nobody(&self, access: &Access) -> bool {
+        let takes_certificates = access.tls.as_ref().is_some_and(|tls| tls.client_ca.is_some());
+        !takes_certificates
+            && self.jwts.is_none()
+            && self.tokens.as_ref().is_some_and(|tokens| tokens.current().names().next().is_none())
+    }
+
+    fn warn_of_idle_settings(&self, access: &Access) {
+        if !self.are_required && access.quotas != Quotas::default() {
+            warn!("the --caller-max-* settings have no effect without --token-file or --tls-client-ca");
+        }
+        // A client certificate or a JWT can carry any name, so the configured names cannot be checked.
+        if self.jwts.is_some() || access.tls.as_ref().is_some_and(|tls| tls.client_ca.is_some()) {
+            return;
+        }
+        let tokens = self.tokens.as_ref().map(Reloading::current);
+        let names = || tokens.iter().flat_map(|tokens| tokens.names());
+        for name in access.quotas_by_caller.keys().filter(|name| !names().any(|known| known == *name)) {
+            match names().min_by_key(|known| strsim::damerau_levenshtein(known, name)) {
+                Some(nearest) => {
+                    warn!("[callers.{name}] has no effect: no token has that name; the nearest is {nearest}")
+                }
+                None => warn!("[callers.{name}] has no effect: no token has that name"),
+            }
+        }
     }
 }
 
+fn bearer_token(headers: &HeaderMap) -> Option<&str> {
+    let (scheme, token) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+    scheme.eq_ignore_ascii_case("bearer").then(|| token.trim())
+}
+
 impl Gate {
-    pub fn admit(&self, path: &str, headers: &HeaderMap, certified_as: Option<&str>) -> Result<Caller, Status> {
+    pub async fn admit(&self, path: &str, headers: &HeaderMap, certified_as: Option<&str>) -> Result<Caller, Status> {
         let credentials = match self {
             Self::Open(caller) => return Ok(caller.clone()),
             Self::Checked(credentials) => credentials,
         };
-        let token = headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
-        let token = token.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, token)| token.trim());
+        let token = bearer_token(headers);
         let name_in = |tokens: &Option<Reloading<Tokens>>| tokens.as_ref()?.current().name_of(token?);
         let refused = |message| status(Code::Unauthenticated, "BAD_CREDENTIALS", message);
         match path.split('/').nth(1).unwrap_or_default() {
@@ -56,14 +113,7 @@ impl Gate {
             "grpc.health.v1.Health"
             | "grpc.reflection.v1.ServerReflection"
             | "grpc.reflection.v1alpha.ServerReflection" => Ok(Caller::default()),
-            _ if !credentials.are_required => Ok(Caller::default()),
-            // A wrong token is refused even with a good certificate, which may be a proxy's.
-            _ if token.is_some() && credentials.tokens.is_some() => name_in(&credentials.tokens)
-                .map(|name| credentials.callers.named(&name))
-                .ok_or_else(|| refused("this bearer token is not known")),
-            _ => certified_as
-                .map(|name| credentials.callers.named(name))
-                .ok_or_else(|| refused("this needs a bearer token or a client certificate")),
+            _ => credentials.identify(headers, certified_as).await.map_err(refused),
         }
     }
 }

@@ -1,30 +1,35 @@
 //! A TCP listener, with or without TLS.
 
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use std::{
+    net::SocketAddr,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use anyhow::Context;
+use parking_lot::Mutex;
 use tokio::{
     net::{TcpListener, TcpSocket, TcpStream},
     time::timeout,
 };
-use tokio_rustls::TlsAcceptor;
+use tokio_rustls::{TlsAcceptor, rustls};
 use tracing::{debug, warn};
 
 use super::{
     connection::{self, Peer, Site},
-    reloading::Reloading,
     tls::{self, TlsFiles},
 };
+use crate::plumbing::reloading::Reloading;
 
-const BACKLOG: u32 = 4096;
-/// How long to leave the listener alone after an error, which as a rule is a lack of descriptors.
-const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
-/// How long a peer has to say something, and to finish a TLS handshake.
+pub const BACKLOG: u32 = 4096;
+/// How long to pause after `accept` fails. The usual cause is a lack of file descriptors.
+pub const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+/// How long a peer has to send its first bytes, and to finish a TLS handshake.
 const GREETING_TIME: Duration = Duration::from_secs(20);
 
 pub struct Listener {
     socket: TcpListener,
-    url: String,
+    pub url: String,
     tls: Option<Reloading<TlsAcceptor>>,
 }
 
@@ -56,7 +61,7 @@ impl Listener {
         loop {
             match self.socket.accept().await {
                 Ok((socket, peer)) => {
-                    let served = greet(socket, self.tls.as_ref().map(Reloading::current), site.clone());
+                    let served = greet(socket, peer, self.tls.as_ref().map(Reloading::current), site.clone());
                     site.lifetime.connections.spawn(async move {
                         served.await.inspect_err(|error| debug!(%peer, "connection lost: {error}"))
                     });
@@ -70,13 +75,43 @@ impl Listener {
     }
 }
 
-async fn greet(socket: TcpStream, tls: Option<Arc<TlsAcceptor>>, site: Arc<Site>) -> anyhow::Result<()> {
+async fn greet(
+    socket: TcpStream,
+    peer: SocketAddr,
+    tls: Option<Arc<TlsAcceptor>>,
+    site: Arc<Site>,
+) -> anyhow::Result<()> {
     socket.set_nodelay(true)?;
     let Some(tls) = tls else {
         timeout(GREETING_TIME, socket.readable()).await??;
         return connection::serve(socket, site, Peer::Remote { certified_as: None }).await;
     };
-    let socket = Box::pin(timeout(GREETING_TIME, tls.accept(socket))).await??;
-    let certified_as = socket.get_ref().1.peer_certificates().and_then(|chain| tls::name_in(chain.first()?));
+    let socket = Box::pin(timeout(GREETING_TIME, tls.accept(socket))).await?.inspect_err(|error| {
+        match error.get_ref().and_then(|error| error.downcast_ref()) {
+            Some(rustls::Error::InvalidCertificate(why)) => {
+                warn_of(peer, &format!("refused a client certificate: {why}"))
+            }
+            Some(rustls::Error::AlertReceived(alert)) => {
+                warn_of(peer, &format!("a client broke off TLS with {alert:?}"))
+            }
+            _ => {}
+        }
+    })?;
+    let certified_as = socket.get_ref().1.peer_certificates().and_then(<[_]>::first).and_then(|certificate| {
+        tls::name_in(certificate).or_else(|| {
+            warn_of(peer, "a client certificate names no caller: it has no common name, URI or DNS name");
+            None
+        })
+    });
     Box::pin(connection::serve(socket, site, Peer::Remote { certified_as })).await
+}
+
+/// Anyone can cause these problems, so at most one per second is logged as a warning.
+fn warn_of(peer: SocketAddr, problem: &str) {
+    static LATEST: Mutex<Option<Instant>> = Mutex::new(None);
+    let mut latest = LATEST.lock();
+    if latest.is_none_or(|at| at.elapsed() >= Duration::from_secs(1)) {
+        *latest = Some(Instant::now());
+        warn!(%peer, "{}", problem.escape_debug());
+    }
 }

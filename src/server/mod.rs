@@ -1,43 +1,52 @@
 //! Listeners, credentials and the host's life from start to shutdown. It wires the rest together.
 
+mod access;
 mod address;
 mod connection;
 mod credentials;
+mod gateway;
+mod jwt;
 mod listener;
-mod reloading;
 mod services;
 mod tls;
 mod tokens;
 mod turns;
+mod unix;
 
-use std::{collections::HashMap, net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
+use std::{net::SocketAddr, sync::Arc, time::Duration};
 
-use anyhow::{Context, ensure};
+use anyhow::Context;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tracing::{debug, info, warn};
 
-pub use self::{
-    address::Address,
-    tls::TlsFiles,
-    turns::{AppServer, TurnsConfig},
-};
 use self::{
-    connection::Site,
-    credentials::{Credentials, Gate},
+    connection::{Role, Site},
+    credentials::Gate,
     listener::Listener,
     services::Services,
 };
 use crate::{
+    admission::{Caller, HostLimits},
     agent::Agent,
-    caller::{Caller, Callers, Quotas},
-    limits::HostLimits,
-    session::Host,
-    tools::mcp,
+    dispatch::Oversight,
+    host::Host,
+    mcp_server::HttpFront,
+    runs::{Ledger, LedgerOptions, Runs, SealOptions, Seals},
+    sources::config::SourcesConfig,
 };
 
-/// How often a draining host looks whether its work is done.
+pub use self::{
+    access::Access,
+    address::Address,
+    gateway::GatewayConfig,
+    jwt::JwtOptions,
+    tls::TlsFiles,
+    turns::{AppServer, TurnsConfig},
+};
+
+/// How often a draining host checks whether its work is done.
 const DRAIN_POLL: Duration = Duration::from_millis(20);
-/// How long each last step of a shutdown may take.
+/// How long each of the final steps of a shutdown may take.
 const LAST_WORDS: Duration = Duration::from_secs(1);
 
 pub struct Config {
@@ -45,48 +54,27 @@ pub struct Config {
     pub allow_no_seccomp: bool,
     pub access: Access,
     pub turns: Option<TurnsConfig>,
-    pub mcp: mcp::Config,
+    pub mcp: SourcesConfig,
+    pub gateway: Option<GatewayConfig>,
+    /// The server stops when this process, its parent, is gone.
+    pub parent: Option<u32>,
+    pub oversight: Oversight,
+    pub seals: SealOptions,
+    pub ledger: Option<LedgerOptions>,
     pub metrics_address: Option<SocketAddr>,
     pub keep_alive: Duration,
     pub shutdown_delay: Duration,
     pub shutdown_grace: Duration,
 }
 
-/// Who may call, and how much each may use.
-#[derive(Default)]
-pub struct Access {
-    pub allow_unauthenticated: bool,
-    pub tls: Option<TlsFiles>,
-    pub token_file: Option<PathBuf>,
-    pub admin_token_file: Option<PathBuf>,
-    pub code_mode_address: Option<SocketAddr>,
-    pub code_mode_tls: Option<TlsFiles>,
-    pub quotas: Quotas,
-    pub quotas_by_caller: HashMap<String, Quotas>,
-}
-
-impl Access {
-    pub fn has_credentials(&self) -> bool {
-        self.token_file.is_some() || self.tls.as_ref().is_some_and(|tls| tls.client_ca.is_some())
-    }
-
-    fn check_exposure(&self, address: SocketAddr, is_guarded: bool, remedy: &str) -> anyhow::Result<()> {
-        ensure!(
-            is_guarded || self.allow_unauthenticated || address.ip().to_canonical().is_loopback(),
-            "{address} is not a loopback address, and whoever reaches it could run code here; \
-             {remedy}pass --allow-unauthenticated if the network keeps strangers out"
-        );
-        Ok(())
-    }
-}
-
 /// A host whose trial cell has run, and whose listeners are accepting.
 pub struct Server {
-    /// The main listener's, then that of Codex's own listener and of the metrics, where they exist.
+    /// The listeners' URLs: first the main listener, then the listeners for Codex and for metrics, if they exist.
     pub urls: Vec<(&'static str, String)>,
     host: Arc<Host>,
     agent: Option<Arc<Agent>>,
     services: Services,
+    _socket_file: Option<unix::SocketFile>,
     main_site: Arc<Site>,
     lifetime: Lifetime,
     shutdown_delay: Duration,
@@ -97,87 +85,114 @@ pub struct Server {
 #[derive(Clone)]
 struct Lifetime {
     connections: TaskTracker,
-    /// Health says "not serving".
+    /// Cancelled to make the health check report `NOT_SERVING`.
     unready: CancellationToken,
-    /// Connections finish their streams and close.
+    /// Cancelled to make connections finish their streams and close.
     closing: CancellationToken,
     keep_alive: Duration,
 }
 
 impl Server {
-    pub async fn start(address: Address, config: Config) -> anyhow::Result<Self> {
+    pub async fn start(address: &Address, config: Config) -> anyhow::Result<Self> {
         let access = &config.access;
-        let main = match address {
-            Address::Stdio => None,
-            Address::Tcp(address) => {
-                access.check_exposure(
-                    address,
-                    access.has_credentials(),
-                    "give --token-file or --tls-client-ca, or ",
-                )?;
-                Some(Listener::bind(address, access.tls.as_ref())?)
+        let credentials = Arc::new(access.load(address)?);
+        access.warn_of_odd_quotas(config.limits.memory_bytes);
+        let (main, local) = match address {
+            Address::Stdio => (None, None),
+            Address::Tcp(address) => (Some(Listener::bind(*address, access.tls.as_ref())?), None),
+            Address::Unix(path) => {
+                (None, Some((unix::bind(path)?, format!("grpc+unix://{}", std::path::absolute(path)?.display()))))
             }
         };
-        let code_mode = access.code_mode_address.map(|address| {
-            access.check_exposure(address, false, "Codex cannot send credentials, so ")?;
-            Listener::bind(address, access.code_mode_tls.as_ref())
-        });
+        let bind = |address| access.check_guarded(address).and_then(|()| Listener::bind(address, access.tls.as_ref()));
+        let gateway =
+            config.gateway.map(|gateway| bind(gateway.address).map(|listener| (listener, gateway))).transpose()?;
+        let code_mode = access.code_mode_address.map(|address| Listener::bind(address, access.code_mode_tls.as_ref()));
         let code_mode = code_mode.transpose()?;
         let metrics = config.metrics_address.map(|address| Listener::bind(address, None)).transpose()?;
-        let credentials = Credentials::load(access, Callers::new(access.quotas, access.quotas_by_caller.clone()))?;
 
         raise_descriptor_limit();
-        let host =
-            Host::start(config.limits, !config.allow_no_seccomp, config.mcp).await.context("starting the sandbox")?;
+        let host = Host::start(config.limits, !config.allow_no_seccomp, config.mcp, config.oversight)
+            .await
+            .context("starting the sandbox")?;
+        let runs = Arc::new(Runs {
+            host: host.clone(),
+            seals: Seals::load(config.seals)?,
+            ledger: config.ledger.map(Ledger::open).transpose()?,
+        });
+        if let Some(ledger) = runs.ledger.clone() {
+            tokio::spawn(async move {
+                ledger.check().await.inspect_err(|error| warn!("the ledger is not available yet: {error}"))
+            });
+        }
         let (connections, unready, closing) = Default::default();
         let lifetime = Lifetime { connections, unready, closing, keep_alive: config.keep_alive };
-        let site = |routes, gate| Arc::new(Site { routes, gate, metrics: None, lifetime: lifetime.clone() });
+        let site = |front, gate| Arc::new(Site { role: Role::Grpc(front, gate), lifetime: lifetime.clone() });
         let services = Services::new(host.clone());
         let agent = match &config.turns {
-            Some(turns) => Some(turns.start(site(services.code_mode_alone(), Gate::Open(Caller::own_codex()))).await?),
+            Some(turns) => Some(
+                turns
+                    .start(
+                        host.clone(),
+                        services.patrons.clone(),
+                        site(services.code_mode_alone(), Gate::Open(Caller::own_codex())),
+                    )
+                    .await?,
+            ),
             None => None,
         };
         services.announce(agent.clone(), lifetime.unready.clone()).await;
 
-        let main_site = site(services.main(agent.clone(), !access.has_credentials()), Gate::Checked(credentials));
+        let main_site =
+            site(services.main(runs, agent.clone(), !access.has_credentials()), Gate::Checked(credentials.clone()));
+        let gateway = gateway.map(|(listener, GatewayConfig { public_url, http, .. })| {
+            let url = public_url.map_or_else(|| format!("{}/mcp", listener.url).parse(), Ok)?;
+            let (front, issuer) =
+                (HttpFront::new(host.clone(), http)?, access.jwt.as_ref().map(|jwt| jwt.issuer.clone()));
+            let role = Role::Mcp(gateway::Gateway { front, credentials, url, issuer });
+            anyhow::Ok((listener, Arc::new(Site { role, lifetime: lifetime.clone() })))
+        });
         let gauges = services::gauges(host.clone(), agent.clone());
-        let metrics_site = Site {
-            routes: Default::default(),
-            gate: Gate::Open(Caller::default()),
-            metrics: Some(gauges),
-            lifetime: lifetime.clone(),
-        };
+        let metrics_site = Site { role: Role::Metrics(gauges), lifetime: lifetime.clone() };
         let listeners = [
             ("grpc", main.map(|listener| (listener, main_site.clone()))),
             (
                 "code-mode",
                 code_mode.map(|listener| (listener, site(services.code_mode_alone(), Gate::Open(Caller::default())))),
             ),
+            ("mcp", gateway.transpose()?),
             ("metrics", metrics.map(|listener| (listener, Arc::new(metrics_site)))),
         ];
-        let urls = listeners
-            .into_iter()
-            .filter_map(|(name, bound)| bound.map(|(listener, site)| (name, listener.serve(site))))
-            .collect();
+        let (mut urls, mut _socket_file) = (Vec::new(), None);
+        if let Some(((listener, file), url)) = local {
+            unix::serve(listener, main_site.clone());
+            _socket_file = Some(file);
+            urls.push(("grpc", url));
+        }
+        urls.extend(
+            listeners
+                .into_iter()
+                .filter_map(|(name, bound)| bound.map(|(listener, site)| (name, listener.serve(site)))),
+        );
         let Config { shutdown_delay, shutdown_grace, .. } = config;
-        Ok(Self { urls, host, agent, services, main_site, lifetime, shutdown_delay, shutdown_grace })
+        Ok(Self { urls, host, agent, services, _socket_file, main_site, lifetime, shutdown_delay, shutdown_grace })
     }
 
     /// Serves one HTTP/2 connection on standard input and output, until it ends in any way.
     pub async fn serve_stdio(&self) {
         let io = tokio::io::join(tokio::io::stdin(), tokio::io::stdout());
-        if let Err(error) = connection::serve(io, self.main_site.clone(), connection::Peer::Parent).await {
+        if let Err(error) = connection::serve(io, self.main_site.clone(), connection::Peer::Local).await {
             debug!("connection lost: {error}");
         }
     }
 
-    /// Lets running work finish within the grace period, or until `hurry`, and ends the rest.
+    /// Lets running work finish until the grace period ends or `hurry` resolves, and then ends what is left.
     pub async fn shut_down(self, hurry: impl Future<Output = ()>) {
         info!("shutting down");
         self.lifetime.unready.cancel();
         self.services.withdraw().await;
         let drain = async {
-            // A balancer needs time to notice, and sends work meanwhile.
+            // A load balancer needs time to notice the failing health check, and keeps sending work until it does.
             tokio::time::sleep(self.shutdown_delay).await;
             self.host.draining.cancel();
             self.agent.as_ref().inspect(|agent| agent.draining.cancel());
@@ -195,7 +210,7 @@ impl Server {
         }
         self.until(LAST_WORDS, || self.turns() == 0 && self.host.callers_cells() == 0).await;
         self.host.closing.cancel();
-        self.host.mcp.stop().await;
+        self.host.stop().await;
         if let Some(agent) = &self.agent {
             agent.link.stop().await;
         }

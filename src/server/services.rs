@@ -10,6 +10,7 @@ use hyper::{Request, Response};
 use tokio_util::sync::CancellationToken;
 use tonic::{
     body::Body,
+    codec::CompressionEncoding::Gzip,
     server::NamedService,
     service::{Routes, interceptor::InterceptedService},
 };
@@ -21,60 +22,70 @@ use tonic_health::{
 use tower::{Service, ServiceExt, util::Oneshot};
 
 use crate::{
-    agent::Agent,
+    agent::{Agent, Patrons},
     grpc::{
-        self,
+        self, Front,
         admin::Admin,
         agent::Agents,
         cells::Cells,
         code_mode::{CodeMode, check_route},
         codex::code_mode_host_server::{self, CodeModeHostServer},
+        health::Health,
         v1::{
             admin_service_server::AdminServiceServer,
             agent_service_server::{self, AgentServiceServer},
             cell_service_server::{self, CellServiceServer},
         },
     },
-    session::Host,
+    host::Host,
+    runs::Runs,
     telemetry::Gauges,
 };
 
 /// The empty name stands for the whole server.
 const ALWAYS_SERVED: [&str; 3] = ["", cell_service_server::SERVICE_NAME, code_mode_host_server::SERVICE_NAME];
 
+/// Health and reflection need no credentials, so they take only small messages.
+const OPEN_MESSAGE_BYTES: usize = 16 << 10;
+
 pub struct Services {
     host: Arc<Host>,
     health: HealthReporter,
+    pub patrons: Arc<Patrons>,
 }
 
 impl Services {
     pub fn new(host: Arc<Host>) -> Self {
-        Self { host, health: HealthReporter::new() }
+        Self { host, health: HealthReporter::new(), patrons: Arc::default() }
     }
 
-    pub fn main(&self, agent: Option<Arc<Agent>>, with_code_mode: bool) -> Routes {
+    pub fn main(&self, runs: Arc<Runs>, agent: Option<Arc<Agent>>, with_code_mode: bool) -> Front {
         let message_bytes = self.host.limits.session.message_bytes;
-        let base = if with_code_mode { self.code_mode_alone() } else { self.basics() };
-        base.add_service(CellServiceServer::new(Cells::new(self.host.clone())).max_decoding_message_size(message_bytes))
-            .add_service(AgentServiceServer::new(Agents::new(agent)).max_decoding_message_size(message_bytes))
-            .add_service(AdminServiceServer::new(Admin(self.host.clone())))
-            .prepare()
+        let base = if with_code_mode { self.code_mode_alone().routes } else { self.basics() };
+        let routes = base
+            .add_service(CellServiceServer::new(Cells(runs.clone())).max_decoding_message_size(message_bytes))
+            .add_service(AgentServiceServer::new(Agents::new(agent.clone())).max_decoding_message_size(message_bytes))
+            .add_service(AdminServiceServer::new(Admin { host: self.host.clone(), agent }));
+        Front { routes: routes.prepare(), host: self.host.clone(), runs: Some(runs) }
     }
 
-    /// Each such set has sessions of its own, which no other listener can reach.
-    pub fn code_mode_alone(&self) -> Routes {
-        let service = CodeModeHostServer::new(CodeMode::new(self.host.clone()));
+    /// Builds a set of services with only Codex's code-mode protocol. Each set has its own sessions, which no other
+    /// listener can reach.
+    pub fn code_mode_alone(&self) -> Front {
+        let service = CodeModeHostServer::new(CodeMode::new(self.host.clone(), self.patrons.clone()));
         let service = service.max_decoding_message_size(self.host.limits.session.message_bytes);
-        self.basics().add_service(InterceptedService::new(service, check_route)).prepare()
+        let routes = self.basics().add_service(InterceptedService::new(service, check_route));
+        Front { routes: routes.prepare(), host: self.host.clone(), runs: None }
     }
 
     fn basics(&self) -> Routes {
-        Routes::new(HealthServer::new(HealthService::from_health_reporter(self.health.clone())))
+        let health = HealthServer::new(Health(HealthService::from_health_reporter(self.health.clone())));
+        Routes::new(health.accept_compressed(Gzip).max_decoding_message_size(OPEN_MESSAGE_BYTES))
             .add_service(Reflection::<true>)
             .add_service(Reflection::<false>)
     }
 
-    /// Reports the services as healthy, and the agent's for as long as its link is up.
+    /// Reports the services as `SERVING`. The agent service is `SERVING` only while the host is connected to Codex.
     pub async fn announce(&self, agent: Option<Arc<Agent>>, unready: CancellationToken) {
         for name in ALWAYS_SERVED {
             self.health.set_service_status(name, ServingStatus::Serving).await;
@@ -125,8 +136,12 @@ static REFLECTION: LazyLock<Routes> = LazyLock::new(|| {
             builder.register_encoded_file_descriptor_set(set)
         })
     };
-    // The sets are fixed at build time, and a test reads them back.
-    let both = builder().build_v1().and_then(|v1| Ok(Routes::new(v1).add_service(builder().build_v1alpha()?)));
+    // The descriptor sets are fixed at build time, and a test checks that they load.
+    let both = builder().build_v1().and_then(|v1| {
+        let v1 = v1.accept_compressed(Gzip).max_decoding_message_size(OPEN_MESSAGE_BYTES);
+        let alpha = builder().build_v1alpha()?.accept_compressed(Gzip).max_decoding_message_size(OPEN_MESSAGE_BYTES);
+        Ok(Routes::new(v1).add_service(alpha))
+    });
     both.unwrap_or_default()
 });
 

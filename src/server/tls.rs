@@ -12,9 +12,10 @@ use tokio_rustls::{
         server::WebPkiClientVerifier,
     },
 };
-use x509_parser::extensions::GeneralName;
+use x509_parser::{certificate::Validity, extensions::GeneralName, time::ASN1Time};
 
-use super::reloading::Reloading;
+use crate::plumbing::reloading::Reloading;
+use crate::plumbing::text_file;
 
 /// PEM files.
 pub struct TlsFiles {
@@ -24,13 +25,26 @@ pub struct TlsFiles {
 }
 
 impl TlsFiles {
+    /// Loads the files as a listener would, and says what would make clients refuse them.
+    pub(super) fn inspect(&self) -> anyhow::Result<Vec<String>> {
+        let (chain, key) = (text_file::read(&self.certificate)?, text_file::read(&self.key)?);
+        let ca = self.client_ca.as_deref().map(text_file::read).transpose()?;
+        let name = self.certificate.display();
+        acceptor(&chain, &key, ca.as_deref()).with_context(|| format!("{name}, {}", self.key.display()))?;
+        let of_ca = self.client_ca.as_ref().zip(ca.as_deref().and_then(all_expired));
+        let problems = out_of_date(&chain).map(|problem| (&self.certificate, problem)).into_iter().chain(of_ca);
+        Ok(problems.map(|(file, problem)| format!("{}: {problem}", file.display())).collect())
+    }
+
     pub(super) fn watch(&self) -> anyhow::Result<Reloading<TlsAcceptor>> {
         let (certificate, key) = (self.certificate.clone(), self.key.clone());
         match self.client_ca.clone() {
             Some(ca) => Reloading::start([certificate, key, ca], |[certificate, key, ca]| {
-                acceptor(&certificate, &key, Some(&ca))
+                watched_acceptor(&certificate, &key, Some(&ca))
             }),
-            None => Reloading::start([certificate, key], |[certificate, key]| acceptor(&certificate, &key, None)),
+            None => {
+                Reloading::start([certificate, key], |[certificate, key]| watched_acceptor(&certificate, &key, None))
+            }
         }
     }
 }
@@ -38,6 +52,34 @@ impl TlsFiles {
 fn certificates(pem: &str) -> anyhow::Result<Vec<CertificateDer<'static>>> {
     let found: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(pem.as_bytes()).collect();
     found.ok().filter(|found| !found.is_empty()).context("expected a certificate in PEM form")
+}
+
+/// Checks the dates of the server's own certificate only. If a certificate further up the chain has expired, clients
+/// may find another path to a trusted root.
+fn out_of_date(chain: &str) -> Option<String> {
+    let chain = certificates(chain).ok()?;
+    let (_, certificate) = x509_parser::parse_x509_certificate(chain.first()?).ok()?;
+    let Validity { not_before, not_after } = certificate.validity();
+    let has_expired = *not_after < ASN1Time::now();
+    (!certificate.validity().is_valid()).then(|| match has_expired {
+        true => format!("the certificate expired on {not_after}, so clients will refuse it"),
+        false => format!("the certificate is not valid before {not_before}, so clients will refuse it"),
+    })
+}
+
+/// A file of CAs may keep old ones beside those in use.
+fn all_expired(cas: &str) -> Option<String> {
+    let expiry = |ca: &CertificateDer<'_>| Some(x509_parser::parse_x509_certificate(ca).ok()?.1.validity().not_after);
+    let last = certificates(cas).ok()?.iter().filter_map(expiry).max()?;
+    (last < ASN1Time::now()).then(|| format!("the clients' CA expired on {last}"))
+}
+
+fn watched_acceptor(certificate: &str, key: &str, client_ca: Option<&str>) -> anyhow::Result<TlsAcceptor> {
+    out_of_date(certificate)
+        .into_iter()
+        .chain(client_ca.and_then(all_expired))
+        .for_each(|problem| tracing::warn!("TLS: {problem}"));
+    acceptor(certificate, key, client_ca)
 }
 
 fn acceptor(certificate: &str, key: &str, client_ca: Option<&str>) -> anyhow::Result<TlsAcceptor> {
@@ -48,7 +90,8 @@ fn acceptor(certificate: &str, key: &str, client_ca: Option<&str>) -> anyhow::Re
         Some(pem) => {
             let mut roots = RootCertStore::empty();
             certificates(pem)?.into_iter().try_for_each(|ca| roots.add(ca))?;
-            // Probes and callers with tokens have no certificate. Each request is checked by itself.
+            // A client certificate is optional, because probes and callers with tokens have none. Each request is
+            // authenticated separately.
             WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone())
                 .allow_unauthenticated()
                 .build()?
@@ -60,7 +103,8 @@ fn acceptor(certificate: &str, key: &str, client_ca: Option<&str>) -> anyhow::Re
     let mut config = ServerConfig::builder_with_provider(provider)
         .with_safe_default_protocol_versions()?
         .with_client_cert_verifier(verifier)
-        .with_single_cert(certificates(certificate)?, key)?;
+        .with_single_cert(certificates(certificate)?, key)
+        .context("the private key does not belong to the certificate, or one of them is of a kind that cannot be used, such as X.509 version 1")?;
     config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
     Ok(Arc::new(config).into())
 }

@@ -5,11 +5,12 @@ use std::{collections::HashSet, path::Path, sync::Arc};
 use anyhow::{bail, ensure};
 use sha2::{Digest, Sha256};
 use subtle::{ConditionallySelectable, ConstantTimeEq};
+use tracing::warn;
 
-use super::reloading::Reloading;
 use crate::{
-    limits::MAX_ID_BYTES,
-    text_file::{entries, is_sendable, single_token},
+    admission::MAX_ID_BYTES,
+    plumbing::reloading::Reloading,
+    plumbing::text_file::{entries, has_bare_carriage_returns, is_sendable, single_token},
 };
 
 pub struct Tokens(Vec<(Arc<str>, [u8; 32])>);
@@ -40,10 +41,21 @@ impl Tokens {
             ensure!(seen.insert(token), "line {number}: this token is also on an earlier line");
             tokens.push((name.into(), hash(token)));
         }
+        if has_bare_carriage_returns(text) {
+            warn!("the token file has carriage returns without line feeds; each is taken as the end of a line");
+        }
+        if tokens.is_empty() {
+            warn!("the token file holds no token, so every bearer token is refused");
+        }
         Ok(Self(tokens))
     }
 
-    /// Takes the same time wherever the token is in the file, and however nearly it matches.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.0.iter().map(|(name, _)| &**name)
+    }
+
+    /// Runs in constant time: the time depends neither on the token's position in the file nor on how much of it
+    /// matches.
     pub fn name_of(&self, token: &str) -> Option<Arc<str>> {
         let (given, mut found) = (hash(token), u64::MAX);
         for (index, (_, known)) in (0..).zip(&self.0) {

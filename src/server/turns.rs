@@ -1,4 +1,4 @@
-//! Sets up the link to Codex and the agent on it.
+//! Sets up the connection to Codex, and the agent that uses it.
 
 use std::{
     net::{Ipv4Addr, SocketAddr},
@@ -7,10 +7,13 @@ use std::{
     time::Duration,
 };
 
+use tracing::warn;
+
 use super::{connection::Site, listener::Listener};
 use crate::{
-    agent::{self, Agent},
-    app_server::{self, Link, Target},
+    agent::{self, Agent, Feature, Patrons, Policy},
+    app_server::{self, CodexLink, Target, checkup},
+    host::Host,
 };
 
 pub enum AppServer {
@@ -21,27 +24,66 @@ pub enum AppServer {
 pub struct TurnsConfig {
     pub app_server: AppServer,
     pub request_timeout: Duration,
-    pub agent: agent::Config,
+    pub agent: agent::AgentConfig,
 }
 
 impl TurnsConfig {
-    /// A Codex of our own gets `code_mode` on a loopback listener that serves nothing else.
-    pub(super) async fn start(&self, code_mode: Arc<Site>) -> anyhow::Result<Arc<Agent>> {
+    /// If this host starts Codex, it serves `code_mode` to that Codex on a loopback listener that serves nothing else.
+    pub(super) async fn start(
+        &self,
+        host: Arc<Host>,
+        patrons: Arc<Patrons>,
+        code_mode: Arc<Site>,
+    ) -> anyhow::Result<Arc<Agent>> {
         let listener = matches!(self.app_server, AppServer::Own(_))
             .then(|| Listener::bind(SocketAddr::from((Ipv4Addr::LOCALHOST, 0)), None));
         let code_mode_url = listener.transpose()?.map(|listener| listener.serve(code_mode));
-        Ok(Agent::new(Link::start(self.link_settings(code_mode_url)).await?, self.agent.clone()))
+        let link = CodexLink::start(self.link_settings(code_mode_url)).await?;
+        if link.is_attached && self.lets_turns_write() {
+            warn!(
+                "an attached Codex runs git outside its sandbox, in folders that turns can write; \
+                 give it a PATH without git, or use --codex (see the page on security)"
+            );
+        }
+        if let Some(connection) = link.connection() {
+            let (scope, shares_mcp) = (self.checkup_scope(), self.agent.policies.all().any(|policy| policy.codex_mcp));
+            tokio::spawn(async move {
+                checkup::problems(&connection, scope).await.iter().for_each(|problem| warn!("{problem}"));
+                if shares_mcp && let Ok(servers @ [_, ..]) = checkup::own_mcp_servers(&connection).await.as_deref() {
+                    warn!(
+                        "callers' turns can use the MCP servers in Codex's own config ({}), without this host's rules; \
+                         pass --allow-codex-mcp=false to turn them off",
+                        servers.join(", ")
+                    );
+                }
+            });
+        }
+        Ok(Agent::new(link, host, patrons, self.agent.clone()))
     }
 
-    /// The release of Codex, if it can be reached.
-    pub async fn probe(&self) -> anyhow::Result<String> {
-        app_server::probe(&self.link_settings(None)).await
+    fn lets_turns_write(&self) -> bool {
+        self.agent.policies.all().any(Policy::lets_turns_write)
     }
 
-    fn link_settings(&self, code_mode_url: Option<String>) -> app_server::Settings {
-        app_server::Settings {
+    /// Returns Codex's version, and the problems that would keep it from running turns.
+    pub async fn probe(&self) -> anyhow::Result<(String, Vec<String>)> {
+        app_server::probe(&self.link_settings(None), self.checkup_scope()).await
+    }
+
+    fn checkup_scope(&self) -> checkup::Scope {
+        let allows_shell = self.agent.policies.all().any(|policy| policy.features.contains(&Feature::Shell));
+        checkup::Scope {
+            shares_our_variables: matches!(self.app_server, AppServer::Own(_)),
+            needs_sandbox: allows_shell || self.lets_turns_write(),
+        }
+    }
+
+    fn link_settings(&self, code_mode_url: Option<String>) -> app_server::LinkOptions {
+        app_server::LinkOptions {
             target: match &self.app_server {
-                AppServer::Own(program) => Target::Spawn { program: program.clone(), code_mode_url },
+                AppServer::Own(program) => {
+                    Target::Spawn { program: program.clone(), code_mode_url, withholds_git: self.lets_turns_write() }
+                }
                 AppServer::Attached { url, token_file } => {
                     Target::Attach { url: url.clone(), token_file: token_file.clone() }
                 }

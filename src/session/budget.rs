@@ -1,7 +1,8 @@
-//! Cuts an outcome's content to a number of tokens, in the words that Codex's models are used to.
+//! Truncates an outcome's content to a number of tokens, with the notices that Codex's models are used to.
+
+use cellhost_frames::{BYTES_PER_TOKEN, Content, text::ends, wav_duration};
 
 use super::output::Unread;
-use crate::content::{BYTES_PER_TOKEN, Content, ends, wav_duration};
 
 const AUDIO_MILLIS_PER_TOKEN: u128 = 100;
 
@@ -16,6 +17,15 @@ impl From<u64> for TokenBudget {
     }
 }
 
+impl TokenBudget {
+    pub fn tokens(self) -> u64 {
+        self.0 as u64
+    }
+    pub(super) fn bytes(self) -> usize {
+        self.0.saturating_mul(BYTES_PER_TOKEN)
+    }
+}
+
 impl Unread {
     pub fn render(self, budget: Option<TokenBudget>) -> Vec<Content> {
         let (kept, notice) = self.into_parts();
@@ -26,7 +36,7 @@ impl Unread {
             Some(TokenBudget(tokens)) => fit_mixed(kept, tokens),
         };
         if let Some((position, notice)) = notice {
-            // Once items are merged or left out the gap has no position, so its notice leads.
+            // If items were merged or left out, the gap's position is no longer valid, so its notice goes first.
             items.insert(if items.len() == count { position } else { 0 }, notice);
         }
         items
@@ -41,7 +51,7 @@ fn tokens(text: &str) -> usize {
     text.len().div_ceil(BYTES_PER_TOKEN)
 }
 
-/// For text that is longer than `budget`.
+/// Truncates `text`, which must be longer than `budget`.
 fn cut(text: &str, budget: usize) -> String {
     let half = budget * BYTES_PER_TOKEN / 2;
     let (head, tail) = ends(text, half, half);
@@ -91,7 +101,7 @@ fn fit_mixed(items: Vec<Content>, mut left: usize) -> Vec<Content> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::content::Detail;
+    use cellhost_frames::Detail;
 
     fn check(items: &[&str], budget: u64, expected: &[&str]) {
         let item = |text: &&str| match *text {

@@ -2,21 +2,21 @@
 
 use std::{sync::Arc, time::Instant};
 
+use cellhost_catalog::Tool;
+use cellhost_frames::{Edition, NextTimer};
+use cellhost_sandbox::{Charge, Failure, Meter};
+
 use super::{
     budget::TokenBudget,
     events::{Execution, Observation, Outcome, State, Usage},
-    journal::Recorder,
+    journal::{Recorder, Step},
     output::Unread,
+    recap::Recap,
     store::Transaction,
 };
 use crate::{
-    quota::Slot,
-    sandbox::{
-        Meter,
-        frame::{Failure, NextTimer},
-    },
+    admission::{SharedCatalog, Slot},
     telemetry::Watch,
-    tools::Catalog,
 };
 
 /// A cell from its start until its final outcome is handed over.
@@ -26,20 +26,22 @@ pub struct Cell<O> {
     pub phase: Phase,
     pub observer: Option<Observation<O>>,
     pub output: Unread,
-    /// The latest observer's, for an outcome that the session collects itself.
+    /// The latest observer's token budget. It is used for an outcome that the session collects itself.
     pub budget: Option<TokenBudget>,
     pub started: Instant,
     pub last_sequence: u64,
     pub dropped_notifications: u64,
     pub meter: Arc<Meter>,
+    /// The memory charge for the unread output, the journal and the text of a failure.
+    pub charge: Charge,
     /// Empty while the cell is paused.
     pub slot: Slot,
 }
 
 #[derive(Debug)]
 pub enum Phase {
-    Running(Script),
-    /// Waiting to be collected.
+    Running(Box<Script>),
+    /// The script has ended, and its outcome is waiting to be collected.
     Finished {
         result: Result<(), Failure>,
         at: Instant,
@@ -49,21 +51,37 @@ pub enum Phase {
 /// What the server knows of a running script.
 #[derive(Debug)]
 pub struct Script {
-    pub catalog: Arc<Catalog>,
+    pub catalog: SharedCatalog,
     pub store: Transaction,
-    /// Results and wake-ups sent to the process.
+    pub edition: Edition,
+    pub most_calls: Option<usize>,
+    /// The tools that are approved for the rest of the cell, each with the sequence number from which that holds.
+    pub approved: Vec<(Arc<Tool>, u64)>,
+    /// While a call waits for an approval: since when the script's timers have stood still without its knowing.
+    pub held_since: Option<Instant>,
+    /// The number of results and wake-ups sent to the process.
     pub inputs_sent: u64,
-    /// How many of those it had handled when it last fell idle.
+    /// How many of those inputs the process had handled when it last became idle.
     pub idle_after: Option<u64>,
     pub next_timer: Option<NextTimer>,
-    /// Until it has handled this many, what it says of its timers is out of date.
+    /// Until the process has handled this many inputs, its reports about its timers are out of date.
     pub timers_after: u64,
     pub recorder: Option<Box<Recorder>>,
+    /// Only in edition 2.
+    pub recap: Option<Recap>,
     pub watch: Option<Watch>,
 }
 
 impl Script {
-    /// Whether it has handled all that it was sent.
+    /// Counts a result or a wake-up that is about to be sent to the process.
+    pub fn note_sent(&mut self, step: &Step) {
+        self.inputs_sent += 1;
+        if let (Some(recap), Step::Settle { call, result }) = (&mut self.recap, step) {
+            recap.settled(*call, result);
+        }
+    }
+
+    /// Whether the process has handled every input that it was sent.
     pub fn is_idle(&self) -> bool {
         self.idle_after == Some(self.inputs_sent)
     }
@@ -72,9 +90,22 @@ impl Script {
         self.recorder.as_ref().is_some_and(|recorder| recorder.is_replaying())
     }
 
-    /// Whether only a tool result can move the script on.
+    pub fn pauses(&self) -> bool {
+        self.recorder.as_ref().is_some_and(|recorder| recorder.pauses)
+    }
+
+    /// Whether the script must be sent nothing, because it is being replayed or its journal has been handed out.
+    pub fn is_frozen(&self) -> bool {
+        self.recorder.as_ref().is_some_and(|recorder| recorder.is_paused || recorder.is_replaying())
+    }
+
+    pub fn has_approved(&self, tool: &Tool, sequence: u64) -> bool {
+        self.approved.iter().any(|(approved, from)| **approved == *tool && *from < sequence)
+    }
+
+    /// Whether the script cannot continue without an answer to a call.
     pub fn is_blocked(&self) -> bool {
-        self.is_idle() && self.next_timer.is_none()
+        self.is_idle() && (self.next_timer.is_none() || self.held_since.is_some())
     }
 }
 
@@ -90,7 +121,7 @@ impl<O> Cell<O> {
         if let Phase::Running(script) = &self.phase { script.recorder.as_deref() } else { None }
     }
 
-    /// The state that an observer who is there at `now` gets, if the script has ended.
+    /// If the script has ended, the state that an observer gets at `now`.
     pub fn ending(&self, now: Instant) -> Option<State> {
         let Phase::Finished { result, at } = &self.phase else { return None };
         Some(State::Finished { result: result.clone(), held: now.saturating_duration_since(*at) })
@@ -110,11 +141,20 @@ impl<O> Cell<O> {
             dropped_notifications: self.dropped_notifications,
         };
         let duration = span[1].saturating_duration_since(span[0]);
-        Box::new(Outcome { execution: Some(self.execution.clone()), state, output, budget, duration, usage })
+        Box::new(Outcome {
+            execution: Some(self.execution.clone()),
+            state,
+            output,
+            budget,
+            duration,
+            usage,
+            next_timer: None,
+        })
     }
 
     pub fn update_held_bytes(&self) {
-        let written = if let Phase::Running(script) = &self.phase { script.store.written_bytes() } else { 0 };
-        self.meter.held.set(self.output.bytes() + written + self.recorder().map_or(0, Recorder::held_bytes));
+        let failure =
+            if let Phase::Finished { result: Err(failure), .. } = &self.phase { &failure.message } else { "" };
+        self.charge.set(self.output.bytes() + failure.len() + self.recorder().map_or(0, Recorder::held_bytes));
     }
 }

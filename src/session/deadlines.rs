@@ -24,7 +24,7 @@ pub struct Deadlines {
 }
 
 impl Deadlines {
-    /// Replaces the timer's deadline. One too far away for the clock never comes.
+    /// Replaces the timer's deadline. A deadline that is too far away for the clock to represent never fires.
     pub fn set(&mut self, cell: CellId, timer: Timer, from: Instant, delay: Duration) {
         self.clear(cell, timer);
         if let Some(at) = from.checked_add(delay) {

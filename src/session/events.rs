@@ -6,17 +6,21 @@ use std::{
     time::{Duration, Instant},
 };
 
+use cellhost_frames::{Input, Job};
+use cellhost_sandbox::{Failure, Meter};
 use uuid::Uuid;
 
-use super::{budget::TokenBudget, journal::Journal, output::Unread};
+use super::{
+    budget::TokenBudget,
+    call::{Call, CallEnding},
+    journal::Journal,
+    output::Unread,
+    state::SessionOptions,
+    store::Store,
+};
 use crate::{
-    quota::Slot,
-    sandbox::{
-        Meter,
-        frame::{Failure, Input, Job},
-    },
+    admission::{SharedCatalog, Slot},
     telemetry::Parent,
-    tools::{Catalog, Tool},
 };
 
 /// Counts from 1 in each session. It is short because models type it back.
@@ -24,7 +28,7 @@ use crate::{
 pub struct CellId(pub(super) u64);
 
 impl CellId {
-    /// Any text that the host never gave out names a cell that does not exist.
+    /// Text that is not an id in the host's format parses to 0, which no cell has.
     pub fn parse(text: &str) -> Self {
         Self(text.parse().ok().filter(|_| !text.starts_with(['0', '+'])).unwrap_or(0))
     }
@@ -48,13 +52,22 @@ pub struct Execute {
     pub execution_id: String,
     pub tool_call_id: String,
     pub source: String,
-    pub catalog: Arc<Catalog>,
-    /// The cell's place among the host's, held until it closes.
+    pub catalog: SharedCatalog,
+    /// The cell's slot in the host's limit on open cells. It is held until the cell closes.
     pub slot: Slot,
     /// The caller's span. With `None`, the cell is neither traced nor counted.
     pub parent: Option<Parent>,
-    /// Lets the cell pause, once what it holds has been replayed.
-    pub journal: Option<Box<Journal>>,
+    pub journal: Option<Box<Journaled>>,
+}
+
+/// How a cell keeps its journal.
+pub struct Journaled {
+    /// If it is from a continuation, its entries are replayed first.
+    pub journal: Journal,
+    /// The cell pauses whenever it waits for its caller alone. Otherwise it runs on until it is suspended.
+    pub pauses: bool,
+    /// For a cell that began elsewhere: the options and the store that it began with.
+    pub began_with: Option<(SessionOptions, Store)>,
 }
 
 /// A request for a cell's next outcome.
@@ -72,6 +85,8 @@ pub struct Observation<O> {
 pub struct YieldWhen {
     pub output: bool,
     pub pending: bool,
+    /// As `pending`, for an adapter that asks for approvals itself. The output stays unread.
+    pub asking: bool,
 }
 
 /// Something to tell the caller.
@@ -89,20 +104,32 @@ pub enum Event<O> {
     },
     /// The observer is `None` where the session collected the outcome itself, while draining.
     Outcome(Option<O>, Box<Outcome>),
+    /// A replay is over, or a cell that is being suspended has come to rest or has ended.
+    AtRest(CellId),
     Closed {
         execution: Arc<Execution>,
         final_sequence: u64,
     },
 }
 
-#[derive(Clone, Debug)]
-pub struct Call {
-    pub execution: Arc<Execution>,
-    pub invocation: Uuid,
-    pub sequence: u64,
-    pub tool: Arc<Tool>,
-    pub input: Option<Arc<str>>,
-    pub span: Parent,
+impl<O> Event<O> {
+    /// The size of what the event carries for the caller.
+    pub fn bytes(&self) -> usize {
+        match self {
+            Self::Call(call) => call.input().map_or(0, str::len),
+            Self::Notification { text, .. } => text.len(),
+            Self::Outcome(_, outcome) => outcome.bytes(),
+            Self::CallCancelled { .. } | Self::AtRest(_) | Self::Closed { .. } => 0,
+        }
+    }
+}
+
+impl Outcome {
+    /// About what the outcome takes in memory.
+    pub fn bytes(&self) -> usize {
+        let calls = if let State::Pending(calls) | State::Suspended(calls) = &self.state { &calls[..] } else { &[] };
+        self.output.bytes() + calls.iter().filter_map(Call::input).map(str::len).sum::<usize>()
+    }
 }
 
 #[derive(Debug)]
@@ -114,6 +141,8 @@ pub struct Outcome {
     pub budget: Option<TokenBudget>,
     pub duration: Duration,
     pub usage: Usage,
+    /// For a paused cell, how long it is until the script's earliest timer is due.
+    pub next_timer: Option<Duration>,
 }
 
 #[derive(Clone, Debug)]
@@ -121,6 +150,7 @@ pub enum State {
     Finished { result: Result<(), Failure>, held: Duration },
     Yielded,
     Pending(Vec<Call>),
+    Suspended(Vec<Call>),
     Terminated,
     Missing,
 }
@@ -133,10 +163,12 @@ pub struct Usage {
     pub dropped_notifications: u64,
 }
 
-/// Something to do to a cell's process.
+/// Something for the session's driver to do.
 #[derive(Debug)]
 pub enum Action {
     Start(CellId, Box<Job>, Arc<Meter>),
     Send(CellId, Input),
     Stop(CellId),
+    /// Put the end of a call on record, with how long the call was open.
+    Record(Box<Call>, CallEnding, Duration),
 }

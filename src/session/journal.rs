@@ -1,42 +1,78 @@
-//! All that reached a cell from outside, by which any host can bring the cell back.
+//! A record of every input that a cell received. Any host can rebuild the cell by replaying it.
 
-use std::{collections::HashSet, time::Duration};
+use std::{
+    collections::{BTreeMap, HashMap, HashSet},
+    sync::Arc,
+    time::Duration,
+};
 
+use cellhost_catalog::Tool;
+use cellhost_frames::{CallResult, Fact, Input, MIB, Origin, Recording};
+use cellhost_sandbox::{Failure, FailureKind};
 use sha2::{Digest, Sha256};
 use uuid::Uuid;
 
-use crate::{
-    limits::{MIB, UNPACKED_CONTINUATION_BYTES},
-    sandbox::frame::{CallResult, Fact, Failure, FailureKind, Input, Origin, Recording},
-    tools::Tool,
-};
+use crate::admission::UNPACKED_CONTINUATION_BYTES;
 
-/// What an entry counts for besides its text: more than it takes in memory.
+/// The fixed size that an entry counts for, in addition to its text. It is more than the entry takes in memory.
 pub const ENTRY_BYTES: usize = 128;
-/// How much is replayed before the process must have caught up, so that it holds little that it has not read.
+/// How much is replayed at a time before waiting for the process to catch up. This keeps its unread input small.
 const BATCH_BYTES: usize = MIB;
 
 #[derive(Debug)]
 pub struct Journal {
     pub run: Uuid,
     pub origin: Origin,
-    /// The process numbers them from 1.
+    /// The calls that the script has made. The process numbers them from 1.
     pub calls: Vec<MadeCall>,
     pub steps: Vec<Step>,
     pub facts: Vec<Fact>,
+    pub releases: Vec<Release>,
+    /// The cut outputs that the script has loaded. A replay finds them in its store.
+    pub clippings: BTreeMap<String, Arc<str>>,
+    /// Set in a journal that was read from a continuation, and so must be replayed.
+    pub pause: Option<Pause>,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Pause {
+    /// The time since 1970.
+    pub at: Duration,
+    pub was_suspended: bool,
+}
+
+/// What has become of a call. A journal records it as of the moment when the script made the call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fate {
+    Sent,
+    /// A limit or a rule refused it, so it has no sequence number.
+    Refused,
+    /// It waits for the caller's approval.
+    Asking,
+    /// It waits until the cell is resumed, because the cell was being suspended or a credential was missing.
+    Deferred,
+}
+
+/// A call that was asking or deferred has been sent, or approved to be sent later.
+#[derive(Clone, Copy, Debug)]
+pub struct Release {
+    pub call: u64,
+    pub is_sent: bool,
+    pub is_approved: bool,
+    pub rest_of_cell: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct MadeCall {
     pub invocation: Uuid,
-    /// A limit refused it, so it has no sequence number.
-    pub refused: bool,
+    pub fate: Fate,
 }
 
 #[derive(Clone, Debug)]
 pub enum Step {
     Settle { call: u64, result: CallResult },
     Wake { timer: u64 },
+    Hold { time: Duration },
 }
 
 impl Step {
@@ -50,16 +86,19 @@ impl From<Step> for Input {
         match step {
             Step::Settle { call, result } => Self::Settle { call, result },
             Step::Wake { timer } => Self::Wake { timer },
+            Step::Hold { time } => Self::Hold { time },
         }
     }
 }
 
 impl Journal {
     pub fn new(run: Uuid, origin: Origin) -> Self {
-        Self { run, origin, calls: Vec::new(), steps: Vec::new(), facts: Vec::new() }
+        let (calls, steps, facts, releases, clippings) = Default::default();
+        Self { run, origin, calls, steps, facts, releases, clippings, pause: None }
     }
 
-    /// The same on every host and in every release, so callers can use it as an idempotency key.
+    /// The id of a call. It is the same on every host and in every release, so callers can use it as an idempotency
+    /// key.
     pub fn invocation_id(&self, sequence: u64, tool: &Tool, input: Option<&str>) -> Uuid {
         let mut hash = Sha256::new_with_prefix(self.run).chain_update(sequence.to_be_bytes());
         for text in [tool.namespace.as_deref(), Some(&tool.name), input].map(Option::unwrap_or_default) {
@@ -71,27 +110,32 @@ impl Journal {
 
     /// The calls that have been handed out, answered or not.
     pub fn invocations(&self) -> HashSet<Uuid> {
-        self.calls.iter().filter(|call| !call.refused).map(|call| call.invocation).collect()
+        self.calls.iter().filter(|call| call.fate != Fate::Refused).map(|call| call.invocation).collect()
+    }
+
+    fn bytes(&self) -> usize {
+        let entries = self.steps.iter().map(Step::bytes).chain(self.facts.iter().map(fact_bytes));
+        entries.sum::<usize>() + (self.calls.len() + self.releases.len()) * ENTRY_BYTES
     }
 }
 
 fn fact_bytes(fact: &Fact) -> usize {
-    ENTRY_BYTES
-        + match fact {
-            Fact::Clock(readings) => readings.len(),
-            Fact::Lookup(answer) => answer.len(),
-        }
+    ENTRY_BYTES + fact.bytes()
 }
 
-/// Keeps the journal of a running cell, after replaying what it held.
+/// Records the journal of a running cell, after replaying the journal's existing entries.
 #[derive(Debug)]
 pub struct Recorder {
     journal: Journal,
     bytes: usize,
     replay: Option<Replay>,
-    /// Since the run began. Timers that were due by then fire before the next pause.
+    /// When the run was resumed, measured from its start. Timers that were due by then fire before the next pause.
     pub resumed_at: Duration,
+    pub pauses: bool,
+    pub is_suspending: bool,
     pub is_paused: bool,
+    /// At a pause, how long the script's timers had already been held for an approval.
+    pub held_for: Duration,
 }
 
 #[derive(Debug)]
@@ -99,32 +143,64 @@ struct Replay {
     calls_seen: usize,
     steps_sent: usize,
     settled: HashSet<u64>,
+    /// The latest release of each call.
+    released: HashMap<u64, Release>,
 }
 
-/// A call that the script has made again.
-pub struct Repeated {
-    pub refused: bool,
-    pub is_open: bool,
-}
-
-impl Recorder {
-    pub fn new(journal: Journal) -> Self {
+impl Replay {
+    fn of(journal: &Journal) -> Self {
+        let released = journal.releases.iter().map(|release| (release.call, *release)).collect();
         let settled = journal
             .steps
             .iter()
             .filter_map(|step| if let Step::Settle { call, .. } = step { Some(*call) } else { None });
-        let replay =
-            (!journal.calls.is_empty()).then(|| Replay { calls_seen: 0, steps_sent: 0, settled: settled.collect() });
-        let entries = journal.steps.iter().map(Step::bytes).chain(journal.facts.iter().map(fact_bytes));
-        let bytes = entries.sum::<usize>() + journal.calls.len() * ENTRY_BYTES;
-        Self { journal, bytes, replay, resumed_at: Duration::ZERO, is_paused: false }
+        Self { calls_seen: 0, steps_sent: 0, settled: settled.collect(), released }
+    }
+}
+
+/// A call that the script has made again.
+pub struct Repeated {
+    pub fate: Fate,
+    pub is_open: bool,
+    pub release: Option<Release>,
+}
+
+impl Recorder {
+    pub fn new(journal: Journal, pauses: bool) -> Self {
+        let (replay, bytes) = (journal.pause.map(|_| Replay::of(&journal)), journal.bytes());
+        let (resumed_at, held_for) = Default::default();
+        Self { journal, bytes, replay, resumed_at, pauses, is_suspending: false, is_paused: false, held_for }
+    }
+
+    /// Adds the entries that another host has recorded since this cell paused, and begins to replay them.
+    pub fn extend(&mut self, sequel: Journal) {
+        let (calls_seen, steps_sent) = (self.journal.calls.len(), self.journal.steps.len());
+        (self.replay, self.is_paused) = (Some(Replay { calls_seen, steps_sent, ..Replay::of(&sequel) }), false);
+        self.bytes += sequel.bytes();
+        self.journal.calls.extend(sequel.calls);
+        self.journal.steps.extend(sequel.steps);
+        self.journal.facts.extend(sequel.facts);
+        self.journal.releases.extend(sequel.releases);
+    }
+
+    /// During a replay, what became of a call that had this fate.
+    pub fn replayed(&self, call: u64, fate: Fate) -> Option<Repeated> {
+        let replay = self.replay.as_ref()?;
+        let release = replay.released.get(&call).copied();
+        let fate = match (fate, release) {
+            (Fate::Refused, _) | (_, None) => fate,
+            (_, Some(Release { is_sent: true, .. })) => Fate::Sent,
+            (_, Some(_)) => Fate::Deferred,
+        };
+        Some(Repeated { fate, is_open: fate != Fate::Refused && !replay.settled.contains(&call), release })
     }
 
     pub fn recording(&self) -> Box<Recording> {
         Box::new(Recording { origin: self.journal.origin.clone(), facts: self.journal.facts.clone() })
     }
 
-    /// `None` once it has outgrown any continuation. The cell goes on, since it may not need to pause again.
+    /// `None` once the journal is too large for any continuation. The cell keeps running, because it may not need to
+    /// pause again.
     pub fn journal(&self) -> Option<&Journal> {
         (self.bytes <= UNPACKED_CONTINUATION_BYTES).then_some(&self.journal)
     }
@@ -135,6 +211,10 @@ impl Recorder {
 
     pub fn began(&self) -> Duration {
         self.journal.origin.began
+    }
+
+    pub fn run(&self) -> Uuid {
+        self.journal.run
     }
 
     pub fn is_replaying(&self) -> bool {
@@ -149,6 +229,16 @@ impl Recorder {
         self.record(ENTRY_BYTES, |journal| journal.calls.push(call));
     }
 
+    pub fn record_release(&mut self, release: Release) {
+        self.record(ENTRY_BYTES, |journal| journal.releases.push(release));
+    }
+
+    pub fn record_clipping(&mut self, key: String, json: &Arc<str>) {
+        if !self.journal.clippings.contains_key(&key) {
+            self.record(ENTRY_BYTES + json.len(), |journal| _ = journal.clippings.insert(key, json.clone()));
+        }
+    }
+
     pub fn record_step(&mut self, step: &Step) {
         self.record(step.bytes(), |journal| journal.steps.push(step.clone()));
     }
@@ -161,13 +251,13 @@ impl Recorder {
         Ok(())
     }
 
-    /// Holds a call against the journal. `None` if the replay is over.
+    /// Checks a replayed call against the journal. Returns `None` if the replay is over.
     pub fn repeat_call(&mut self, call: u64, invocation: Uuid) -> Result<Option<Repeated>, Failure> {
         let Some(replay) = &mut self.replay else { return Ok(None) };
         let made = self.journal.calls.get(replay.calls_seen).filter(|made| made.invocation == invocation);
         let made = made.ok_or_else(|| diverged(format_args!("call {call} is not the one that it made before")))?;
         replay.calls_seen += 1;
-        Ok(Some(Repeated { refused: made.refused, is_open: !made.refused && !replay.settled.contains(&call) }))
+        Ok(self.replayed(call, made.fate))
     }
 
     /// The next steps to replay. When there are none, the replay is over.
@@ -192,7 +282,7 @@ impl Recorder {
         if self.journal().is_some() {
             add(&mut self.journal);
         } else {
-            (self.journal.calls, self.journal.steps, self.journal.facts) = Default::default();
+            self.journal = Journal::new(self.journal.run, self.journal.origin.clone());
         }
     }
 }

@@ -1,33 +1,33 @@
-//! The rules of a session, once, for every wire.
+//! The rules of a session, shared by every protocol that the host serves.
 //!
-//! [`Session`] is plain state with no I/O and no clock. A [`Driver`] joins it to processes and time,
-//! and the task that owns the driver speaks the wire.
+//! [`Session`] is plain state with no I/O and no clock. `host::Driver` joins it to processes and time, and the task
+//! that owns the driver speaks the wire.
 
 mod budget;
+mod call;
 mod cell;
+mod clippings;
 mod deadlines;
-mod driver;
 mod events;
-mod host;
+mod fitting;
 mod invocations;
 mod journal;
-mod link;
+#[cfg(test)]
+mod memory_tests;
 mod output;
-mod shelf;
+mod recap;
 mod state;
 mod store;
 #[cfg(test)]
-pub mod tests;
+mod tests;
 
 pub use self::{
     budget::{DEFAULT_BUDGET, TokenBudget},
-    driver::{Delivery, Driver},
-    events::{Call, CellId, Event, Execute, Observation, Outcome, State, YieldWhen},
-    host::Host,
-    journal::{ENTRY_BYTES, Journal, MadeCall, Step},
-    link::Credit,
-    output::Overflow,
-    shelf::{Key, Shelf},
-    state::{Resume, Settings},
+    call::{Answer, Approval, Call, CallEnding, Ruling, Verdict},
+    events::{Action, CellId, Event, Execute, Execution, Journaled, Observation, Outcome, State, Usage, YieldWhen},
+    fitting::Spent,
+    journal::{ENTRY_BYTES, Fate, Journal, MadeCall, Pause, Release, Step},
+    output::{Overflow, Unread},
+    state::{Ended, Resume, Session, SessionOptions},
     store::Store,
 };

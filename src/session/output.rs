@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use crate::content::Content;
+use cellhost_frames::Content;
 
 /// What an item costs besides its payload: more than it takes in memory or in a message.
 const ITEM_BYTES: usize = 40;
@@ -19,7 +19,7 @@ pub struct Overflowed;
 
 #[derive(Clone, Debug, Default)]
 pub struct Unread {
-    /// Empty until there is a gap; then the items before it.
+    /// The items before the gap. Empty until there is a gap.
     head: Vec<Content>,
     gap: Option<Gap>,
     tail: VecDeque<Content>,
@@ -40,7 +40,7 @@ impl Unread {
         self.bytes == 0 && self.gap.is_none()
     }
 
-    pub(super) fn bytes(&self) -> usize {
+    pub fn bytes(&self) -> usize {
         self.bytes
     }
 
@@ -57,10 +57,15 @@ impl Unread {
         }
         self.append(item);
         if !fits {
-            // Making more room than is needed keeps a flood from trimming one large text over and over.
+            // Free more room than is needed, so that a flood of output does not trim one large text over and over.
             self.drop_middle(limit / 2, limit - limit / 8);
         }
         Ok(())
+    }
+
+    /// Adds later output, and drops the middle if all of it passes `limit`.
+    pub fn extend(&mut self, items: Vec<Content>, limit: usize) {
+        items.into_iter().for_each(|item| _ = self.push(item, limit, Overflow::DropMiddle));
     }
 
     /// Notes text that the cell's process left out at this point.
@@ -87,7 +92,8 @@ impl Unread {
         (items, notice)
     }
 
-    /// The first time, sets aside up to `head_bytes` that are never dropped.
+    /// Returns the gap. When it first creates the gap, it sets aside up to `head_bytes` of output that is never
+    /// dropped.
     fn open_gap(&mut self, head_bytes: usize) -> &mut Gap {
         let mut room = if self.gap.is_none() { head_bytes } else { 0 };
         while let Some(item) = self.tail.pop_front_if(|item| cost(item) <= room) {
@@ -129,6 +135,14 @@ impl Unread {
     }
 }
 
+impl FromIterator<Content> for Unread {
+    fn from_iter<I: IntoIterator<Item = Content>>(items: I) -> Self {
+        let mut unread = Self::default();
+        items.into_iter().for_each(|item| unread.append(item));
+        unread
+    }
+}
+
 fn cost(item: &Content) -> usize {
     item.bytes() + ITEM_BYTES
 }
@@ -138,14 +152,13 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::session::tests::seeded;
 
     fn joined(items: &[Content]) -> String {
         items.iter().map(|item| if let Content::Text(text) = item { text.as_str() } else { "" }).collect()
     }
 
     proptest! {
-        #![proptest_config(seeded())]
+        #![proptest_config(cellhost_frames::seeded())]
 
         #[test]
         fn both_ends_are_kept_and_the_rest_is_counted(

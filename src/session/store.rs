@@ -1,43 +1,67 @@
 //! The values that outlive a cell.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, HashSet},
+    sync::Arc,
+};
 
+use cellhost_frames::{Limit, store_cost, text::quote};
+use cellhost_sandbox::{Allowance, Charge, Failure, FailureKind, Held};
 use rpds::RedBlackTreeMapSync;
 
 use crate::{
-    json,
-    limits::Limit,
-    refusal::Refusal,
-    sandbox::frame::{Failure, FailureKind, store_cost},
+    admission::Refusal,
+    plumbing::{heavy, json},
 };
 
-/// JSON text by key. A clone is a snapshot, and shares its structure with the original.
+/// What an entry takes in memory besides its text: its node in the tree, and the headers of its allocations.
+const NODE_BYTES: usize = 208;
+
+/// JSON text by key. A clone is a snapshot, and shares its entries with the original.
+///
+/// Each entry carries its own charge, so it counts towards the caller's memory until the last snapshot that has it is
+/// dropped.
 #[derive(Clone, Debug, Default)]
 pub struct Store {
-    values: RedBlackTreeMapSync<Arc<str>, Arc<str>>,
+    values: RedBlackTreeMapSync<Arc<str>, Held<Arc<str>>>,
+    /// The size of the keys and values, as counted against the store's limit.
     bytes: usize,
 }
 
 impl Store {
-    pub fn import(entries: impl IntoIterator<Item = (String, String)>, limit: usize) -> Result<Self, Refusal> {
+    /// Returns the memory that these entries would take as a store. Refuses them if they exceed the store's limit.
+    pub fn import_bytes(entries: &BTreeMap<String, String>, limit: usize) -> Result<usize, Refusal> {
+        let bytes: usize = entries.iter().map(|(key, value)| store_cost(key, value)).sum();
+        if bytes > limit {
+            return Err(Refusal::TooLarge { field: "store".into(), limit: Limit::Store(limit) });
+        }
+        Ok(bytes + entries.len() * (NODE_BYTES - store_cost("", "")))
+    }
+
+    /// `reserved` shrinks as the entries get charges of their own.
+    pub fn import(entries: BTreeMap<String, String>, reserved: Charge, payer: &Allowance) -> Result<Self, Refusal> {
         let mut store = Self::default();
         for (key, value) in entries {
-            if store.bytes_with(&key, &value) > limit {
-                return Err(Refusal::TooLarge { field: "store".into(), limit: Limit::Bytes("store", limit) });
-            }
+            reserved.set(reserved.get().saturating_sub(key.len() + value.len() + NODE_BYTES));
             json::check(&value).map_err(|error| {
-                Refusal::invalid(format!("store[{key:.100?}]"), format_args!("is not JSON: {error}"))
+                Refusal::invalid(format!("store[{}]", quote(&key)), format_args!("is not JSON: {error}"))
             })?;
-            store.insert(key.into(), value.into());
+            store.insert(key.into(), value.into(), payer);
         }
         Ok(store)
     }
 
-    pub fn export(&self) -> impl Iterator<Item = (String, String)> {
-        self.values.iter().map(|(key, value)| (key.to_string(), value.to_string()))
+    pub fn export<T: FromIterator<(String, String)>>(&self) -> T {
+        let entries = self.values.iter().map(|(key, value)| (key.to_string(), value.to_string()));
+        heavy::run(self.memory_bytes(), || entries.collect())
     }
 
-    pub(super) fn bytes(&self) -> usize {
+    /// About what the store, or an export of it, takes in memory.
+    pub fn memory_bytes(&self) -> usize {
+        self.bytes + self.values.size() * (NODE_BYTES - store_cost("", ""))
+    }
+
+    pub fn bytes(&self) -> usize {
         self.bytes
     }
 
@@ -45,9 +69,20 @@ impl Store {
         self.bytes + store_cost(key, value) - self.values.get(key).map_or(0, |old| store_cost(key, old))
     }
 
-    fn insert(&mut self, key: Arc<str>, value: Arc<str>) {
+    fn insert(&mut self, key: Arc<str>, value: Arc<str>, payer: &Allowance) {
         self.bytes = self.bytes_with(&key, &value);
-        self.values.insert_mut(key, value);
+        let bytes = key.len() + value.len() + NODE_BYTES;
+        self.values.insert_mut(key, payer.hold(value, bytes));
+    }
+}
+
+/// Freeing hundreds of thousands of entries takes long enough to stall other sessions.
+impl Drop for Store {
+    fn drop(&mut self) {
+        const MANY_ENTRIES: usize = 20_000;
+        if self.values.size() > MANY_ENTRIES {
+            heavy::run(self.memory_bytes(), || self.values = RedBlackTreeMapSync::default());
+        }
     }
 }
 
@@ -55,43 +90,48 @@ impl Store {
 #[derive(Debug)]
 pub struct Transaction {
     view: Store,
-    writes: HashMap<Arc<str>, Arc<str>>,
-    written_bytes: usize,
+    written: HashSet<Arc<str>>,
+    payer: Allowance,
 }
 
 impl Transaction {
-    pub fn begin(store: &Store) -> Self {
-        Self { view: store.clone(), writes: HashMap::new(), written_bytes: 0 }
+    pub fn begin(store: &Store, payer: Allowance) -> Self {
+        Self { view: store.clone(), written: HashSet::new(), payer }
     }
 
     pub fn read(&self, key: &str) -> Option<Arc<str>> {
-        self.view.values.get(key).cloned()
+        self.view.values.get(key).map(|value| Arc::clone(value))
     }
 
     /// Says whether the write fitted.
     pub fn write(&mut self, key: String, value: String, limit: usize) -> bool {
         let fits = self.view.bytes_with(&key, &value) <= limit;
         if fits {
-            let (key, value): (Arc<str>, Arc<str>) = (key.into(), value.into());
-            self.view.insert(key.clone(), value.clone());
-            self.written_bytes += value.len();
-            self.written_bytes -= self.writes.insert(key, value).map_or(0, |old| old.len());
+            let key: Arc<str> = key.into();
+            self.view.insert(key.clone(), value.into(), &self.payer);
+            self.written.replace(key);
         }
         fits
     }
 
-    pub fn written_bytes(&self) -> usize {
-        self.written_bytes
-    }
-
-    /// Merges all the writes or, if other cells have used up the room meanwhile, none.
-    pub fn commit(self, store: &mut Store, limit: usize) -> Result<(), Failure> {
-        let mut merged = store.clone();
-        for (key, value) in self.writes {
-            merged.insert(key, value);
+    /// Merges all the writes into `store`, or none if other cells have used up the room meanwhile. Their memory is
+    /// charged to `payer` from then on.
+    pub fn commit(self, store: &mut Store, limit: usize, payer: &Allowance) -> Result<(), Failure> {
+        if self.written.is_empty() {
+            return Ok(());
         }
+        let mut merged = store.clone();
+        heavy::run(self.written.len() * NODE_BYTES, || {
+            let Self { mut view, written, .. } = self;
+            for key in written {
+                let Some(value) = view.values.get(&key).map(|value| Arc::clone(value)) else { continue };
+                // Taken out first, so that the entry is never charged twice.
+                view.values.remove_mut(&key);
+                merged.insert(key, value, payer);
+            }
+        });
         if merged.bytes > limit {
-            let limit = Limit::Bytes("store", limit);
+            let limit = Limit::Store(limit);
             let message = format!("nothing was stored: with what other cells stored meanwhile, it would pass {limit}");
             return Err(Failure::new(FailureKind::Store, message));
         }

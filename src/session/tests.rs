@@ -1,12 +1,14 @@
-//! Drives the tables through arbitrary orders of events, and holds all that comes out against the rules.
+//! Drives the tables through arbitrary orders of events, and checks every output against the rules.
 
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
-    sync::Arc,
     time::{Duration, Instant},
 };
 
-use proptest::{prelude::*, test_runner::RngSeed};
+use cellhost_catalog::{Catalog, Definition, Route, Tool, ToolKind};
+use cellhost_frames::{CallResult, Content, Input, Limit, NextTimer, Origin, Place, Report};
+use cellhost_sandbox::{Failure, FailureKind};
+use proptest::prelude::*;
 use uuid::Uuid;
 
 use super::{
@@ -15,26 +17,34 @@ use super::{
     *,
 };
 use crate::{
-    content::Content,
-    limits::SessionLimits,
-    quota::Quota,
-    recent::REMEMBERED_IDS,
-    refusal::Refusal,
-    sandbox::frame::{CallResult, Failure, FailureKind, Input, NextTimer, Report},
-    tools::{Catalog, Definition, Tool, ToolKind},
+    admission::{Quota, Refusal, SessionLimits},
+    plumbing::recent::REMEMBERED_IDS,
 };
 
 const PENDING_LIMIT: usize = 3;
 const CELL_LIMIT: usize = 4;
 
-pub fn seeded() -> ProptestConfig {
-    ProptestConfig { rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..ProptestConfig::default() }
+fn send(_: &Call) -> Ruling {
+    Verdict::Send.into()
+}
+
+fn one() -> Answer {
+    Answer::Result(CallResult::Json("1".into()))
 }
 
 #[derive(Clone, Debug)]
 enum Step {
     Execute,
-    Observe { millis: u64, output: bool, pending: bool },
+    /// Starts a cell with a journal, which pauses when it waits for its caller alone.
+    ExecutePausing,
+    Resume(prop::sample::Index),
+    /// A call that the host runs itself.
+    CallSource,
+    Observe {
+        millis: u64,
+        output: bool,
+        pending: bool,
+    },
     Cancel,
     YieldNow,
     Terminate,
@@ -44,15 +54,24 @@ enum Step {
     Call,
     Notify,
     Store,
-    Idle { timer: bool },
-    Finish { fails: bool },
+    Idle {
+        timer: bool,
+    },
+    Finish {
+        fails: bool,
+    },
     Crash,
-    Pass { millis: u64 },
+    Pass {
+        millis: u64,
+    },
 }
 
 fn steps() -> impl Strategy<Value = Vec<(u64, Step)>> {
     let step = prop_oneof![
-        3 => Just(Step::Execute),
+        2 => Just(Step::Execute),
+        2 => Just(Step::ExecutePausing),
+        3 => any::<prop::sample::Index>().prop_map(Step::Resume),
+        2 => Just(Step::CallSource),
         4 => (0..50_u64, any::<[bool; 2]>()).prop_map(|(millis, [output, pending])| Step::Observe { millis, output, pending }),
         2 => Just(Step::Cancel),
         1 => Just(Step::YieldNow),
@@ -68,7 +87,7 @@ fn steps() -> impl Strategy<Value = Vec<(u64, Step)>> {
         1 => Just(Step::Crash),
         2 => (0..40_u64).prop_map(|millis| Step::Pass { millis }),
     ];
-    // The number counts back from one past the newest cell, so most steps hit a live one.
+    // The number picks a cell, counting back from one past the newest, so that most steps hit a live cell.
     prop::collection::vec((0..5_u64, step), 0..150)
 }
 
@@ -85,6 +104,9 @@ struct Seen {
     inputs: u64,
     unsettled: HashSet<u64>,
     stored: bool,
+    can_pause: bool,
+    paused: bool,
+    calls: u64,
 }
 
 struct Rig {
@@ -97,6 +119,7 @@ struct Rig {
     owed: HashSet<u32>,
     issued: Vec<Uuid>,
     unanswered: HashMap<Uuid, CellId>,
+    for_sources: HashSet<Uuid>,
     committed: HashSet<String>,
     outcomes: Vec<State>,
 }
@@ -105,28 +128,36 @@ impl Rig {
     fn new() -> Self {
         let limits = SessionLimits { pending_calls: PENDING_LIMIT, open_cells: CELL_LIMIT, ..SessionLimits::default() };
         Self {
-            session: Session::new(Default::default(), Settings::new(limits), Store::default()),
+            session: Session::new(Default::default(), SessionOptions::new(limits), Store::default()),
             now: Instant::now(),
-            slots: Quota::new("cells", CELL_LIMIT + 1),
+            slots: Quota::new(Limit::HostCells, CELL_LIMIT + 1),
             serial: 0,
             cells: BTreeMap::new(),
             owed: HashSet::new(),
             issued: Vec::new(),
             unanswered: HashMap::new(),
+            for_sources: HashSet::new(),
             committed: HashSet::new(),
             outcomes: Vec::new(),
         }
     }
 
     fn execute(&mut self, execution_id: &str) -> Result<CellId, Refusal> {
-        let tool = Tool { name: "t".into(), namespace: None, kind: ToolKind::Function, is_mcp: false };
-        let catalog = Catalog::new(vec![Definition::new(tool, String::new(), Default::default())]);
+        self.execute_with(execution_id, None)
+    }
+
+    fn execute_with(&mut self, execution_id: &str, journal: Option<Journal>) -> Result<CellId, Refusal> {
+        let tools = [("t", Route::Caller), ("s", Route::Source)].map(|(name, route)| {
+            let tool = Tool { name: name.into(), namespace: None, kind: ToolKind::Function, route };
+            Definition::new(tool, String::new(), Default::default())
+        });
+        let catalog = Catalog::new(tools.into());
         let request = Execute {
-            journal: None,
+            journal: journal.map(|journal| Box::new(Journaled { journal, pauses: true, began_with: None })),
             execution_id: execution_id.into(),
             tool_call_id: String::new(),
             source: String::new(),
-            catalog: Arc::new(catalog),
+            catalog: crate::admission::catalogs::share(catalog, self.session.caller()),
             slot: self.slots.take().expect("closed cells return their slots"),
             parent: None,
         };
@@ -134,20 +165,47 @@ impl Rig {
     }
 
     fn report(&mut self, cell: CellId, report: Report) {
-        self.session.handle_report(self.now, cell, report, &|_| Ok(()));
+        self.session.handle_report(self.now, cell, report, &send);
     }
 
     fn apply(&mut self, cell: CellId, step: Step) {
         self.serial += 1;
         let (now, serial) = (self.now, self.serial);
         let open_cells = self.cells.values().filter(|seen| !seen.closed).count();
+        let paused: Vec<_> = self.cells.iter().filter(|(_, seen)| seen.paused).map(|(cell, _)| *cell).collect();
         let mut unknown = Seen::default();
         let seen = self.cells.get_mut(&cell).unwrap_or(&mut unknown);
         let mut notifications = 0;
         match step {
             Step::Execute => assert_eq!(self.execute(&serial.to_string()).is_ok(), open_cells < CELL_LIMIT),
+            Step::ExecutePausing => {
+                let place = Place { zone: String::new(), locale: String::new() };
+                let origin = Origin { began: Duration::ZERO, seed: [0; 32], place };
+                let journal = Journal::new(Uuid::from_u128(serial.into()), origin);
+                if let Ok(cell) = self.execute_with(&serial.to_string(), Some(journal)) {
+                    self.audit();
+                    self.cells.get_mut(&cell).unwrap().can_pause = true;
+                }
+            }
+            Step::Resume(index) if seen.paused => {
+                seen.paused = false;
+                let open: Vec<_> = self.issued.iter().filter(|id| self.unanswered.get(id) == Some(&cell)).collect();
+                let answered: Vec<_> = open[..index.index(open.len() + 1)].iter().map(|&&id| id).collect();
+                self.unanswered.retain(|id, _| !answered.contains(id));
+                let answers = answered.into_iter().map(|id| (id, one())).collect();
+                self.session.resume(
+                    now,
+                    cell,
+                    Resume { answers, budget: Some(u64::MAX.into()), ..Resume::default() },
+                    &send,
+                );
+            }
+            Step::Resume(_) => {}
+            // The process of a paused cell is idle, so it reports nothing.
+            Step::Print | Step::Call | Step::CallSource | Step::Notify | Step::Store if seen.paused => {}
             Step::Observe { millis, output, pending } => {
-                let (yield_after, yield_when) = (Duration::from_millis(millis), YieldWhen { output, pending });
+                let (yield_after, yield_when) =
+                    (Duration::from_millis(millis), YieldWhen { output, pending, asking: false });
                 let observation = Observation { observer: serial, arrived: now, yield_after, yield_when, budget: None };
                 let accepted = self.session.observe(now, cell, observation).is_ok();
                 assert_eq!(accepted, seen.observer.is_none(), "a cell has one observer");
@@ -168,24 +226,32 @@ impl Rig {
             Step::Abandon => {
                 seen.abandoned = true;
                 seen.observer.take().map(|observer| self.owed.remove(&observer));
-                self.session.abandon(cell);
+                self.session.abandon(now, cell);
             }
             Step::Answer(_) if self.issued.is_empty() => {
-                assert!(self.session.complete(Uuid::nil(), CallResult::TooManyPending).is_err());
+                assert!(self.session.answer(now, Uuid::nil(), one(), &send).is_err());
             }
+            // A paused cell gets its answers with `resume`.
+            Step::Answer(index)
+                if self.unanswered.get(index.get(&self.issued)).is_some_and(|cell| paused.contains(cell)) => {}
             Step::Answer(index) => {
                 let invocation = *index.get(&self.issued);
-                self.unanswered.remove(&invocation);
-                assert_eq!(self.session.complete(invocation, CallResult::Json("1".into())), Ok(()));
+                let is_the_hosts =
+                    self.unanswered.remove(&invocation).is_some() && self.for_sources.contains(&invocation);
+                let by_caller = self.session.answer(now, invocation, one(), &send);
+                assert_eq!(by_caller.is_err(), is_the_hosts, "a caller cannot answer a call that the host runs");
+                assert_eq!(self.session.settle(now, invocation, CallResult::Json("1".into())), Ok(()));
             }
             Step::Print => {
                 let text = seen.printed.to_string();
                 seen.printed += u32::from(seen.running);
                 self.report(cell, Report::Output(Content::Text(text)));
             }
-            Step::Call => {
-                seen.unsettled.insert(serial.into());
-                self.report(cell, Report::Call { call: serial.into(), tool: 0, input: None });
+            Step::Call | Step::CallSource => {
+                seen.calls += 1;
+                let (call, tool) = (seen.calls, usize::from(matches!(step, Step::CallSource)));
+                seen.unsettled.insert(call);
+                self.report(cell, Report::Call { call, tool, input: None });
             }
             Step::Notify => {
                 notifications = usize::from(seen.running && self.unanswered.len() < PENDING_LIMIT);
@@ -240,6 +306,7 @@ impl Rig {
                         assert!(seen.unsettled.remove(&call), "a promise settles once");
                     }
                 }
+                Action::Record(..) => {}
                 Action::Stop(cell) => assert!(std::mem::take(&mut self.cells.get_mut(&cell).unwrap().running)),
             }
         }
@@ -251,6 +318,7 @@ impl Rig {
                     seen.sequence += 1;
                     assert_eq!(call.sequence, seen.sequence);
                     self.issued.push(call.invocation);
+                    self.for_sources.extend((call.tool.route == Route::Source).then_some(call.invocation));
                     assert!(self.unanswered.insert(call.invocation, call.execution.cell).is_none());
                     assert!(self.unanswered.len() <= PENDING_LIMIT);
                 }
@@ -263,6 +331,7 @@ impl Rig {
                     notifications += 1;
                 }
                 Event::Outcome(observer, outcome) => self.audit_outcome(observer, *outcome, &mut terminated),
+                Event::AtRest(_) => panic!("no cell is replayed or suspended"),
                 Event::Closed { execution, final_sequence } => {
                     let seen = self.open(&execution);
                     seen.closed = true;
@@ -283,6 +352,11 @@ impl Rig {
         if let State::Pending(calls) = &outcome.state {
             let open = self.unanswered.values().filter(|&&cell| cell == execution.cell).count();
             assert!(!calls.is_empty() && calls.len() == open);
+            assert!(calls.iter().all(|call| call.tool.route == Route::Caller), "no host-run call is left open");
+            if observer.is_none() {
+                let seen = self.open(&execution);
+                assert!(seen.can_pause && !std::mem::replace(&mut seen.paused, true), "a pause is announced once");
+            }
         }
         let seen = self.open(&execution);
         seen.observer.take_if(|waiting| Some(*waiting) == observer);
@@ -303,7 +377,7 @@ impl Rig {
 }
 
 proptest! {
-    #![proptest_config(seeded())]
+    #![proptest_config(cellhost_frames::seeded())]
 
     #[test]
     fn any_order_of_events_keeps_the_rules(steps in steps()) {
@@ -313,12 +387,12 @@ proptest! {
         }
         rig.session.drain(rig.now, None);
         rig.audit();
-        prop_assert!(rig.unanswered.is_empty());
+        prop_assert!(rig.unanswered.iter().all(|(id, cell)| rig.for_sources.contains(id) || rig.cells[cell].paused));
         rig.apply(CellId(0), Step::Pass { millis: 300_000 });
 
         prop_assert!(rig.session.is_drained() && rig.session.poll_timeout().is_none());
         prop_assert!(rig.owed.is_empty() && rig.cells.values().all(|seen| seen.closed));
-        prop_assert_eq!(rig.session.store().export().map(|(key, _)| key).collect::<HashSet<_>>(), rig.committed);
+        prop_assert_eq!(rig.session.store().export::<HashMap<_, _>>().into_keys().collect::<HashSet<_>>(), rig.committed);
     }
 }
 
@@ -340,7 +414,7 @@ fn the_newest_finished_executions_are_remembered() {
     let mut rig = Rig::new();
     for serial in 0..=REMEMBERED_IDS {
         let cell = rig.execute(&serial.to_string()).unwrap();
-        rig.session.abandon(cell);
+        rig.session.abandon(rig.now, cell);
     }
     assert_eq!(rig.execute("1"), Err(Refusal::IdReused("execution_id")));
     assert!(rig.execute("0").is_ok());
@@ -361,6 +435,6 @@ fn a_lying_process_ends_only_its_own_cell() {
         rig.report(CellId(1), lie);
         rig.audit();
         assert_eq!(rig.cells.values().map(|seen| seen.running).collect::<Vec<_>>(), [false, true]);
-        assert_eq!(rig.session.store().export().count(), 0);
+        assert_eq!(rig.session.store().bytes(), 0);
     }
 }

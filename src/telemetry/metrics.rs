@@ -2,6 +2,7 @@
 
 use std::{sync::LazyLock, time::Duration};
 
+use cellhost_frames::Limit;
 use prometheus_client::{
     encoding::text::encode,
     metrics::{
@@ -14,7 +15,6 @@ use prometheus_client::{
 };
 
 use super::Subject;
-use crate::limits::Limit;
 
 type Labelled<M, C = fn() -> M> = Family<[(&'static str, &'static str); 1], M, C>;
 
@@ -49,6 +49,7 @@ static METRICS: LazyLock<Metrics> = LazyLock::new(|| {
     );
     registry.register("limits_hit", "Requests refused and cells ended, by limit", limits_hit.clone());
     registry.register("tokens", "Tokens that turns have used, by kind", tokens.clone());
+    super::callers::register(&mut registry);
     let gauges = [
         ("open_sessions", "Sessions that are open"),
         ("open_cells", "Cells that have started and not closed"),
@@ -65,7 +66,7 @@ static METRICS: LazyLock<Metrics> = LazyLock::new(|| {
     Metrics { registry, endings, limits_hit, tokens, resumes, gauges }
 });
 
-/// What is read off the host when the metrics are asked for.
+/// The values that are read from the host at each scrape.
 pub struct Gauges {
     pub sessions: usize,
     pub cells: usize,
@@ -82,8 +83,7 @@ pub(super) fn count_ending(subject: Subject, outcome: &'static str, took: Durati
 }
 
 pub fn count_limit(limit: Limit) {
-    let (Limit::Bytes(name, _) | Limit::Count(name, _) | Limit::Time(name, _)) = limit;
-    METRICS.limits_hit.get_or_create(&[("limit", name)]).inc();
+    METRICS.limits_hit.get_or_create(&[("limit", limit.label())]).inc();
 }
 
 pub fn count_resume(was_kept: bool) {

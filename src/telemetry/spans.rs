@@ -3,73 +3,37 @@
 use std::{
     collections::HashMap,
     sync::{Arc, OnceLock},
-    time::{Duration, Instant},
+    time::Instant,
 };
 
 use opentelemetry::{
     Context, KeyValue,
     propagation::TextMapPropagator,
-    trace::{Span as _, SpanContext, Status, TraceContextExt, Tracer, TracerProvider},
+    trace::{Span as _, SpanContext, Status, TraceContextExt, Tracer},
 };
-use opentelemetry_otlp::{Protocol, SpanExporter, WithExportConfig, WithHttpConfig};
 use opentelemetry_sdk::{
-    Resource,
     propagation::TraceContextPropagator,
-    trace::{SdkTracer, SdkTracerProvider, Span},
+    trace::{SdkTracer, Span},
 };
 
 use super::metrics::count_ending;
-use crate::http_client;
 
 const HEADER: &str = "traceparent";
-const EXPORT_TIME: Duration = Duration::from_secs(10);
-const FLUSH_TIME: Duration = Duration::from_secs(2);
 
-/// Unset unless traces are exported, and then a span costs nothing.
-static TRACER: OnceLock<SdkTracer> = OnceLock::new();
-
-/// Sends spans in batches, from a thread and a bounded queue of its own. Dropping it sends the rest.
-pub struct Exporter(SdkTracerProvider);
-
-impl Exporter {
-    /// `url` takes OTLP/HTTP as JSON. Call this outside the runtime, since its HTTP client blocks.
-    pub fn start(url: &url::Url) -> anyhow::Result<Self> {
-        let url = if url.path() == "/" { url.join("v1/traces")? } else { url.clone() };
-        let client = reqwest::blocking::Client::builder()
-            .tls_backend_preconfigured(http_client::tls(&url)?)
-            .timeout(EXPORT_TIME)
-            .build()?;
-        let exporter = SpanExporter::builder()
-            .with_http()
-            .with_http_client(client)
-            .with_protocol(Protocol::HttpJson)
-            .with_endpoint(url)
-            .build()?;
-        let resource = Resource::builder().with_service_name("cellhost").build();
-        let provider = SdkTracerProvider::builder().with_batch_exporter(exporter).with_resource(resource).build();
-        TRACER.get_or_init(|| provider.tracer("cellhost"));
-        Ok(Self(provider))
-    }
-}
-
-impl Drop for Exporter {
-    fn drop(&mut self) {
-        if let Err(error) = self.0.shutdown_with_timeout(FLUSH_TIME) {
-            tracing::warn!("the last spans were not exported: {error}");
-        }
-    }
-}
+/// Set only if traces are exported. While it is unset, spans cost nothing.
+pub(super) static TRACER: OnceLock<SdkTracer> = OnceLock::new();
 
 /// The span that a caller's request belongs to.
 #[derive(Clone, Debug, Default)]
 pub struct Parent(Option<Arc<SpanContext>>);
 
 impl Parent {
-    pub fn from_header(traceparent: Option<&str>) -> Self {
-        Self(traceparent.filter(|_| TRACER.get().is_some()).map(|value| {
-            let context =
-                TraceContextPropagator::new().extract(&HashMap::from([(HEADER.to_owned(), value.to_owned())]));
-            Arc::new(context.span().span_context().clone())
+    /// `values_of` gives every value that the request has for a header.
+    pub fn from_headers<'a>(values_of: impl Fn(&str) -> Vec<&'a str>) -> Self {
+        Self(TRACER.get().filter(|_| !values_of(HEADER).is_empty()).map(|_| {
+            let headers =
+                HashMap::from([HEADER, "tracestate"].map(|name| (name.to_owned(), values_of(name).join(","))));
+            Arc::new(TraceContextPropagator::new().extract(&headers).span().span_context().clone())
         }))
     }
 
@@ -115,6 +79,20 @@ impl Watch {
             Box::new(span)
         });
         Self { subject, began: Instant::now(), outcome: "cancelled", span }
+    }
+
+    /// Sets an attribute of the span, unless its value is empty.
+    pub fn note(&mut self, key: &'static str, value: &str) {
+        if let Some(span) = self.span.as_mut().filter(|_| !value.is_empty()) {
+            span.set_attribute(KeyValue::new(key, value.to_owned()));
+        }
+    }
+
+    pub fn note_tokens(&mut self, [input, output]: [u64; 2]) {
+        let counts = [("gen_ai.usage.input_tokens", input), ("gen_ai.usage.output_tokens", output)];
+        self.span
+            .iter_mut()
+            .for_each(|span| span.set_attributes(counts.map(|(key, count)| KeyValue::new(key, count as i64))));
     }
 
     pub fn as_parent(&self) -> Parent {

@@ -1,16 +1,17 @@
 //! Who may call, and what each caller may see and use.
 
 use cellhost::client::{Client, Execute, Prompt, State};
-use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 use tonic::{
-    Code, Request,
+    Code,
     transport::{Certificate, Channel, ClientTlsConfig},
 };
 
 use crate::{
     code_mode::Lease,
     support::{
-        Files, PARK, Server, assert_has, cellhost, eventually,
+        Files, PARK, Server, assert_has, bearing, cellhost,
+        certificates::Authority,
+        eventually,
         fake::Fake,
         finish, parked, soon, try_cell,
         turns::{Agents, prompt},
@@ -20,44 +21,12 @@ use crate::{
 
 const TOKENS: &str = "red red-secret\nblue blue-secret\n";
 
-async fn with_token(server: &Server, token: &str) -> Client {
-    Client::builder(&server.url).bearer_token(token).connect().await.unwrap()
-}
-
-fn bearing<T>(token: &str, message: T) -> Request<T> {
-    let mut request = Request::new(message);
-    request.metadata_mut().insert("authorization", format!("Bearer {token}").parse().unwrap());
-    request
-}
-
-struct Authority(CertifiedIssuer<'static, KeyPair>);
-
-impl Authority {
-    fn new() -> Self {
-        let mut params = CertificateParams::default();
-        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-        Self(CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap())
-    }
-
-    /// A certificate and its key.
-    fn certify(&self, name: &str) -> (String, String) {
-        let (mut params, key) = (CertificateParams::new(["127.0.0.1".into()]).unwrap(), KeyPair::generate().unwrap());
-        params.distinguished_name.push(DnType::CommonName, name);
-        (params.signed_by(&key, &self.0).unwrap().pem(), key.serialize_pem())
-    }
-
-    fn certify_server(&self, files: &Files) -> (String, String) {
-        let (certificate, key) = self.certify("server");
-        (files.write("cert.pem", certificate), files.write("key.pem", key))
-    }
-}
-
 #[tokio::test]
 async fn tokens_are_required_and_follow_their_file() {
     let files = Files::new();
     let file = files.write("tokens", "\u{feff}# callers\r\n\r\nred  red-secret \r\n");
     let (server, mut log) = Server::start_logged(&["--token-file", &file]).await;
-    let (red, blue) = (with_token(&server, "red-secret").await, with_token(&server, "blue-secret").await);
+    let (red, blue) = (server.client_with("red-secret").await, server.client_with("blue-secret").await);
     assert_eq!(try_cell(&red, "text(1)").await.unwrap(), "1");
     assert_has(try_cell(&blue, "").await.unwrap_err(), "not known");
     assert_has(try_cell(&server.client().await, "").await.unwrap_err(), "needs a bearer token");
@@ -76,10 +45,10 @@ async fn tokens_are_required_and_follow_their_file() {
 #[tokio::test]
 async fn a_client_certificate_names_the_caller() {
     let (files, authority) = (Files::new(), Authority::new());
-    let ((certificate, key), ca) = (authority.certify_server(&files), files.write("ca.pem", authority.0.pem()));
+    let ((certificate, key), ca) = (authority.certify_server(&files), files.write("ca.pem", authority.pem()));
     let flags = ["--tls-cert", &certificate, "--tls-key", &key, "--tls-client-ca", &ca, "--caller-max-sessions=1"];
     let server = Server::start(&flags).await;
-    let trusting = || Client::builder(&server.url).ca_certificate(authority.0.pem());
+    let trusting = || Client::builder(&server.url).ca_certificate(authority.pem());
     let open = async |(certificate, key)| trusting().identity(certificate, key).connect().await?.session().open().await;
 
     let _red = open(authority.certify("red")).await.unwrap();
@@ -98,7 +67,7 @@ async fn with_credentials_codexs_wire_has_only_its_own_listener() {
     let (server, mut log) = Server::start_logged(&flags).await;
     assert!(Lease::open_on(server.channel().await, Default::default()).await.is_err());
 
-    let tls = ClientTlsConfig::new().ca_certificate(Certificate::from_pem(authority.0.pem()));
+    let tls = ClientTlsConfig::new().ca_certificate(Certificate::from_pem(authority.pem()));
     let endpoint = Channel::from_shared(log.url_of("code-mode").await).unwrap().tls_config(tls).unwrap();
     let channel = endpoint.connect().await.unwrap();
     let mut lease = Lease::open_on(channel.clone(), Default::default()).await.unwrap();
@@ -123,7 +92,7 @@ async fn a_quota_binds_only_its_caller() {
     files.write("tokens", TOKENS);
     let settings = "token_file = 'tokens'\n[callers.red]\nmax_sessions = 1\nmax_cells = 2\nmax_memory = '64MiB'";
     let server = Server::start(&["--config", &files.write("cellhost.toml", settings)]).await;
-    let (red, blue) = (with_token(&server, "red-secret").await, with_token(&server, "blue-secret").await);
+    let (red, blue) = (server.client_with("red-secret").await, server.client_with("blue-secret").await);
     let (session, neighbour) = (red.session().open().await.unwrap(), blue.session().open().await.unwrap());
     assert_has(try_cell(&red, "").await.unwrap_err(), "limit of 1");
 
@@ -142,7 +111,7 @@ async fn a_quota_binds_only_its_caller() {
 async fn a_caller_cannot_reach_anothers_conversation_or_turn() {
     let (files, mut fake) = (Files::new(), Fake::start().await);
     let host = fake.host(&["--token-file", &files.write("tokens", TOKENS), "--caller-max-turns=1"]).await;
-    let red = with_token(&host, "red-secret").await;
+    let red = host.client_with("red-secret").await;
     let (turn, ()) = tokio::join!(red.run_turn(Prompt::new("hi").conversation("k")), fake.accept("A"));
     let turn = turn.unwrap();
     assert_has(red.run_turn(Prompt::new("more")).await.err().unwrap(), "limit of 1");
@@ -164,14 +133,14 @@ async fn only_the_admin_lists_and_ends_cells() {
     let files = Files::new();
     let (admin, caller) = (files.write("admin", "admin-secret\n"), files.write("caller", "red-secret\n"));
     let server = Server::start(&["--token-file", &files.write("tokens", TOKENS), "--admin-token-file", &admin]).await;
-    let session = with_token(&server, "red-secret").await.session().open().await.unwrap();
+    let session = server.client_with("red-secret").await.session().open().await.unwrap();
     let cell = parked(&session, "").await;
     let command = async |words: &[&str], token: &str| {
         finish(cellhost().args(words).args(["--server", &server.url, "--bearer-file", token]), "").await
     };
 
     assert_has(command(&["ps"], &caller).await.2, "needs the admin token");
-    assert_has(try_cell(&with_token(&server, "admin-secret").await, "").await.unwrap_err(), "not known");
+    assert_has(try_cell(&server.client_with("admin-secret").await, "").await.unwrap_err(), "not known");
     eventually(async || command(&["ps"], &admin).await.1.contains("timer")).await;
     let table = command(&["ps"], &admin).await.1;
     let row: Vec<_> = table.lines().nth(1).unwrap().split_whitespace().collect();

@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use cellhost::client::{Code, Error, Execute, Limits, Observation, State, Tool};
+use cellhost::client::{Code, Error, Execute, Limits, Observation, Run, State, Tool};
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, mpsc};
 use tokio_util::sync::CancellationToken;
@@ -117,4 +117,16 @@ async fn a_store_moves_between_sessions_and_a_lost_host_fails_what_waits() {
     assert_eq!(cell.wait().await.unwrap().text(), r#"{"b":1,"a":2}"#);
     server.process.kill().await.unwrap();
     assert!(matches!(soon(cell.wait()).await, Err(Error::Ended(_))));
+}
+
+#[tokio::test]
+async fn a_lost_connection_is_told_apart_from_a_refusal() {
+    let mut server = Server::start(&["--max-source-size", "100B"]).await;
+    let client = server.client().await;
+    let refused = client.run(Run::new(" ".repeat(101))).await.unwrap_err();
+    assert!(!refused.is_connection_lost() && !refused.is_outcome_unknown(), "{refused:?}");
+
+    server.process.kill().await.unwrap();
+    let lost = client.run(Run::new("")).await.unwrap_err();
+    assert!(matches!(lost, Error::Refused(_)) && lost.is_connection_lost() && lost.is_outcome_unknown(), "{lost:?}");
 }

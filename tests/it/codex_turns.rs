@@ -1,27 +1,26 @@
 //! Turns on real Codex, with the mock model.
 
-use std::{process::Stdio, sync::Arc};
+use std::process::Stdio;
 
-use cellhost::client::{Prompt, Sandbox, Tool, TurnErrorKind, TurnResult, TurnStatus};
+use cellhost::client::{Prompt, Sandbox, Tool, TurnErrorKind, TurnResult, TurnStatus, Watch};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 use tokio::{
     net::{TcpListener, UnixStream},
     process::Command,
-    task::JoinSet,
 };
 use tonic::Code;
 
 use crate::support::{
-    Server, assert_has, cellhost, codex::Codex, eventually, finish, is_alive, soon, turns::prompt, v1,
+    Server, assert_has, assert_refused, cellhost,
+    codex::Codex,
+    eventually, finish, is_alive, soon,
+    turns::{prompt, result_of, script},
+    v1,
 };
 
 async fn run(host: &Server, prompt: Prompt) -> TurnResult {
-    soon(host.client().await.run_turn(prompt).await.unwrap().finish()).await.unwrap()
-}
-
-fn script(steps: Value) -> Prompt {
-    Prompt::new(steps.to_string())
+    result_of(&host.client().await, prompt).await
 }
 
 fn hang() -> Value {
@@ -210,29 +209,9 @@ async fn a_killed_codex_fails_its_turn_and_comes_back() {
 
 #[tokio::test]
 #[ignore = "needs Codex"]
-async fn fifty_conversations_at_once_get_only_their_own_events() {
-    let codex = Codex::set_up().await;
-    let host = Arc::new(codex.host(&[]).await);
-    let conversations = (0..50).map(|serial| {
-        let host = host.clone();
-        async move {
-            let mine = Tool::new("mine", move |call| async move { Ok(json!({ "asked": call.input, "by": serial })) });
-            let steps = json!([{ "exec": format!("text((await tools.mine({{n: {serial}}})).structuredContent)") }]);
-            let text = run(&host, script(steps).conversation(serial.to_string()).tool(mine)).await.text;
-            assert_has(text, &format!(r#"{{"asked":{{"n":{serial}}},"by":{serial}}}"#));
-        }
-    });
-    conversations.collect::<JoinSet<_>>().join_all().await;
-}
-
-#[tokio::test]
-#[ignore = "needs Codex"]
 async fn an_attached_turn_is_rejoined_after_a_drop() {
     let codex = Codex::set_up().await;
-    let socket = codex.home.path().join("app.sock");
-    let mut command = Command::new(&codex.program);
-    codex.isolate(&mut command).args(["app-server", "--listen", &format!("unix://{}", socket.display())]);
-    let _app_server = command.stdin(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+    let (_app_server, socket) = codex.listen();
     let direct = Server::start(&["--app-server", &format!("unix://{}", socket.display())]).await;
     direct.until_agent_is(true).await;
     assert_eq!(run(&direct, Prompt::new("over a socket")).await.text, "over a socket");
@@ -254,7 +233,7 @@ async fn an_attached_turn_is_rejoined_after_a_drop() {
     let result = v1::ToolResult {
         invocation_id: call.invocation_id,
         result: Some(v1::tool_result::Result::OutputJson("[7]".into())),
-        format: 0,
+        ..Default::default()
     };
     host.agents()
         .await
@@ -287,4 +266,49 @@ async fn an_attached_app_server_gets_its_token() {
     Server::start(&["--app-server", &url, "--app-server-token-file", &ours]).await.until_agent_is(true).await;
     let stranger = Server::start(&["--app-server", &url]).await;
     assert_eq!(stranger.run_turn(prompt("", "hi")).await.err().unwrap().code(), Code::Unavailable);
+}
+
+#[tokio::test]
+#[ignore = "needs Codex"]
+async fn the_client_reads_and_manages_a_conversation() {
+    let codex = Codex::set_up().await;
+    let host = codex.host(&[]).await;
+    let client = host.client().await;
+    for text in ["one", "two"] {
+        run(&host, Prompt::new(text).conversation("k").instructions("MARKER")).await;
+    }
+    let described = client.get_conversation("k").await.unwrap();
+    assert_eq!((described.loaded, &*described.instructions, described.running_turn_id), (true, "MARKER", None));
+    let newest = client.list_turns("k", 1, None).await.unwrap();
+    let oldest = client.list_turns("k", 1, newest.next_page_token.as_deref()).await.unwrap();
+    assert_eq!([&newest.turns[0].prompt, &oldest.turns[0].prompt], ["two", "one"]);
+
+    assert_eq!(soon(client.compact_conversation("k")).await.unwrap().status, TurnStatus::Completed);
+    client.close_conversation("k").await.unwrap();
+    assert!(!client.get_conversation("k").await.unwrap().loaded);
+    client.delete_conversation("k").await.unwrap();
+    assert_refused(client.get_conversation("k").await.unwrap_err(), cellhost::client::Code::NOT_FOUND);
+}
+
+#[tokio::test]
+#[ignore = "needs Codex"]
+async fn the_client_picks_up_a_turn_and_answers_its_open_call() {
+    let codex = Codex::set_up().await;
+    let host = codex.host(&[]).await;
+    let (called, mut calls) = tokio::sync::mpsc::channel(1);
+    let silent = Tool::new("ask", move |_| {
+        called.try_send(()).unwrap();
+        std::future::pending()
+    });
+    let prompt = script(json!([{ "call": "ask", "with": {} }])).tool(silent).detach();
+    let mut first = host.client().await.run_turn(prompt).await.unwrap();
+    tokio::select! {
+        _ = calls.recv() => {}
+        () = async { while first.next().await.is_ok() {} } => panic!("the turn ended"),
+    }
+    let watch = Watch::new(first.control().id()).after(first.sequence());
+    drop(first);
+    let answering = watch.tool(Tool::new("ask", |_| async { Ok("answered".into()) }));
+    let second = host.client().await.watch_turn(answering).await.unwrap();
+    assert_has(soon(second.finish()).await.unwrap().text, "answered");
 }

@@ -77,8 +77,10 @@ async fn the_compose_file_and_the_manifests_are_well_formed() {
 async fn the_clusters_settings_are_valid() {
     let file = Path::new(env!("CARGO_MANIFEST_DIR")).join("deploy/kubernetes/cellhost.toml");
 
-    let (status, _, stderr) = finish(cellhost().args(["doctor", "--config"]).arg(file), "").await;
-    assert_eq!(status, 0, "{stderr}");
+    let files = Files::new();
+    let secrets = ["--token-file", &files.write("tokens", "a b"), "--admin-token-file", &files.write("admin", "c")];
+    let (status, report, stderr) = finish(cellhost().args(["doctor", "--config"]).arg(file).args(secrets), "").await;
+    assert_eq!(status, 0, "{report}{stderr}");
 }
 
 #[tokio::test]
@@ -111,4 +113,28 @@ async fn as_pid_1_it_reaps_orphans() {
     let source = "const pid = await tools.orphan(); while (await tools.exists(pid)); text('reaped')";
     let (_, stdout, stderr) = finish(command.kill_on_drop(true), source).await;
     assert_eq!(stdout, "reaped\n", "{stderr}");
+}
+
+#[tokio::test]
+#[ignore = "needs docker-compose and kubectl"]
+async fn the_options_for_a_ledger_and_a_gateway_are_well_formed() {
+    let both = [
+        "LEDGER_PASSWORD=p",
+        "docker-compose",
+        "-f",
+        "deploy/compose.yaml",
+        "-f",
+        "deploy/compose.ledger.yaml",
+        "config",
+    ];
+    assert!(output_of("env", &both).await.contains("postgres://cellhost:p@ledger"));
+    let files = Files::new();
+    output_of("cp", &["-r", "deploy/.", &files.path("")]).await;
+    let plain = fs::read_to_string(files.path("kustomization.yaml")).unwrap();
+    files.write(
+        "kustomization.yaml",
+        plain.replace("components: []", "components: [kubernetes/ledger, kubernetes/gateway]"),
+    );
+    let manifests = output_of("kubectl", &["kustomize", &files.path("")]).await;
+    assert!(manifests.contains("CELLHOST_LEDGER") && manifests.matches("port: 8080").count() == 3, "{manifests}");
 }

@@ -4,10 +4,7 @@ use cellhost::client::{Code, Describe, Execute, State, Tool};
 use serde_json::{Value, json};
 use tokio::{net::TcpListener, process::Command};
 
-use crate::{
-    mcp::said,
-    support::{Files, Server, assert_has, assert_refused, finish},
-};
+use crate::support::{Files, Server, assert_has, assert_refused, finish, said};
 
 fn echo(name: &str, schema: &Value) -> Tool {
     Tool::new(name, |call| async { Ok(call.input.unwrap_or_default()) }).input_schema(schema)
@@ -62,6 +59,28 @@ async fn a_description_shrinks_to_its_budget() {
 }
 
 #[tokio::test]
+async fn the_start_of_a_description_stands_alone_and_types_are_declared_once() {
+    let server = Server::start(&[]).await;
+    let described =
+        server.client().await.describe_tools(many().take(40).fold(Describe::default(), Describe::tool)).await;
+    let description = described.unwrap().description;
+    let start = &description[..description.floor_char_boundary(2048)];
+    ["store()", "searchTools(", "service39"].into_iter().for_each(|part| assert_has(start, part));
+    assert_eq!(description.matches("type T_line").count(), 1);
+
+    let schema = json!({ "properties": {
+        "n": { "anyOf": [{ "not": {} }, { "type": "number" }] },
+        "id": { "type": "string", "format": "uuid", "pattern": "^([0-9a-fA-F]{8}-[0-9a-fA-F]{4}-[1-8][0-9a-fA-F]{3}-[89abAB][0-9a-fA-F]{3}-[0-9a-fA-F]{12})$" },
+    } });
+    let tools = Describe::default().tool(echo("get", &schema).read_only()).tool(echo("wipe", &json!({})).destructive());
+    let declarations = server.client().await.describe_tools(tools).await.unwrap().declarations;
+    ["n?: number", "read-only", "destructive"]
+        .into_iter()
+        .for_each(|part| assert_has(declarations.to_lowercase(), part));
+    assert!(!declarations.contains("0-9a-f"));
+}
+
+#[tokio::test]
 async fn a_cell_finds_one_tool_among_thousands() {
     let server = Server::start(&[]).await;
     let session =
@@ -71,7 +90,7 @@ async fn a_cell_finds_one_tool_among_thousands() {
         text(describeTool(best.name)); describeTool('refundPayment')";
     let outcome = session.execute(Execute::new(source)).await.unwrap().finish().await.unwrap();
     assert_has(outcome.text(), "{\"name\":\"billing__refundPayment\",\"description\":\"Gives money back.\"}\n2\n");
-    assert_has(outcome.text(), "parts?: billing__refundPayment_line[] };\ndeclare const tools");
+    assert_has(outcome.text(), "parts?: T_line[] };\ndeclare const tools");
     let State::Failed(error) = outcome.state else { panic!() };
     assert_has(error, "Did you mean tools.billing__refundPayment?");
 }
@@ -121,12 +140,17 @@ async fn schemas_from_generators_are_checked_as_they_are_meant() {
         "note": { "type": "string", "nullable": true },
         "pet": { "anyOf": [{ "oneOf": [variant("cat"), variant("dog")] }, { "type": "null" }] },
         "raw": { "const": { "$ref": "x" } },
+        "either": { "oneOf": [{ "$ref": "https://example.com/far" }, { "type": "string" }] },
+        "anchored": { "$ref": "#whole" },
+        "count": { "$anchor": "whole", "type": "integer" },
         "quirks": { "pattern": "(?P<", "items": [{}], "exclusiveMinimum": true, "$ref": "#/components/absent" },
     } });
     let server = Server::start(&[]).await;
     let session = server.client().await.session().tool(echo("t", &schema)).open().await.unwrap();
     for (input, expected) in [
         ("{ id: 1, note: null, raw: { $ref: 'x' }, quirks: 'a' }", r#"{"id":1,"#),
+        ("{ id: 1, either: 'a' }", r#"{"id":1,"#),
+        ("{ id: 1, anchored: 'a' }", r#"called: input.anchored: "a" is not of type "integer""#),
         ("{}", "called: input.id is required."),
         ("{ id: 1, note: 2 }", r#"called: input.note: 2 is not of type "string", or"#),
         ("{ id: 1, pet: { kind: 'dog', size: 'big' } }", r#"called: input.pet.size: "big" is not of type "integer"."#),

@@ -1,4 +1,4 @@
-//! The agent loops in `examples`, against the mock model.
+//! The Rust agent loop in `examples`, against the mock model. `.ci/check-packages` runs the other examples.
 
 use serde_json::json;
 use tokio::process::Command;
@@ -25,18 +25,6 @@ async fn check(command: &mut Command) {
     let requests = model.requests(3).await;
     assert_has(&requests[0]["tools"][0]["function"]["description"], r#"stock(input: { item: \"keyboard\" | "#);
     assert_has(&requests[1]["messages"][2]["content"], "tools.stock was not called: input.item");
-}
-
-#[tokio::test]
-#[ignore = "needs the Python packages in examples/requirements.txt"]
-async fn the_python_agent_answers() {
-    let stubs = Files::new();
-    let outputs = ["python", "pyi", "grpc_python"].map(|kind| format!("--{kind}_out={}", stubs.path("")));
-    let mut protoc = Command::new("python");
-    protoc.args(["-m", "grpc_tools.protoc", "-Iproto"]).args(outputs).arg("proto/cellhost/v1/cell_service.proto");
-    let (status, _, errors) = finish(&mut protoc, "").await;
-    assert_eq!(status, 0, "{errors}");
-    check(Command::new("python").arg("examples/agent.py").env("PYTHONPATH", stubs.path(""))).await;
 }
 
 #[tokio::test]

@@ -2,10 +2,10 @@
 
 use std::{fs, time::Duration};
 
-use cellhost::client::{Cell, CellErrorKind as Kind, Execute, Limits, Observation, Session, State, Tool};
+use cellhost::client::{Cell, CellErrorKind as Kind, Execute, Limits, Observation, State, Tool};
 use rustix::process::Signal;
 
-use crate::support::{Server, assert_has, eventually, is_alive, parked, soon};
+use crate::support::{Server, assert_has, eventually, is_alive, parked, said, soon};
 
 async fn failure(cell: Cell) -> (Kind, String) {
     match soon(cell.finish()).await.unwrap().state {
@@ -14,25 +14,19 @@ async fn failure(cell: Cell) -> (Kind, String) {
     }
 }
 
-async fn text(session: &Session, source: &str) -> String {
-    let outcome = soon(session.execute(Execute::new(source)).await.unwrap().finish()).await.unwrap();
-    assert_eq!(outcome.state, State::Completed);
-    outcome.text()
-}
-
 /// Runs each source beside a neighbour in the same session.
 async fn check(limits: Limits, runaways: &[(&str, Kind, &str)]) {
     let server = Server::start(&[]).await;
     let never = Tool::new("never", |_| std::future::pending());
     let session = server.client().await.session().limits(limits).tool(never).open().await.unwrap();
-    text(&session, "store('k', 'kept')").await;
+    said(&session, "store('k', 'kept')").await;
     let neighbour = parked(&session, "").await;
     for &(source, kind, words) in runaways {
         let spoiling = if kind == Kind::Exception { source.into() } else { format!("store('k', 'spoilt'); {source}") };
         let (found, message) = failure(session.execute(Execute::new(spoiling)).await.unwrap()).await;
         assert_eq!(found, kind, "{source}: {message}");
         assert_has(message, words);
-        assert_eq!(text(&session, "text(load('k'))").await, "kept");
+        assert_eq!(said(&session, "text(load('k'))").await, "kept");
     }
     assert_eq!(neighbour.terminate().await.unwrap().state, State::Terminated);
 }
@@ -102,7 +96,7 @@ async fn the_store_can_be_rewritten_when_full_but_never_overfilled() {
     });
     let session = server.client().await.session().tool(hold).open().await.unwrap();
     let late = session.execute(Execute::new("store('late', 'x'.repeat(600)); await tools.hold()")).await.unwrap();
-    text(&session, "for (let i = 0; i < 9; i++) store('k', 'x'.repeat(600 + i))").await;
+    said(&session, "for (let i = 0; i < 9; i++) store('k', 'x'.repeat(600 + i))").await;
     release.send(true).unwrap();
     assert_eq!(failure(late).await.0, Kind::StoreLimit);
     assert_eq!(session.export_store().await.unwrap().into_keys().collect::<Vec<_>>(), ["k"]);
@@ -155,8 +149,6 @@ async fn stores_count_towards_the_hosts_memory() {
 #[tokio::test]
 async fn a_crashed_process_is_explained_and_dead_spares_are_replaced() {
     let server = Server::start(&[]).await;
-    // Spares are forked from the second session on.
-    server.run("").await;
     let session = server.session().await;
     let cell = parked(&session, "store('k', 1)").await;
     eventually(async || server.cells().len() == 3).await;
@@ -164,7 +156,7 @@ async fn a_crashed_process_is_explained_and_dead_spares_are_replaced() {
     processes.iter().for_each(|&pid| server.signal(pid, Signal::ABORT));
     assert_eq!(failure(cell).await, (Kind::Crashed, "the cell's process crashed: it got signal 6".into()));
     eventually(async || !processes.iter().copied().any(is_alive)).await;
-    assert_eq!(text(&session, "text(load('k'))").await, "undefined");
+    assert_eq!(said(&session, "text(load('k'))").await, "undefined");
 }
 
 #[tokio::test]
@@ -199,7 +191,7 @@ async fn processes_are_confined_and_sessions_leave_none_behind() {
         let environment = fs::read_to_string(format!("{folder}/environ")).unwrap();
         assert!(environment.split_terminator('\0').all(|variable| variable.starts_with(['T', 'L'])), "{environment}");
     }
-    text(&idle, "1").await;
+    assert_eq!(said(&idle, "text(1)").await, "1");
     drop(closing);
     eventually(async || server.cells().len() == 2).await;
 }

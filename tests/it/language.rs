@@ -45,6 +45,13 @@ async fn values_become_text_and_json() {
 }
 
 #[tokio::test]
+async fn a_sparse_array_loses_every_element_beyond_its_new_length() {
+    let source = "const a = []; a.kept = 1; for (let i = 0; i < 100; i++) a[1000 + 7 * i] = i;
+        a.length = 1010; text(Object.keys(a).join())";
+    check(&[(source, "1000,1007,kept")]).await;
+}
+
+#[tokio::test]
 async fn a_cell_ends_when_its_module_does() {
     check(&[
         ("setTimeout(() => text('never')); Promise.resolve().then(() => text('queued')); Promise.reject(1)", "queued"),

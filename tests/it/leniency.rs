@@ -74,7 +74,7 @@ async fn errors_say_what_to_do_next() {
         ("if (0) return\nlet b = [1, ;", "\n\nlet b = [1, ;\n            ^"),
         ("```js\ntext(1)\n```\nThat prints 1.", "no Markdown or prose around it."),
         ("new Set<string>([])", "leave out the type arguments.\n    at exec_main.mjs:1:9"),
-        ("await tools['ech-o']({})", "Did you mean tools.echo? ALL_TOOLS lists every tool.\n    at exec_main.mjs:1:6"),
+        ("await tools['ech-o']({})", "Did you mean tools.echo? ALL_TOOLS lists every tool.\n    at exec_main.mjs:1:21"),
         ("process.env", "use `tools`, which ALL_TOOLS lists.\n    at exec_main.mjs:1:1"),
         ("fetched", "ReferenceError: fetched is not defined\n    at exec_main.mjs:1:1"),
     ] {

@@ -7,7 +7,7 @@ use crate::runs::{calls, resume};
 use crate::support::{
     BINARY, Files, Server, Stream, assert_has, assert_refused, cellhost, eventually, finish, is_alive,
     mcp::FakeMcp,
-    soon,
+    said, soon,
     v1::{self, session_request::Request},
 };
 
@@ -15,19 +15,13 @@ pub fn listing(files: &Files, servers: &Value) -> String {
     files.write("mcp.json", json!({ "mcpServers": servers }).to_string())
 }
 
-async fn host_of(fake: &FakeMcp, flags: &[&str]) -> Server {
+pub async fn host_of(fake: &FakeMcp, flags: &[&str]) -> Server {
     let files = Files::new();
     Server::start(&[&["--mcp-config", &listing(&files, &json!({ "fake": fake.stdio() }))], flags].concat()).await
 }
 
-async fn open(client: &Client) -> Session {
+pub async fn open(client: &Client) -> Session {
     client.session().mcp_server("*").open().await.unwrap()
-}
-
-/// The cell's text, or its error.
-pub async fn said(session: &Session, source: &str) -> String {
-    let outcome = session.execute(Execute::new(source)).await.unwrap().finish().await.unwrap();
-    if let State::Failed(error) = outcome.state { error.message } else { outcome.text() }
 }
 
 #[tokio::test]
@@ -214,8 +208,8 @@ async fn servers_come_from_either_file_and_one_that_is_down_spoils_nothing() {
     );
 
     for (config, problem) in [
-        ("[mcp_servers.a]\ncomand = 'x'", "line 2: an MCP server has no setting \"comand\""),
-        ("[mcp_servers.a]\ncommand = 'x'\nargs = 'y'", "line 3: invalid type"),
+        ("[mcp_servers.a]\ncomand = 'x'", "line 2: \"comand\" is no setting of an MCP server"),
+        ("[mcp_servers.a]\ncommand = 'x'\nargs = 'y'", "line 3: \"args\" must be a list of strings"),
         ("[mcp_servers.a]\nargs = []", "\"a\": it needs either a command or a url"),
         ("allow_mcp = ['typo']", "\"typo\" is allowed, but not listed"),
     ] {

@@ -10,8 +10,8 @@ use tokio::{
 };
 
 use crate::{
-    mcp::{listing, said},
-    support::{BINARY, Files, Server, assert_has, cellhost, finish, mcp::FakeMcp, soon},
+    mcp::listing,
+    support::{BINARY, Files, Server, assert_has, cellhost, finish, mcp::FakeMcp, said, soon},
 };
 
 /// `cellhost mcp`, line by line.
@@ -22,16 +22,19 @@ struct Conversation {
 
 impl Conversation {
     async fn open(config: &str) -> Self {
-        let mut process = cellhost()
-            .args(["mcp", "--mcp-config", config])
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .spawn()
-            .unwrap();
+        Self::open_with(&["--mcp-config", config], json!({})).await
+    }
+
+    async fn open_with(flags: &[&str], capabilities: Value) -> Self {
+        let mut process =
+            cellhost().arg("mcp").args(flags).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         let mut this = Self { lines: BufReader::new(process.stdout.take().unwrap()).lines(), process };
         let client = json!({ "name": "test", "version": "1" });
-        this.ask("initialize", json!({ "protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": client }))
-            .await;
+        this.ask(
+            "initialize",
+            json!({ "protocolVersion": "2025-06-18", "capabilities": capabilities, "clientInfo": client }),
+        )
+        .await;
         this.send(json!({ "method": "notifications/initialized" })).await;
         this
     }
@@ -126,7 +129,62 @@ async fn a_real_http_server_is_called_again_after_its_restart() {
     let source = "content((await tools.web__get_sum({ a: 1, b: 2 })).content)";
     assert_eq!(said(&session, source).await, "The sum of 1 and 2 is 3.");
     everything.kill().await.unwrap();
-    assert_has(said(&session, source).await, "was lost");
+    assert_has(said(&session, source).await, "the MCP server web");
     let _everything = start().await;
     assert_eq!(said(&session, source).await, "The sum of 1 and 2 is 3.");
+}
+
+#[tokio::test]
+async fn parallel_calls_make_one_question_and_a_client_that_cannot_ask_gets_a_reason() {
+    let (fake, files) = (FakeMcp::start().await, Files::new());
+    let flags = ["--mcp-config", &listing(&files, &json!({ "fake": fake.stdio() })), "--ask=writes"];
+    let mut mcp = Conversation::open_with(&flags, json!({ "elicitation": {} })).await;
+    let source = "await Promise.all(Array.from({ length: 50 }, (_, n) => tools.fake__echo({ n, s: '\\u202e' }))); await tools.fake__echo({ n: 50 })";
+    mcp.send(
+        json!({ "id": 1, "method": "tools/call", "params": { "name": "exec", "arguments": { "source": source } } }),
+    )
+    .await;
+    for (shown, action) in [(r#"fake/echo {"n":49,"s":"\u202e"}"#, "accept"), (r#"fake/echo {"n":50}"#, "decline")] {
+        let question = mcp.next().await;
+        assert_has(question["params"]["message"].as_str().unwrap(), shown);
+        mcp.send(json!({ "id": question["id"], "result": { "action": action, "content": {} } })).await;
+    }
+    assert_has(mcp.next().await, "the user said no");
+    assert_has(
+        Conversation::open_with(&flags, json!({})).await.call("exec", json!({ "source": source })).await,
+        "does not support elicitation",
+    );
+    assert_eq!(fake.count(r#""name":"echo""#), 50);
+}
+
+#[tokio::test]
+async fn a_cancelled_call_withdraws_its_question() {
+    let (fake, files) = (FakeMcp::start().await, Files::new());
+    let flags = ["--mcp-config", &listing(&files, &json!({ "fake": fake.stdio() })), "--ask=writes"];
+    let mut mcp = Conversation::open_with(&flags, json!({ "elicitation": {} })).await;
+    let exec = json!({ "name": "exec", "arguments": { "source": "await tools.fake__echo()" } });
+    mcp.send(json!({ "id": 1, "method": "tools/call", "params": exec })).await;
+    let question = mcp.next().await;
+    mcp.send(json!({ "method": "notifications/cancelled", "params": { "requestId": 1 } })).await;
+    let withdrawal = mcp.next().await;
+    assert_eq!(withdrawal["method"], "notifications/cancelled");
+    assert_eq!(withdrawal["params"]["requestId"], question["id"]);
+}
+
+#[tokio::test]
+async fn a_mute_server_holds_nothing_up_and_is_announced_when_it_comes() {
+    let (fake, late, files) = (FakeMcp::start().await, FakeMcp::start().await, Files::new());
+    let (mut entry, gate) = (late.stdio(), files.path("gate"));
+    entry["args"][1] =
+        format!("until [ -e {gate} ]; do sleep 0.01; done; {}", entry["args"][1].as_str().unwrap()).into();
+    let servers = listing(&files, &json!({ "fake": fake.stdio(), "late": entry, "down": { "command": "false" } }));
+    let mut mcp = Conversation::open_with(&["--mcp-config", &servers, "--mcp-start-timeout=1h"], json!({})).await;
+    let tools = mcp.ask("tools/list", json!({})).await;
+    for part in ["fake__echo", "is still starting", "is down"] {
+        assert_has(&tools, part);
+    }
+    let failed = mcp.call("exec", json!({ "source": "await tools.down__echo()" })).await.to_string();
+    assert!(failed.contains("is down") && !failed.contains("Did you mean"), "{failed}");
+    files.write("gate", "");
+    assert_eq!(mcp.next().await["method"], "notifications/tools/list_changed");
 }

@@ -13,16 +13,9 @@ use tokio::{
 use tonic::Code;
 
 use crate::support::{
-    PARK, Server, Stream, assert_has, assert_refused, cellhost, eventually,
-    fake::Fake,
-    finish, http_get, parked, soon, try_cell,
-    turns::prompt,
-    v1::{self, cell_service_client::CellServiceClient},
+    PARK, Server, Stream, assert_has, assert_refused, cellhost, eventually, fake::Fake, finish, http_get, parked,
+    run_request, soon, try_cell, turns::prompt, v1::cell_service_client::CellServiceClient,
 };
-
-fn run(source: &str) -> v1::RunRequest {
-    v1::RunRequest { source: Some(source.into()), ..Default::default() }
-}
 
 #[tokio::test]
 async fn sigterm_refuses_new_work_and_lets_running_work_finish() {
@@ -109,7 +102,8 @@ async fn a_burst_of_cancelled_calls_leaves_the_connection_up() {
     let service = CellServiceClient::new(channel);
     for _ in 0..4 {
         // The time limit is how a call is cancelled just after it was sent.
-        let cancelled = async |_| tokio::time::timeout(Duration::from_millis(1), service.clone().run(run(PARK))).await;
+        let cancelled =
+            async |_| tokio::time::timeout(Duration::from_millis(1), service.clone().run(run_request(PARK))).await;
         join_all((0..400).map(cancelled)).await;
     }
     stream.execute("text(1)", Default::default()).await;

@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use cellhost::client::{Client, Error, Execute, Prompt, Session, Tool, TurnStatus};
+use cellhost::client::{Client, Error, Prompt, Tool, TurnStatus};
 use futures_util::future::join_all;
 use serde_json::json;
 use tokio::{
@@ -22,7 +22,7 @@ use crate::{
     support::{
         Files, Server, assert_has, assert_refused, cellhost,
         codex::{AppServer, Codex},
-        eventually, soon, try_cell,
+        eventually, soon, try_cell, try_outcome,
     },
 };
 
@@ -106,10 +106,6 @@ async fn converse(client: &Client, user: &str, number: usize) -> Result<(), Erro
     Ok(())
 }
 
-async fn text(session: &Session, source: &str) -> Result<String, Error> {
-    Ok(soon(session.execute(Execute::new(source)).await?.finish()).await?.text())
-}
-
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs Codex and HAProxy"]
 async fn a_rolling_restart_loses_no_cell_turn_or_conversation() {
@@ -163,7 +159,7 @@ async fn killing_a_replica_harms_only_its_own_sessions() {
     let (client, mut sessions, mut leases) = (cluster.client("u1").await, Vec::new(), Vec::new());
     for _ in 0..6 {
         let (session, mut lease) = (client.session().open().await.unwrap(), cluster.lease().await);
-        text(&session, "store('k', 'kept')").await.unwrap();
+        try_outcome(&session, "store('k', 'kept')").await.unwrap();
         lease.run_routed("store('k', 'kept')").await.unwrap();
         sessions.push(session);
         leases.push(lease);
@@ -184,8 +180,8 @@ async fn killing_a_replica_harms_only_its_own_sessions() {
     }
 
     cluster.replicas.remove(&0).unwrap().process.kill().await.unwrap();
-    let kept = join_all(sessions.iter().map(|session| text(session, "text(load('k'))"))).await;
-    assert_eq!(kept.iter().flatten().filter(|text| *text == "kept").count(), 4, "{kept:?}");
+    let kept = join_all(sessions.iter().map(|session| try_outcome(session, "text(load('k'))"))).await;
+    assert_eq!(kept.iter().flatten().filter(|outcome| outcome.text() == "kept").count(), 4, "{kept:?}");
     let kept = join_all(leases.iter_mut().map(|lease| lease.run_routed("text(load('k'))"))).await;
     assert_eq!(kept.iter().flatten().filter(|text| *text == "completed kept").count(), 4, "{kept:?}");
     for lost in kept.iter().filter_map(|result| result.as_ref().err()) {

@@ -6,7 +6,7 @@ use tonic_types::StatusExt;
 
 use crate::support::{
     PARK, Server, Stream, assert_has, eventually, soon,
-    v1::{self, cell_service_client::CellServiceClient, session_request::Request},
+    v1::{self, session_request::Request},
 };
 
 fn plain() -> v1::ExecuteRequest {
@@ -19,10 +19,6 @@ fn wait(cell_id: &str) -> Request {
 
 fn open(limits: v1::Limits) -> Request {
     Request::Open(v1::OpenRequest { limits: Some(limits), ..Default::default() })
-}
-
-async fn run(server: &Server, request: v1::RunRequest) -> tonic::Result<v1::RunResponse> {
-    soon(CellServiceClient::new(server.channel().await).run(request)).await.map(tonic::Response::into_inner)
 }
 
 #[tokio::test]
@@ -129,7 +125,7 @@ async fn bad_requests_are_named_and_the_session_goes_on() {
     };
     let result = |invocation_id: &str, json: &str| {
         let result = Some(v1::tool_result::Result::OutputJson(json.into()));
-        Some(Request::ToolResult(v1::ToolResult { invocation_id: invocation_id.into(), result, format: 0 }))
+        Some(Request::ToolResult(v1::ToolResult { invocation_id: invocation_id.into(), result, ..Default::default() }))
     };
     let long_source = v1::ExecuteRequest { source: Some(" ".repeat(1025)), ..plain() };
     let bad = [
@@ -227,17 +223,17 @@ async fn replies_that_nobody_reads_end_the_stream() {
 async fn run_carries_a_store_in_and_out() {
     let server = Server::start(&[]).await;
     let source = Some("store('n', load('n') + 1); notify(1); yield_control(); text('a'); throw ''".into());
-    let response =
-        run(&server, v1::RunRequest { source, store: [("n".into(), "41".into())].into(), ..Default::default() })
-            .await
-            .unwrap();
+    let response = server
+        .call_run(v1::RunRequest { source, store: [("n".into(), "41".into())].into(), ..Default::default() })
+        .await
+        .unwrap();
     let outcome = response.outcome.unwrap();
     assert_eq!((outcome.summary(), outcome.error.unwrap().message), ("FAILED a".into(), String::new()));
     assert_eq!(response.store["n"], "42");
 
     let bad =
         v1::RunRequest { source: Some(String::new()), store: [("k".into(), "{".into())].into(), ..Default::default() };
-    let info = run(&server, bad).await.unwrap_err().get_details_error_info().unwrap();
+    let info = server.call_run(bad).await.unwrap_err().get_details_error_info().unwrap();
     assert_eq!((&*info.reason, &*info.metadata["field"]), ("INVALID_FIELD", "store[\"k\"]"));
 }
 
@@ -250,8 +246,10 @@ async fn run_ends_a_cell_that_never_would() {
         ("await new Promise(() => {})", None, v1::CellErrorKind::Stalled),
     ];
     for (source, limits, kind) in endless {
-        let response =
-            run(&server, v1::RunRequest { source: Some(source.into()), limits, ..Default::default() }).await.unwrap();
+        let response = server
+            .call_run(v1::RunRequest { source: Some(source.into()), limits, ..Default::default() })
+            .await
+            .unwrap();
         assert_eq!(response.outcome.unwrap().error.unwrap().kind(), kind);
     }
 }

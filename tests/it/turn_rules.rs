@@ -41,8 +41,11 @@ impl Rig {
     }
 
     async fn answer(&self, events: &Events, call: &v1::ToolCall, result: v1::tool_result::Result) {
-        let result =
-            Some(v1::ToolResult { invocation_id: call.invocation_id.clone(), result: Some(result), format: 0 });
+        let result = Some(v1::ToolResult {
+            invocation_id: call.invocation_id.clone(),
+            result: Some(result),
+            ..Default::default()
+        });
         self.host
             .agents()
             .await
@@ -131,7 +134,8 @@ async fn few_requests_are_in_flight_and_overload_is_retried() {
         for _ in 0..32 {
             waiting.push(rig.fake.next().await);
         }
-        assert_eq!(rig.fake.books.lock().requests.len(), 2 + 32);
+        let is_lookup = |request: &&Value| request["method"] == "thread/attachmentOwner/list";
+        assert_eq!(rig.fake.books.lock().requests.iter().filter(is_lookup).count(), 32);
         rig.fake.books.lock().taken_over.clear();
         waiting.iter().for_each(|request| rig.fake.refuse(request, -32001, "Server overloaded; retry later."));
     };

@@ -1,229 +1,174 @@
 //! What callers ask of a conversation.
 
-use std::{sync::Arc, time::Instant};
-
-use serde_json::json;
-use tokio::sync::oneshot;
-use uuid::Uuid;
-
-use super::{Conversation, Loaded, Reply, Running, history, thread::Thread};
-use crate::{
-    agent::{
-        codex::{Begun, TurnInfo, Usage},
-        error::{AgentError, ErrorKind, TurnError},
-        events::{Event, Status, TurnResult},
-        journal::{Journal, Reader},
-        policy::{Settings, Wishes},
-        request::{Input, TurnRequest},
-        turn::{Answer, Origin},
-    },
-    app_server::{Connection, RpcError},
-    limits::Limit,
-    quota::Slot,
-    refusal::Refusal,
+use std::{
+    sync::Arc,
+    time::{Instant, SystemTime},
 };
 
-const WAITING_STEERS: usize = 64;
+use cellhost_sandbox::Held;
+use serde_json::json;
+use tokio::sync::oneshot;
+use tracing::warn;
+use uuid::Uuid;
+
+use super::{
+    copies::Draft, notes::Notes, start::Started, state::Parts, task::ConversationTask, thread::Thread, waiters::Reply,
+};
+use crate::{
+    admission::{Caller, Refusal},
+    agent::{
+        codex::{ThreadInfo, TurnInfo},
+        error::{AgentError, TurnError},
+        policy::{ConversationSettings, Wishes},
+        request::{Input, TurnRequest},
+        turn::{Answer, Decision, Origin},
+        turn_log::Reader,
+    },
+    plumbing::heavy,
+};
 
 pub enum Command {
-    Run { id: Uuid, request: Arc<TurnRequest>, reply: Reply<Started> },
-    Steer { turn: Uuid, input: Input, reply: Reply<bool> },
-    Answer { turn: Uuid, question: Uuid, answer: Answer },
+    /// Says whose conversation this is, and what its caller calls it. It comes before that caller's other commands.
+    Introduce(Caller, String),
+    Run {
+        id: Uuid,
+        request: Arc<TurnRequest>,
+        reply: Reply<Started>,
+    },
+    Steer {
+        turn: Uuid,
+        input: Input,
+        reply: Reply<bool>,
+    },
+    Answer {
+        turn: Uuid,
+        question: Uuid,
+        answer: Held<Answer>,
+    },
     Describe(Reply<Description>),
     Compact(Reply<Reader>),
     Close(Reply<()>),
     Delete(Reply<()>),
-}
-
-pub enum Started {
-    Turn(Reader),
-    Steering { reader: Reader, delivered: oneshot::Receiver<Result<bool, AgentError>> },
+    /// Delete the conversation if its history has not changed since this time. The reply says whether it was deleted.
+    Expire(SystemTime, Reply<bool>),
+    DraftFork(Option<Uuid>, Reply<Box<Draft>>),
+    BecomeFork(Box<Draft>, Reply<()>),
+    /// Delete the copy of a fork that failed.
+    Tidy(Reply<()>),
+    /// Unload the conversation if it is still idle. The sender is dropped when the conversation's slot is free, or when
+    /// it is clear that the slot stays taken.
+    MakeRoom(oneshot::Sender<()>),
 }
 
 pub struct Description {
     pub thread: String,
-    pub settings: Settings,
+    pub settings: ConversationSettings,
     pub running_turn: Option<Uuid>,
+    pub queued_turns: Vec<Uuid>,
     pub is_loaded: bool,
+    pub(super) notes: Notes,
 }
 
-impl Conversation {
-    /// A caller that has gone needs no reply. If a reply held its turn, dropping it interrupts that.
+impl ConversationTask {
+    /// A caller that has gone needs no reply. If the reply held a turn's reader, dropping it interrupts that turn.
     pub(super) async fn obey(&mut self, command: Command) {
-        let running = |turn| move |running: &&mut Running| running.journal.id == turn;
         match command {
+            Command::Introduce(caller, name) => (self.caller, self.name) = (caller, Some(name)),
             Command::Run { reply, .. } if reply.is_closed() => {}
-            Command::Run { id, request, reply } => _ = reply.send(self.run(id, &request).await),
+            Command::Run { id, request, reply } => {
+                _ = reply.send(heavy::drive(request.charge.get(), self.run(id, &request, None)).await);
+            }
             Command::Steer { turn, input, reply } => {
-                if let Some(running) = self.running.as_mut().filter(running(turn)) {
-                    running.steer(Uuid::new_v4(), input, reply);
+                if let Some(active) = self.state.parts().active.filter(|active| active.waiters.log.id == turn) {
+                    active.steer(Uuid::new_v4(), input, reply);
                 }
             }
-            Command::Answer { turn, question, answer } => {
-                if let Some(running) = self.running.as_mut().filter(running(turn)) {
-                    running.journal.mark_answered(question);
-                    running.turn.answer(Instant::now(), question, answer);
-                }
-            }
+            Command::Answer { turn, question, answer } => self.answer(turn, question, answer).await,
             Command::Describe(reply) => _ = reply.send(self.describe().await),
             Command::Compact(reply) => _ = reply.send(self.compact().await),
             Command::Close(reply) => _ = reply.send(self.close().await),
             Command::Delete(reply) => _ = reply.send(self.delete().await),
+            Command::Expire(cutoff, reply) => _ = reply.send(self.expire(cutoff).await),
+            Command::DraftFork(last_turn, reply) => _ = reply.send(self.draft_fork(last_turn).await),
+            Command::BecomeFork(draft, reply) => _ = reply.send(self.become_fork(draft).await),
+            Command::Tidy(reply) => _ = reply.send(self.look_up().await.and(self.tidy().await)),
+            Command::MakeRoom(waiter) if !self.state.is_busy() => {
+                self.unload_or_forget().await;
+                self.waiting_for_room = Some(waiter);
+            }
+            Command::MakeRoom(_) => {}
         }
     }
 
-    async fn run(&mut self, id: Uuid, request: &TurnRequest) -> Result<Started, AgentError> {
-        if let Some(joined) = self.join(id, request) {
-            return Ok(joined);
-        }
-        // A busy conversation gives another answer, or is steered, which takes no slot.
-        let slot = if self.running.is_none() { self.agent.admit_turn(&self.caller)? } else { Slot::default() };
-        self.look_up().await?;
-        let settings =
-            self.agent.config.policy.settle(self.thread.as_ref().map(|thread| &thread.settings), &request.wishes)?;
-        match &self.thread {
-            None => self.create(settings.clone(), request).await?,
-            Some(thread) if request.tools.0.is_empty() || request.tools.fingerprint() == thread.tools_fingerprint => {}
-            Some(_) => return Err(AgentError::Fixed("tools")),
-        }
-        if self.running.is_some() && self.loaded.is_none() {
-            return Err(AgentError::Unavailable);
-        }
-        let codex = self.load_and_look().await?;
-        if let Some(joined) = self.join(id, request) {
-            return Ok(joined);
-        }
-        let thread = self.thread.as_mut().ok_or(AgentError::Unavailable)?;
-        let is_repeatable = !request.request_id.is_empty();
-        if is_repeatable && thread.has_recorded(&codex, id).await? {
-            return self.recall(&codex, id, request).await.map(Started::Turn);
-        }
-        if self.running.is_some() && (!request.steers || request.output_schema.is_some()) {
-            return Err(AgentError::Busy);
-        }
-        if self.running.is_none() {
-            let model = settings.model.clone().or(thread.settings.model.clone());
-            thread.change_model(&codex, Settings { model, ..settings }).await?;
-        }
-        if is_repeatable {
-            thread.record(&codex, id).await?;
-        }
-        match &mut self.running {
-            Some(running) => Ok(running.steer_as_run(id, request)),
-            None => self.start(codex, id, request, slot).await.map(Started::Turn),
-        }
-    }
-
-    /// A repeat of a request that this host has seen.
-    fn join(&mut self, id: Uuid, request: &TurnRequest) -> Option<Started> {
-        match self.agent.journals.get(id) {
-            Some(journal) if journal.id == id => Some(Started::Turn(journal.hold(request.detach))),
-            Some(steered) => Some(Started::Turn(steered.read_after(0))),
-            None => Some(
-                self.running.as_mut().filter(|running| running.steers.contains_key(&id))?.steer_as_run(id, request),
-            ),
-        }
-    }
-
-    /// A repeat of a request that an earlier host recorded.
-    async fn recall(&self, codex: &Connection, id: Uuid, request: &TurnRequest) -> Result<Reader, AgentError> {
-        let thread = self.thread.as_ref().ok_or(AgentError::Unavailable)?;
-        let unknown = |why| TurnResult::bare(Status::Failed(TurnError::unknown(ErrorKind::LinkLost, why)));
-        let mut result = match (
-            history::find(codex, &thread.id, |turn| turn.client_ids().any(|client| client == id)).await?,
-            &self.running,
-        ) {
-            (Some(turn), Some(running)) if turn.is_running() => return Ok(running.journal.read_after(0)),
-            (Some(turn), _) => TurnResult::from_history(&turn, self.agent.config.shows_upstream_text),
-            (None, _) => unknown("this request was recorded, but its turn is missing from Codex's history"),
+    async fn answer(&mut self, turn: Uuid, question: Uuid, answer: Held<Answer>) {
+        let Some((thread, active)) = self.running().ok().filter(|(_, active)| active.waiters.log.id == turn) else {
+            return;
         };
-        request.output_schema.as_ref().inspect(|schema| schema.apply(&mut result));
-        let journal = Journal::new(id, self.caller.name().into(), self.key.clone());
-        journal.append(Event::Result(result));
-        Ok(journal.read_after(0))
+        let is_lasting = matches!(*answer, Answer::Approval(Decision::RestOfConversation));
+        heavy::run(answer.bytes(), || active.answer(question, answer.release(), &mut thread.notes));
+        if is_lasting {
+            self.save_notes().await;
+        }
     }
 
-    async fn create(&mut self, settings: Settings, request: &TurnRequest) -> Result<(), AgentError> {
+    /// If this fails, the notes still hold while the conversation is loaded.
+    pub(super) async fn save_notes(&mut self) {
+        let saved = async {
+            let codex = self.connection()?;
+            Ok::<_, AgentError>(self.thread()?.save_notes(&codex).await?)
+        };
+        if let Err(error) = saved.await {
+            warn!("cannot store a lasting approval or a failed output schema with its conversation: {error}");
+        }
+    }
+
+    /// Finds the conversation's thread, if it has one.
+    pub(super) async fn look_up(&mut self) -> Result<(), AgentError> {
+        if self.state.parts().thread.is_some() || !self.is_kept {
+            return Ok(());
+        }
         let codex = self.connection()?;
-        let thread = Thread::create(&codex, self.is_kept.then_some(&self.key), settings, &request.tools).await?;
-        (self.loaded, self.usage_total) = (Some(Loaded::follow(codex, &thread.id)), Some(Usage::default()));
-        self.thread = Some(thread);
+        let Some(mut thread) = Thread::find(&codex, &self.key).await? else { return Ok(()) };
+        thread.list(&codex, self.name.as_deref().map(|name| (&self.caller, name))).await?;
+        self.state.handle_found(thread);
+        // A leftover that stays has been logged, and does not hinder the conversation.
+        _ = self.tidy().await;
         Ok(())
     }
 
-    async fn start(
-        &mut self,
-        codex: Arc<Connection>,
-        id: Uuid,
-        request: &TurnRequest,
-        slot: Slot,
-    ) -> Result<Reader, AgentError> {
-        let reader = self.begin(id, Origin::Asked, Some(request), slot).journal.hold(request.detach);
-        let (running, thread) = self.running.as_mut().zip(self.thread.as_mut()).ok_or(AgentError::Unavailable)?;
-        let params = json!({
-            "threadId": thread.id,
-            "clientUserMessageId": id.to_string(),
-            "input": request.input.0,
-            "model": thread.settings.model,
-            "effort": thread.settings.effort,
-            "outputSchema": request.output_schema.as_ref().map(|schema| &schema.json),
-        });
-        let mut begun = codex.request::<Begun>("turn/start", params.clone()).await;
-        // Somebody else has unloaded the thread.
-        if matches!(&begun, Err(RpcError::Rejected(rejection)) if rejection.message.starts_with("thread not found"))
-            && thread.resume(&codex).await.is_ok()
-        {
-            begun = codex.request("turn/start", params).await;
-        }
-        if let Err(RpcError::Rejected(_) | RpcError::NotSent(_)) = begun {
-            // Nothing ran, so a retry may. If the record cannot be erased, the retry is refused instead.
-            self.agent.journals.remove(id);
-            _ = thread.erase_record(&codex, id).await;
-        }
-        let shows_text = self.agent.config.shows_upstream_text;
-        running.turn.handle_start_reply(
-            Instant::now(),
-            begun.map(|begun| begun.turn).map_err(|error| TurnError::of_start(&error, shows_text)),
-        );
-        Ok(reader)
-    }
-
-    async fn look_up(&mut self) -> Result<(), AgentError> {
-        if self.thread.is_none() && self.is_kept {
-            self.thread = Thread::find(&*self.connection()?, &self.key).await?;
-        }
-        Ok(())
-    }
-
-    async fn existing(&mut self) -> Result<&Thread, AgentError> {
+    pub(super) async fn existing(&mut self) -> Result<&Thread, AgentError> {
         self.look_up().await?;
-        Ok(self.thread.as_ref().ok_or(Refusal::Unknown("conversation"))?)
+        Ok(self.state.parts().thread.ok_or(Refusal::Unknown("conversation"))?)
     }
 
     fn check_idle(&self) -> Result<(), AgentError> {
-        if self.running.is_some() { Err(AgentError::Busy) } else { Ok(()) }
+        if self.state.is_busy() { Err(AgentError::Busy) } else { Ok(()) }
     }
 
     async fn describe(&mut self) -> Result<Description, AgentError> {
-        let (running_turn, is_loaded) =
-            (self.running.as_ref().map(|running| running.journal.id), self.loaded.is_some());
-        let thread = self.existing().await?;
-        Ok(Description { thread: thread.id.clone(), settings: thread.settings.clone(), running_turn, is_loaded })
+        let Parts { subscription, active, .. } = self.state.parts();
+        let (running_turn, is_loaded) = (active.map(|active| active.waiters.log.id), subscription.is_some());
+        let queued_turns = self.queue.iter().map(|queued| queued.log.id).collect();
+        let Thread { id, settings, notes, .. } = self.existing().await?;
+        let (thread, settings, notes) = (id.clone(), settings.clone(), notes.clone());
+        Ok(Description { thread, settings, running_turn, queued_turns, is_loaded, notes })
     }
 
     async fn compact(&mut self) -> Result<Reader, AgentError> {
-        // Codex would interrupt a running turn.
+        // Refuse if a turn is running, because Codex would interrupt it.
         self.check_idle()?;
-        let agent = self.agent.clone();
-        agent.config.policy.settle(Some(&self.existing().await?.settings), &Wishes::default())?;
+        self.existing().await?;
+        let (agent, settings) = (self.agent.clone(), self.settle(&Wishes::default())?);
+        self.check_budget().await?;
+        self.claim_folder(&settings)?;
         let codex = self.load_and_look().await?;
         self.check_idle()?;
-        let reader =
-            self.begin(Uuid::new_v4(), Origin::Compaction, None, agent.admit_turn(&self.caller)?).journal.hold(false);
-        let (running, thread) = self.running.as_mut().zip(self.thread.as_ref()).ok_or(AgentError::Unavailable)?;
-        // The reply names no turn. The next to start is this one.
+        let (log, slot) = (self.new_log(Uuid::new_v4()), agent.admit_turn(&self.caller)?);
+        let reader = self.begin(log, Origin::Compaction, None, slot)?.waiters.log.hold(false);
+        let (thread, active) = self.running()?;
+        // Codex's reply has no turn id. The next turn that starts is taken to be this compaction.
         let begun = thread.call(&codex, "thread/compact/start", json!({})).await.map(|()| TurnInfo::default());
-        running.turn.handle_start_reply(
+        active.turn.handle_start_reply(
             Instant::now(),
             begun.map_err(|error| TurnError::of_start(&error, agent.config.shows_upstream_text)),
         );
@@ -233,34 +178,28 @@ impl Conversation {
     async fn close(&mut self) -> Result<(), AgentError> {
         self.check_idle()?;
         self.existing().await?;
-        Ok(self.unload().await?)
+        self.unload().await
     }
 
     async fn delete(&mut self) -> Result<(), AgentError> {
         self.check_idle()?;
         let codex = self.connection()?;
-        self.existing().await?.delete(&codex).await?;
-        self.agent.journals.remove_conversation(&self.key);
-        (self.thread, self.loaded, self.usage_total) = (None, None, None);
+        self.existing().await?;
+        // The thread has the only record of its leftovers, which hold the same history.
+        self.tidy().await?;
+        self.thread()?.delete(&codex).await?;
+        self.agent.logs.remove_conversation(&self.key);
+        self.state.forget_thread(Instant::now());
         Ok(())
     }
-}
 
-impl Running {
-    fn steer(&mut self, id: Uuid, input: Input, reply: Reply<bool>) {
-        if self.steers.values().map(Vec::len).sum::<usize>() >= WAITING_STEERS {
-            _ = reply.send(Err(Refusal::Exhausted(Limit::Count("turn's waiting steers", WAITING_STEERS)).into()));
-            return;
+    async fn expire(&mut self, cutoff: SystemTime) -> Result<bool, AgentError> {
+        self.look_up().await?;
+        let (codex, is_busy) = (self.connection()?, self.state.is_busy());
+        let Some(thread) = self.state.parts().thread.filter(|_| !is_busy) else { return Ok(false) };
+        if ThreadInfo::read(&codex, &thread.id).await?.updated() >= cutoff {
+            return Ok(false);
         }
-        if !self.steers.contains_key(&id) {
-            self.turn.steer(id, input);
-        }
-        self.steers.entry(id).or_default().push(reply);
-    }
-
-    fn steer_as_run(&mut self, id: Uuid, request: &TurnRequest) -> Started {
-        let (reply, delivered) = oneshot::channel();
-        self.steer(id, request.input.clone(), reply);
-        Started::Steering { reader: self.journal.join(), delivered }
+        self.delete().await.map(|()| true)
     }
 }

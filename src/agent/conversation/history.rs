@@ -1,18 +1,18 @@
 //! Reads the turns that Codex has stored.
 
-use std::{collections::HashSet, ops::ControlFlow};
+use std::{collections::HashSet, ops::ControlFlow, time::SystemTime};
 
 use serde_json::json;
 use uuid::Uuid;
 
+use super::commands::Description;
 use crate::{
     agent::{
-        codex::{Listed, TurnInfo},
-        error::AgentError,
+        codex::{Listed, TurnInfo, time_of},
+        error::{AgentError, explain_cursor},
         events::TurnResult,
     },
     app_server::{Connection, RpcError},
-    refusal::Refusal,
 };
 
 /// Whole turns can be large, and a page must fit one message.
@@ -28,6 +28,8 @@ pub struct PastTurn {
     pub prompt: String,
     /// `None` while it runs.
     pub result: Option<TurnResult>,
+    pub began: Option<SystemTime>,
+    pub ended: Option<SystemTime>,
 }
 
 async fn page(
@@ -50,26 +52,29 @@ async fn page(
 
 pub async fn list_turns(
     codex: &Connection,
-    thread: &str,
+    Description { thread, notes, .. }: &Description,
     size: u32,
     token: &str,
     shows_text: bool,
 ) -> Result<Page, AgentError> {
-    let listed = match page(codex, thread, "summary", size, Some(token).filter(|token| !token.is_empty())).await {
-        Err(RpcError::Rejected(rejection)) if rejection.message.contains("cursor") => {
-            return Err(Refusal::invalid("page_token", "is not one that this conversation gave out").into());
-        }
-        listed => listed?,
-    };
-    let past = |turn: TurnInfo| PastTurn {
-        id: turn.client_ids().next(),
-        prompt: turn.items("userMessage").next().map(|item| item.prompt()).unwrap_or_default(),
-        result: (!turn.is_running()).then(|| TurnResult::from_history(&turn, shows_text)),
+    let cursor = Some(token).filter(|token| !token.is_empty());
+    let listed = page(codex, thread, "summary", size, cursor).await.map_err(explain_cursor)?;
+    let past = |turn: TurnInfo| {
+        let id = turn.client_ids().next();
+        let mut result = (!turn.is_running()).then(|| TurnResult::from_history(&turn, shows_text));
+        result.iter_mut().for_each(|result| notes.correct(id, result));
+        let prompt = turn.items("userMessage").next().map(|item| item.prompt()).unwrap_or_default();
+        PastTurn { id, prompt, result, began: time_of(&turn.started_at), ended: time_of(&turn.completed_at) }
     };
     Ok(Page { turns: listed.data.into_iter().map(past).collect(), next_token: listed.next_cursor.unwrap_or_default() })
 }
 
-/// Shows `visit` each turn, newest first, until it has found one.
+/// The newest turn, without its items.
+pub async fn newest(codex: &Connection, thread: &str) -> Result<Option<TurnInfo>, RpcError> {
+    Ok(page(codex, thread, "notLoaded", 1, None).await?.data.into_iter().next())
+}
+
+/// Calls `visit` for each turn, newest first, until `visit` finds what it is looking for.
 async fn scan(
     codex: &Connection,
     thread: &str,
@@ -94,7 +99,7 @@ pub async fn find(
     scan(codex, thread, |turn| if wanted(&turn) { ControlFlow::Break(turn) } else { ControlFlow::Continue(()) }).await
 }
 
-/// The ids of the requests in history. Those without a `request_id` are random, and can never be repeated.
+/// The ids of the requests in history. A request without a `request_id` has a random id, which can never be repeated.
 pub async fn client_ids(codex: &Connection, thread: &str) -> Result<HashSet<Uuid>, RpcError> {
     let mut ids = HashSet::new();
     let collect = |turn: TurnInfo| {

@@ -2,20 +2,34 @@
 
 use std::collections::{HashSet, VecDeque};
 
-use serde::{Deserialize, Serialize, de::IgnoredAny};
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use uuid::Uuid;
 
-use super::history;
+use super::{history, notes::Notes};
 use crate::{
-    agent::{Key, codex::Listed, error::AgentError, policy::Settings, request::Tools},
-    app_server::{Connection, RpcError},
+    admission::Caller,
+    agent::{
+        ConversationKey,
+        attachments::{self, Attachment, Attachments, FORMAT, Revisions},
+        codex::{self, Loaded},
+        digest,
+        error::{AgentError, explain_tools},
+        hosted::HostedMark,
+        policy::{ConversationSettings, Feature, Policies},
+        workspace,
+    },
+    app_server::{Connection, RpcError, checkup},
 };
 
-/// The version of every payload here. `docs/agents.md` describes them.
-const FORMAT: u32 = 1;
-const CONVERSATION: &str = "cellhost.conversation";
-/// Apart from the conversation's attachment, since replacing one is not atomic and losing this is harmless.
+pub const THREAD_NAME: &str = "cellhost conversation";
+pub const CONVERSATION: &str = "cellhost.conversation";
+pub const LISTING: &str = "cellhost.listing";
+const BASE_INSTRUCTIONS: &str = "cellhost.base_instructions";
+const NOTES: &str = "cellhost.notes";
+const LEFTOVER: &str = "cellhost.leftover";
+/// The model has its own attachment, separate from the conversation's. Replacing an attachment is not atomic, and
+/// losing this one is harmless.
 const MODEL: &str = "cellhost.model";
 const REQUEST: &str = "cellhost.request";
 /// Codex allows a thread 100 attachments. Older requests are found in its history.
@@ -24,118 +38,195 @@ const RECORDED_REQUESTS: usize = 90;
 #[derive(Serialize, Deserialize)]
 struct Stored {
     v: u32,
-    settings: Settings,
+    settings: ConversationSettings,
     tools: String,
+    #[serde(default, skip_serializing_if = "HostedMark::is_empty")]
+    hosted: HostedMark,
 }
 
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct Attachment {
-    attachment_type: String,
-    identity_key: String,
-    payload: Value,
-}
-
-#[derive(Deserialize)]
-struct Loaded {
-    thread: Named,
-    model: Option<String>,
-}
-
-#[derive(Deserialize)]
-struct Named {
-    #[serde(alias = "threadId")]
-    id: String,
-}
+/// A caller and its key for a conversation, by which the conversation is listed.
+pub type Owner<'a> = (&'a Caller, &'a str);
 
 pub struct Thread {
     pub id: String,
-    pub settings: Settings,
+    pub settings: ConversationSettings,
     pub tools_fingerprint: String,
+    pub hosted: HostedMark,
+    pub notes: Notes,
+    /// Copies of this thread, or the thread that it replaced, which may still have to be deleted.
+    pub leftovers: Vec<String>,
+    revisions_of_notes: Revisions,
+    is_listed: bool,
     is_kept: bool,
     /// The turn ids that were written down before their turns started, oldest first.
     recorded: VecDeque<Uuid>,
-    /// Those in the thread's history. It is read once, when the records no longer reach back far enough.
+    /// The request ids in the thread's history. The history is read once, when `recorded` no longer reaches back far
+    /// enough.
     in_history: Option<HashSet<Uuid>>,
 }
 
 impl Thread {
-    pub async fn find(codex: &Connection, key: &Key) -> Result<Option<Self>, AgentError> {
-        let query = json!({ "attachmentType": CONVERSATION, "identityKey": key.0 });
-        let owners: Listed<Named> = codex.request("thread/attachmentOwner/list", query).await?;
-        // A fork inherits the key. Ids rise with time, so the lowest is the original.
-        let Some(id) = owners.data.into_iter().map(|owner| owner.id).min() else { return Ok(None) };
-        let attachments: Listed<Attachment> =
-            codex.request("thread/attachment/list", json!({ "threadId": id, "limit": 100 })).await?;
-        let of_type = |kind| attachments.data.iter().filter(move |attachment| attachment.attachment_type == kind);
+    /// A thread that has had no turn yet.
+    pub fn new(id: String, settings: ConversationSettings, tools_fingerprint: String, is_kept: bool) -> Self {
+        Self {
+            id,
+            settings,
+            tools_fingerprint,
+            hosted: HostedMark::default(),
+            notes: Notes::default(),
+            leftovers: Vec::new(),
+            revisions_of_notes: Revisions::none(NOTES),
+            is_listed: false,
+            is_kept,
+            recorded: VecDeque::new(),
+            in_history: Some(HashSet::new()),
+        }
+    }
+
+    /// The thread that is to take this one's place.
+    pub fn successor(&self, id: &str, settings: ConversationSettings, tools: String, hosted: HostedMark) -> Self {
+        Self {
+            hosted,
+            notes: self.notes.clone(),
+            leftovers: self.leftovers.iter().chain([&self.id]).cloned().collect(),
+            recorded: self.recorded.clone(),
+            ..Self::new(id.into(), settings, tools, true)
+        }
+    }
+
+    /// A request's id depends on its conversation's key, so a fork has no use for this thread's records of requests.
+    pub fn fork(&self, id: &str) -> Self {
+        let new = Self::new(id.into(), self.settings.clone(), self.tools_fingerprint.clone(), true);
+        Self { hosted: self.hosted.clone(), notes: self.notes.for_a_fork(), ..new }
+    }
+
+    pub async fn find(codex: &Connection, key: &ConversationKey) -> Result<Option<Self>, AgentError> {
+        let Some(id) = attachments::first_owner(codex, CONVERSATION, &key.0).await? else { return Ok(None) };
+        let attachments = Attachments::of(codex, &id).await?;
+        let of_type = |kind| attachments.of_type(kind);
 
         let stored = of_type(CONVERSATION).find(|attachment| attachment.identity_key == key.0);
         let stored = stored.and_then(|attachment| Stored::deserialize(&attachment.payload).ok());
-        let Stored { mut settings, tools, .. } =
+        let Stored { mut settings, tools, hosted, .. } =
             stored.filter(|stored| stored.v == FORMAT).ok_or(AgentError::UnknownFormat)?;
         if let Some(Attachment { payload, .. }) = of_type(MODEL).next() {
             [settings.model, settings.effort] =
                 ["model", "effort"].map(|field| payload[field].as_str().map(Into::into));
         }
-        let recorded = of_type(REQUEST).filter_map(|attachment| attachment.identity_key.parse().ok()).collect();
-        Ok(Some(Self { id, settings, tools_fingerprint: tools, is_kept: true, recorded, in_history: None }))
+        settings.base_instructions =
+            of_type(BASE_INSTRUCTIONS).find_map(|found| found.payload["text"].as_str().map(Into::into));
+        let (revisions_of_notes, notes) = Revisions::read(NOTES, &attachments);
+        Ok(Some(Self {
+            hosted,
+            notes,
+            revisions_of_notes,
+            leftovers: of_type(LEFTOVER).map(|found| found.identity_key.clone()).collect(),
+            is_listed: of_type(LISTING).next().is_some(),
+            recorded: of_type(REQUEST).filter_map(|found| found.identity_key.parse().ok()).collect(),
+            in_history: None,
+            ..Self::new(id, settings, tools, true)
+        }))
     }
 
-    /// Without a key, the thread is a throw-away one. It comes back loaded.
-    pub async fn create(
+    /// Has Codex start this thread, which has no id yet. The thread is then loaded.
+    pub async fn create(&mut self, codex: &Connection, params: Value, tools: Vec<Value>) -> Result<(), AgentError> {
+        let Loaded { thread, model } = start(codex, params, tools, self.is_kept).await?;
+        (self.id, self.settings.model) = (thread.id, model.or(self.settings.model.take()));
+        Ok(self.enter_folder(codex).await?)
+    }
+
+    /// Refuses tools that Codex would refuse. Codex checks them only when it starts a thread.
+    pub async fn try_tools(codex: &Connection, params: Value, tools: Vec<Value>) -> Result<(), AgentError> {
+        let trial = start(codex, params, tools, false).await?.thread;
+        Ok(codex::call(codex, &trial.id, "thread/unsubscribe", json!({})).await?)
+    }
+
+    /// Writes the attachments of a new thread. The key comes last, because the thread counts once it has its key.
+    pub async fn store(
+        &mut self,
         codex: &Connection,
-        key: Option<&Key>,
-        mut settings: Settings,
-        tools: &Tools,
-    ) -> Result<Self, AgentError> {
-        let mut params = settings.thread_params();
-        params["ephemeral"] = key.is_none().into();
-        params["dynamicTools"] = tools.0.clone().into();
-        params["serviceName"] = "cellhost".into();
-        let Loaded { thread: Named { id }, model } = codex.request("thread/start", params).await?;
-        settings.model = model.or(settings.model);
-        let (tools_fingerprint, recorded) = (tools.fingerprint(), VecDeque::new());
-        let thread = Self {
-            id,
-            settings,
-            tools_fingerprint,
-            is_kept: key.is_some(),
-            recorded,
-            in_history: Some(HashSet::new()),
-        };
-        if let Some(key) = key
-            && let Err(error) = thread.attach_key(codex, key).await
-        {
-            _ = thread.delete(codex).await;
-            return Err(error.into());
+        key: &ConversationKey,
+        owner: Option<Owner<'_>>,
+    ) -> Result<(), RpcError> {
+        // Codex refuses attachments on a thread until it has a name or a turn.
+        self.call(codex, "thread/name/set", json!({ "name": THREAD_NAME })).await?;
+        if let Some(text) = &self.settings.base_instructions {
+            self.attach(codex, BASE_INSTRUCTIONS, BASE_INSTRUCTIONS, json!({ "text": text })).await?;
         }
-        Ok(thread)
+        for leftover in &self.leftovers {
+            self.attach(codex, LEFTOVER, leftover, json!({})).await?;
+        }
+        for request in &self.recorded {
+            self.attach(codex, REQUEST, &request.to_string(), json!({})).await?;
+        }
+        if self.notes != Notes::default() {
+            self.save_notes(codex).await?;
+        }
+        self.list(codex, owner).await?;
+        let (settings, tools, hosted) = (self.settings.clone(), self.tools_fingerprint.clone(), self.hosted.clone());
+        self.attach(codex, CONVERSATION, &key.0, json!(Stored { v: FORMAT, settings, tools, hosted })).await
     }
 
-    async fn attach_key(&self, codex: &Connection, key: &Key) -> Result<(), RpcError> {
-        // Until it has a name or a turn, a thread takes no attachment.
-        self.call(codex, "thread/name/set", json!({ "name": "cellhost conversation" })).await?;
-        let stored = Stored { v: FORMAT, settings: self.settings.clone(), tools: self.tools_fingerprint.clone() };
-        self.attach(codex, CONVERSATION, &key.0, json!(stored)).await
+    /// Makes sure that the conversation appears in its caller's list.
+    pub async fn list(&mut self, codex: &Connection, owner: Option<Owner<'_>>) -> Result<(), RpcError> {
+        if let Some((caller, name)) = owner.filter(|_| !self.is_listed) {
+            self.attach(codex, LISTING, &listing_key(caller), json!({ "conversation": name })).await?;
+            self.is_listed = true;
+        }
+        Ok(())
     }
 
-    pub async fn resume(&self, codex: &Connection) -> Result<(), RpcError> {
-        let mut params = self.settings.thread_params();
+    pub async fn give_up_key(&self, codex: &Connection, key: &ConversationKey) -> Result<(), RpcError> {
+        self.detach(codex, CONVERSATION, &key.0).await
+    }
+
+    pub async fn save_notes(&mut self, codex: &Connection) -> Result<(), RpcError> {
+        if self.is_kept { self.revisions_of_notes.save(codex, &self.id, &self.notes).await } else { Ok(()) }
+    }
+
+    pub async fn note_leftover(&mut self, codex: &Connection, thread: &str) -> Result<(), RpcError> {
+        self.leftovers.push(thread.into());
+        self.attach(codex, LEFTOVER, thread, json!({})).await
+    }
+
+    /// Deletes a leftover, unless it has become another conversation.
+    pub async fn clear_leftover(
+        &mut self,
+        codex: &Connection,
+        key: &ConversationKey,
+        thread: &str,
+    ) -> Result<(), RpcError> {
+        if Attachments::of(codex, thread).await?.of_type(CONVERSATION).all(|found| found.identity_key == key.0) {
+            match codex::call(codex, thread, "thread/delete", json!({})).await {
+                Err(RpcError::Rejected(rejection)) if rejection.message.starts_with("no rollout found") => {}
+                deleted => deleted?,
+            }
+        }
+        self.detach(codex, LEFTOVER, thread).await?;
+        self.leftovers.retain(|leftover| leftover != thread);
+        Ok(())
+    }
+
+    pub async fn resume(&self, codex: &Connection, mut params: Value) -> Result<(), RpcError> {
         params["excludeTurns"] = true.into();
-        self.call(codex, "thread/resume", params).await
+        self.call(codex, "thread/resume", params).await?;
+        self.enter_folder(codex).await
+    }
+
+    /// Sets the thread's working folder. A turn that cellhost starts names its own folder, but a turn that Codex starts
+    /// for a goal uses the thread's folder.
+    async fn enter_folder(&self, codex: &Connection) -> Result<(), RpcError> {
+        match self.settings.cwd.as_ref().filter(|_| self.settings.features.contains(&Feature::Goals)) {
+            Some(cwd) => self.call(codex, "thread/settings/update", json!({ "cwd": cwd.to_string_lossy() })).await,
+            None => Ok(()),
+        }
     }
 
     /// Takes on settings that differ at most in their model and effort.
-    pub async fn change_model(&mut self, codex: &Connection, settings: Settings) -> Result<(), RpcError> {
+    pub async fn change_model(&mut self, codex: &Connection, settings: ConversationSettings) -> Result<(), RpcError> {
         if settings != self.settings && self.is_kept {
             self.detach(codex, MODEL, MODEL).await?;
-            self.attach(
-                codex,
-                MODEL,
-                MODEL,
-                json!({ "v": FORMAT, "model": settings.model, "effort": settings.effort }),
-            )
-            .await?;
+            self.attach(codex, MODEL, MODEL, json!({ "model": settings.model, "effort": settings.effort })).await?;
         }
         self.settings = settings;
         Ok(())
@@ -143,7 +234,7 @@ impl Thread {
 
     /// Whether a turn with this id may have been started before.
     pub async fn has_recorded(&mut self, codex: &Connection, id: Uuid) -> Result<bool, RpcError> {
-        // One place is kept free for a record that is taken back.
+        // Allow for one record that was erased after older records had been pruned.
         let may_have_pruned = self.recorded.len() + 1 >= RECORDED_REQUESTS;
         if may_have_pruned && self.in_history.is_none() {
             self.in_history = Some(history::client_ids(codex, &self.id).await?);
@@ -156,7 +247,7 @@ impl Thread {
         if !self.is_kept {
             return Ok(());
         }
-        self.attach(codex, REQUEST, &id.to_string(), json!({ "v": FORMAT })).await?;
+        self.attach(codex, REQUEST, &id.to_string(), json!({})).await?;
         self.recorded.push_back(id);
         while self.recorded.len() > RECORDED_REQUESTS {
             let is_in_history = |id: &&Uuid| self.in_history.as_ref().is_some_and(|ids| ids.contains(id));
@@ -180,26 +271,60 @@ impl Thread {
         }
     }
 
+    /// Ends the commands that the thread's shell has left running, and unsubscribes from the thread.
+    pub async fn unload(&self, codex: &Connection) -> Result<(), RpcError> {
+        if self.settings.features.contains(&Feature::Shell) {
+            self.call(codex, "thread/backgroundTerminals/clean", json!({})).await?;
+        }
+        self.call(codex, "thread/unsubscribe", json!({})).await
+    }
+
     pub async fn delete(&self, codex: &Connection) -> Result<(), RpcError> {
         self.call(codex, "thread/delete", json!({})).await
     }
 
-    /// A request about this thread whose reply says nothing that we need.
-    pub async fn call(&self, codex: &Connection, method: &str, mut params: Value) -> Result<(), RpcError> {
-        params["threadId"] = self.id.clone().into();
-        codex.request::<IgnoredAny>(method, params).await.map(drop)
+    pub async fn call(&self, codex: &Connection, method: &str, params: Value) -> Result<(), RpcError> {
+        codex::call(codex, &self.id, method, params).await
     }
 
     async fn attach(&self, codex: &Connection, kind: &str, key: &str, payload: Value) -> Result<(), RpcError> {
-        self.call(
-            codex,
-            "thread/attachment/add",
-            json!({ "attachmentType": kind, "identityKey": key, "payload": payload }),
-        )
-        .await
+        attachments::attach(codex, &self.id, kind, key, payload).await
     }
 
     async fn detach(&self, codex: &Connection, kind: &str, key: &str) -> Result<(), RpcError> {
-        self.call(codex, "thread/attachment/remove", json!({ "attachmentType": kind, "identityKey": key })).await
+        attachments::detach(codex, &self.id, kind, key).await
     }
+}
+
+/// The identity key that all of a caller's conversations share.
+pub fn listing_key(caller: &Caller) -> String {
+    hex::encode(digest(&[caller.name()]))
+}
+
+async fn start(codex: &Connection, mut params: Value, tools: Vec<Value>, is_kept: bool) -> Result<Loaded, AgentError> {
+    params["ephemeral"] = (!is_kept).into();
+    params["dynamicTools"] = tools.into();
+    params["serviceName"] = "cellhost".into();
+    codex.request("thread/start", params).await.map_err(explain_tools)
+}
+
+/// The parameters with which a thread is started or resumed.
+pub async fn load_params(
+    codex: &Connection,
+    policies: &Policies,
+    caller: &Caller,
+    settings: &ConversationSettings,
+) -> Result<Value, RpcError> {
+    let mut params = settings.thread_params();
+    let folders = policies.all().flat_map(|policy| &policy.folders);
+    workspace::guard(&mut params, settings, &Vec::from_iter(folders.map(|folder| &**folder).chain(codex.home())));
+    if !policies.of(caller).codex_mcp {
+        // Codex has no switch for all its servers, and reads its config again for each thread.
+        for server in checkup::own_mcp_servers(codex).await? {
+            params["config"]["mcp_servers"][server] = json!({ "enabled": false });
+        }
+        params["config"]["features.apps"] = false.into();
+        params["config"]["features.plugins"] = false.into();
+    }
+    Ok(params)
 }

@@ -30,22 +30,26 @@ impl Turn {
                 let resolved = self.questions.request_resolved(params.request_id.as_deref().map_or("", RawValue::get));
                 self.withdraw(resolved);
             }
-            // A cell can outlive its turn, so its items close our questions whatever turn they name.
+            // A cell can outlive its turn, so a completed item closes this turn's matching questions whatever turn it
+            // names.
             "item/completed" if !is_ours && params.item.is_some() => self.close_questions_of(params.item.as_deref()),
             // Loading a thread repeats its last total, under an old turn's id.
             "thread/tokenUsage/updated" if !is_ours && self.usage_total.is_none() => {
-                self.setup.usage_before = params.token_usage.map(|usage| usage.total).or(self.setup.usage_before);
+                self.usage_before = params.token_usage.map(|usage| usage.total).or(self.usage_before);
             }
             "turn/completed" if !is_ours => debug!("ignoring the end of another turn"),
             _ if is_ours => {
-                self.last_heard = now;
+                self.is_retrying = method == "error" && params.will_retry == Some(true);
+                if !self.is_retrying {
+                    self.last_heard = now;
+                }
                 self.apply(now, method, params);
             }
             _ => {}
         }
     }
 
-    /// Whether a message under `named` is about this turn, which may teach it its id.
+    /// Whether a message with the turn id `named` is about this turn. The turn may learn its id from the message.
     fn claims(&mut self, method: &str, named: &str, is_stale: bool) -> bool {
         if named.is_empty() {
             return method != "turn/completed" || self.setup.origin == Origin::Adopted;
@@ -56,7 +60,7 @@ impl Turn {
         if self.id.as_deref() == Some(named) {
             if !std::mem::replace(&mut self.confirmed, true) && self.stand_in.take().is_some() {
                 (self.text, self.provisional) = (None, None);
-                self.setup.usage_before = self.usage_total.take().or(self.setup.usage_before);
+                self.usage_before = self.usage_total.take().or(self.usage_before);
             }
         } else if self.confirmed
             || is_stale
@@ -79,6 +83,10 @@ impl Turn {
                     text: params.delta.unwrap_or_default(),
                 });
             }
+            "item/reasoning/summaryTextDelta" => {
+                let (item, text) = (params.item_id.unwrap_or_default(), params.delta.unwrap_or_default());
+                self.emit(Event::ReasoningDelta { item, text });
+            }
             "item/started" | "item/completed" => {
                 let Some(json) = params.item else { return };
                 let (item, completed) = (Item::read(&json), method == "item/completed");
@@ -99,25 +107,29 @@ impl Turn {
             }
             "thread/tokenUsage/updated" => {
                 let Some(usage) = params.token_usage else { return };
-                self.setup.usage_before.get_or_insert(usage.total.since(usage.last));
+                self.usage_before.get_or_insert(usage.total.since(usage.last));
                 self.usage_total = Some(usage.total);
             }
             "model/rerouted" => {
                 let (from, to) = (params.from_model.unwrap_or_default(), params.to_model.unwrap_or_default());
-                self.setup.model.clone_from(&to);
+                self.model.clone_from(&to);
                 self.emit(Event::Rerouted { from, to });
             }
             "error" => {
                 let failure = params.error.unwrap_or_default();
                 let failure = Failure { message: failure.message.or(params.message), ..failure };
                 let error = TurnError::of_upstream(&failure, self.setup.shows_upstream_text);
+                if let Some(variable) = failure.missing_variable() {
+                    tracing::warn!("a turn failed: Codex needs its provider's key in the variable {variable}");
+                }
                 if params.will_retry == Some(true) {
                     self.emit(Event::Retrying(error));
                 } else {
                     self.provisional = Some((Status::Failed(error), now + BRIEF_WAIT));
                 }
             }
-            // It is ours unless our own turn is only now about to start.
+            // The stand-in turn has completed. Its ending is this turn's ending, unless this turn is only now about to
+            // start.
             "turn/completed" if self.stand_in.is_some() => {
                 let status = self.status_of(&params.turn.unwrap_or_default());
                 self.provisional = Some((status, now + BRIEF_WAIT));
@@ -156,10 +168,11 @@ impl Turn {
                 });
             }
             Asked::New(id) => {
-                self.calls_made += 1;
                 let (name, namespace) = (params.tool.unwrap_or_default(), params.namespace.unwrap_or_default());
                 let input = params.arguments.map(|json| json.get().into());
-                self.emit(Event::ToolCall { id, sequence: self.calls_made, name, namespace, input });
+                // The call gets its number when it reaches the caller, which not every call does.
+                let item = params.call_id.unwrap_or_default();
+                self.emit(Event::ToolCall { id, item, sequence: 0, name, namespace, input });
             }
             Asked::Handled => {}
             Asked::Repeated => {
@@ -182,7 +195,7 @@ fn form_of(method: &str, params: &Params) -> Option<Form> {
     }
 }
 
-/// Says no in the form that the request expects, and with an error if that is unknown.
+/// Refuses a request in the form that its method expects, or with a JSON-RPC error if the method is unknown.
 pub fn refuse_without_turn(method: &str, params: &Params, responder: Responder) {
     let reply: Value = match (form_of(method, params), method) {
         (Some(form), _) => refusal(form, "no turn is running"),

@@ -6,7 +6,7 @@
 mod messages;
 mod questions;
 #[cfg(test)]
-mod tests;
+pub mod tests;
 
 use std::{
     collections::VecDeque,
@@ -16,16 +16,20 @@ use std::{
 use uuid::Uuid;
 
 use self::questions::Questions;
-pub use self::{messages::refuse_without_turn, questions::Answer};
 use super::{
     Times,
     codex::{TurnInfo, Usage},
     error::{ErrorKind, TurnError},
     events::{Event, Status, TurnResult},
-    request::{Input, OutputSchema},
+    request::Input,
 };
 
-/// How long an ending that is in doubt waits for a better one.
+pub use self::{
+    messages::refuse_without_turn,
+    questions::{Answer, Decision},
+};
+
+/// How long an uncertain ending is held back, in case a more reliable ending arrives.
 const BRIEF_WAIT: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,7 +43,7 @@ pub enum Origin {
 enum Phase {
     /// Goes to `Interrupting` or `Settled`.
     Running,
-    /// Goes to the same. It takes no steering.
+    /// Goes to `Interrupting` or `Settled`. A compaction cannot be steered.
     Compacting,
     /// Goes to `Settled`, by force if need be.
     Interrupting {
@@ -68,10 +72,6 @@ pub enum Output {
 
 pub struct Setup {
     pub origin: Origin,
-    pub model: String,
-    pub schema: Option<OutputSchema>,
-    /// The thread's total before this turn, if it is known.
-    pub usage_before: Option<Usage>,
     pub times: Times,
     pub may_rejoin: bool,
     pub shows_upstream_text: bool,
@@ -79,6 +79,9 @@ pub struct Setup {
 
 pub struct Turn {
     setup: Setup,
+    model: String,
+    /// The thread's total token usage before this turn, if it is known.
+    usage_before: Option<Usage>,
     phase: Phase,
     /// Codex's id. A compaction has none until it starts.
     id: Option<String>,
@@ -86,14 +89,17 @@ pub struct Turn {
     confirmed: bool,
     /// While unconfirmed: another turn that is running on the thread, and so may be carrying our input.
     stand_in: Option<String>,
-    /// An ending that stands unless a better one comes by then.
+    /// An uncertain ending, which becomes final unless a more reliable ending arrives by this time.
     provisional: Option<(Status, Instant)>,
+    /// When the turn last made progress. A retry does not count, because Codex can retry for ever.
     last_heard: Instant,
+    is_retrying: bool,
     /// While the link is down: when to stop waiting for it.
     rejoin_by: Option<Instant>,
     text: Option<String>,
     usage_total: Option<Usage>,
-    calls_made: u64,
+    /// Why the host itself interrupted the turn, if it did.
+    cut_short_by: Option<TurnError>,
     questions: Questions,
     steer_in_flight: Option<Uuid>,
     steers_waiting: VecDeque<(Uuid, Input)>,
@@ -101,20 +107,23 @@ pub struct Turn {
 }
 
 impl Turn {
-    pub fn new(now: Instant, setup: Setup) -> Self {
+    pub fn new(now: Instant, setup: Setup, model: String, usage_before: Option<Usage>) -> Self {
         Self {
             phase: if setup.origin == Origin::Compaction { Phase::Compacting } else { Phase::Running },
             questions: Questions::new(setup.may_rejoin),
             setup,
+            model,
+            usage_before,
             id: None,
             confirmed: false,
             stand_in: None,
             provisional: None,
             last_heard: now,
+            is_retrying: false,
             rejoin_by: None,
             text: None,
             usage_total: None,
-            calls_made: 0,
+            cut_short_by: None,
             steer_in_flight: None,
             steers_waiting: VecDeque::new(),
             outputs: VecDeque::new(),
@@ -134,9 +143,26 @@ impl Turn {
         self.stand_in.as_deref().or(self.id.as_deref()).filter(|id| !id.is_empty())
     }
 
-    /// The thread's total, as far as this turn has seen.
+    /// The thread's total token usage, as far as this turn has seen.
     pub fn usage_total(&self) -> Option<Usage> {
-        self.usage_total.or(self.setup.usage_before)
+        self.usage_total.or(self.usage_before)
+    }
+
+    /// The tokens of this turn so far.
+    pub fn usage(&self) -> Usage {
+        self.usage_total.zip(self.usage_before).map(|(total, before)| total.since(before)).unwrap_or_default()
+    }
+
+    pub fn model(&self) -> &str {
+        &self.model
+    }
+
+    /// Interrupts the turn, which then fails with `error` unless it completes first.
+    pub fn cut_short(&mut self, now: Instant, error: TurnError) {
+        if !self.is_stopping() {
+            self.cut_short_by = Some(error);
+            self.interrupt(now);
+        }
     }
 
     /// The reply to `turn/start`.
@@ -237,10 +263,11 @@ impl Turn {
             self.abort("the link to Codex broke during the turn and did not come back in time");
         } else if self.stalls_at().is_some_and(|at| at <= now) {
             self.interrupt(now);
+            let conduct = if self.is_retrying { "did nothing but retry the model's provider" } else { "was silent" };
             let silence = humantime::format_duration(self.setup.times.stall);
             self.settle(Status::Failed(TurnError::unknown(
                 ErrorKind::Stalled,
-                format!("Codex was silent for the stall limit of {silence}"),
+                format!("Codex {conduct} for the stall limit of {silence}"),
             )));
         }
     }
@@ -249,7 +276,7 @@ impl Turn {
         self.outputs.pop_front()
     }
 
-    /// Silence is no stall while Codex is waiting for the caller.
+    /// When the turn counts as stalled. Silence does not count while Codex is waiting for the caller.
     fn stalls_at(&self) -> Option<Instant> {
         (self.questions.is_empty() && self.rejoin_by.is_none()).then(|| self.last_heard + self.setup.times.stall)
     }
@@ -306,14 +333,14 @@ impl Turn {
         self.withdraw(dropped);
         let steers = self.steer_in_flight.take().into_iter().chain(self.steers_waiting.drain(..).map(|(id, _)| id));
         self.outputs.extend(steers.map(|id| Output::Steered { id, delivered: false }));
-        let usage = self.usage_total.zip(self.setup.usage_before).map(|(total, before)| total.since(before));
-        let mut result = TurnResult {
+        let status = self.cut_short_by.take().filter(|_| status == Status::Canceled).map_or(status, Status::Failed);
+        let result = TurnResult {
             text: self.text.take().unwrap_or_default(),
-            usage: Some(usage.unwrap_or_default()),
-            model: self.setup.model.clone(),
+            usage: Some(self.usage()),
+            model: self.model.clone(),
             ..TurnResult::bare(status)
         };
-        self.setup.schema.as_ref().inspect(|schema| schema.apply(&mut result));
+
         self.emit(Event::Result(result));
     }
 }

@@ -5,16 +5,23 @@ use std::{collections::HashMap, time::Instant};
 use serde_json::{Value, json};
 use uuid::Uuid;
 
-use crate::{app_server::Responder, recent::Recent};
+use crate::{app_server::Responder, plumbing::recent::Recent};
 
-/// More than Codex lets one session's cells have pending.
+/// The most open questions. It is more than Codex lets one session's cells have pending.
 const MAX_OPEN: usize = 8192;
 
 #[derive(Debug)]
 pub enum Answer {
     /// JSON, or the text of a failure.
     Tool(Result<String, String>),
-    Approval(bool),
+    Approval(Decision),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Decision {
+    Decline,
+    Once,
+    RestOfConversation,
 }
 
 /// Codex's own name for a question: its turn, and its call or item id.
@@ -48,7 +55,8 @@ pub struct Questions {
 
 pub enum Asked {
     New(Uuid),
-    /// Replayed after a rejoin, or refused for want of room.
+    /// The question needs no further action: its earlier answer was sent again after a rejoin, or it was refused
+    /// because too many are open.
     Handled,
     Repeated,
 }
@@ -92,12 +100,12 @@ impl Questions {
     pub fn answer(&mut self, id: Uuid, answer: Answer) {
         let Some(Question { name, form, responder, .. }) = self.open.remove(&id) else { return };
         let reply = match answer {
-            Answer::Approval(true) => json!({ "decision": "accept" }),
-            Answer::Approval(false) => refusal(form, ""),
-            Answer::Tool(Err(message)) => refusal(form, &message),
+            Answer::Approval(Decision::Decline) => refusal(form, "").to_string(),
+            // Codex would forget a lasting approval when it unloads the thread, so the conversation remembers it.
+            Answer::Approval(_) => json!({ "decision": "accept" }).to_string(),
+            Answer::Tool(Err(message)) => refusal(form, &message).to_string(),
             Answer::Tool(Ok(output)) => success(form, output),
-        }
-        .to_string();
+        };
         responder.reply(&reply);
         if self.keeps_replies {
             self.replies.insert(name, reply);
@@ -135,14 +143,15 @@ impl Questions {
     }
 }
 
-fn success(form: Form, output: String) -> Value {
-    match serde_json::from_str(&output) {
-        Ok(value) if form == Form::Structured && value != Value::Null => {
-            json!({ "success": true, "structuredContent": value })
+/// The output stays text, since a tree of it could take fifty times its size.
+fn success(form: Form, output: String) -> String {
+    let text = match crate::plumbing::json::compact(&output) {
+        Ok(json) if form == Form::Structured && json != "null" => {
+            return format!(r#"{{"success":true,"structuredContent":{json}}}"#);
         }
-        Ok(Value::String(text)) => json!({ "success": true, "contentItems": [{ "type": "inputText", "text": text }] }),
-        _ => json!({ "success": true, "contentItems": [{ "type": "inputText", "text": output }] }),
-    }
+        _ => serde_json::from_str(&output).unwrap_or(output),
+    };
+    json!({ "success": true, "contentItems": [{ "type": "inputText", "text": text }] }).to_string()
 }
 
 pub fn refusal(form: Form, why: &str) -> Value {
@@ -150,7 +159,7 @@ pub fn refusal(form: Form, why: &str) -> Value {
     match form {
         Form::Approval => json!({ "decision": "decline" }),
         Form::Structured => json!({ "success": false, "errorMessage": why }),
-        // In this form nothing but the text shows a failure.
+        // In this form, only the text tells the reader that the call failed.
         Form::Plain => {
             json!({ "success": false, "contentItems": [{ "type": "inputText", "text": format!("Tool call failed: {why}") }] })
         }

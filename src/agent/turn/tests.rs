@@ -7,7 +7,7 @@ use proptest::prelude::*;
 use serde_json::{json, value::to_raw_value};
 
 use super::*;
-use crate::{app_server::Responder, session::tests::seeded};
+use crate::app_server::Responder;
 
 const METHODS: [&str; 7] = [
     "turn/started",
@@ -19,7 +19,7 @@ const METHODS: [&str; 7] = [
     "thread/tokenUsage/updated",
 ];
 
-fn turn(now: Instant, origin: Origin, may_rejoin: bool) -> Turn {
+pub fn setup(origin: Origin, may_rejoin: bool) -> Setup {
     let second = Duration::from_secs(1);
     let times = Times {
         stall: 60 * second,
@@ -29,22 +29,11 @@ fn turn(now: Instant, origin: Origin, may_rejoin: bool) -> Turn {
         rejoin: 9 * second,
         idle: second,
     };
-    Turn::new(
-        now,
-        Setup {
-            origin,
-            model: String::new(),
-            schema: None,
-            usage_before: None,
-            times,
-            may_rejoin,
-            shows_upstream_text: false,
-        },
-    )
+    Setup { origin, times, may_rejoin, shows_upstream_text: false }
 }
 
 proptest! {
-    #![proptest_config(seeded())]
+    #![proptest_config(cellhost_frames::seeded())]
 
     #[test]
     fn a_turn_ends_exactly_once_and_owes_nothing(
@@ -53,7 +42,7 @@ proptest! {
         steps in prop::collection::vec((0..14_usize, prop::sample::select(&["ours", "other", ""][..]), 0..4_u64), 0..40),
     ) {
         let mut now = Instant::now();
-        let mut turn = turn(now, origin, may_rejoin);
+        let mut turn = Turn::new(now, setup(origin, may_rejoin), String::new(), None);
         let (mut requests, mut steers, mut rejoins) = (Vec::new(), HashSet::new(), 0);
         if origin == Origin::Asked {
             turn.handle_start_reply(now, Ok(serde_json::from_str(r#"{"id":"ours","status":"inProgress"}"#).unwrap()));

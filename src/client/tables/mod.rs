@@ -1,4 +1,5 @@
-//! The caller's side of a session's tables. Plain state: it runs no handler and does no I/O.
+//! The client's record of a session's cells, calls and notifications. It is plain state: it runs no handler and does no
+//! I/O.
 
 #[cfg(test)]
 mod tests;
@@ -11,7 +12,7 @@ use std::{
 use tokio_util::sync::CancellationToken;
 
 use super::{options::NotificationHandler, pb, tool::Tool};
-use crate::recent::Recent;
+use crate::plumbing::recent::Recent;
 
 /// Tools by namespace and name.
 pub type Toolset = Arc<HashMap<(String, String), Tool>>;
@@ -37,7 +38,7 @@ pub enum Fault {
 pub enum Verdict {
     Run(Tool, CancellationToken),
     Fail(&'static str),
-    /// The call's cancellation came first.
+    /// The call's cancellation arrived before the call itself.
     Ignore,
 }
 
@@ -46,11 +47,12 @@ struct Execution {
     started: bool,
     tools: Toolset,
     on_notification: Option<NotificationHandler>,
-    /// The one being handled is not among these, but counts as unhandled.
+    /// Notifications that are waiting for the handler. The notification that is being handled is not in this queue, but
+    /// still counts as unhandled.
     notifications: VecDeque<String>,
     handling: bool,
     calls: HashSet<String>,
-    /// The parent of its calls' tokens.
+    /// The parent of the cancellation tokens of this execution's calls.
     closed: CancellationToken,
     retired: CancellationToken,
 }
@@ -88,7 +90,8 @@ impl Tables {
         }
     }
 
-    /// Adds an execution that is about to be requested. The token is cancelled when it retires.
+    /// Adds an execution that is about to be requested. The token is cancelled when the execution is removed from the
+    /// table.
     pub fn register(
         &mut self,
         id: String,
@@ -211,7 +214,8 @@ impl Tables {
         next
     }
 
-    /// Whether reading on would drop what waiting for the notification handlers would make room for.
+    /// Whether the reader should wait for the notification handlers. If it read on, it would have to drop messages that
+    /// will fit once the handlers catch up.
     pub fn is_congested(&self) -> bool {
         self.is_full() && self.unhandled_notifications > 0
     }
@@ -220,7 +224,8 @@ impl Tables {
         self.calls.len() + self.unhandled_notifications >= self.pending_limit
     }
 
-    /// The execution that an event names, unless it has retired. Its first event fixes its cell id.
+    /// Finds the execution that an event names, unless it has been removed. An execution's first event fixes its cell
+    /// id.
     fn identify(&mut self, id: &str, cell_id: &str) -> Result<Option<&mut Execution>, Fault> {
         let Some(execution) = self.executions.get_mut(id) else {
             return if self.retired_executions.contains(id) {

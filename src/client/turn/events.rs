@@ -14,6 +14,34 @@ pub enum TurnEvent {
         /// The new text.
         text: String,
     },
+    /// More of a summary of the model's reasoning.
+    #[non_exhaustive]
+    ReasoningDelta {
+        /// The summary's item.
+        item_id: String,
+        /// The new text.
+        text: String,
+    },
+    /// The model started a script.
+    #[non_exhaustive]
+    Script {
+        /// Names the script in later events.
+        id: String,
+        /// The JavaScript.
+        source: String,
+    },
+    /// The model was given output of a script.
+    #[non_exhaustive]
+    ScriptOutput {
+        /// The script.
+        id: String,
+        /// What it has printed since its last output.
+        text: String,
+        /// False if the script is still running.
+        finished: bool,
+        /// Set if the script failed.
+        error: Option<String>,
+    },
     /// Something that the agent did or said.
     #[non_exhaustive]
     Item {
@@ -58,7 +86,7 @@ pub struct TurnResult {
 pub enum TurnStatus {
     /// The agent finished.
     Completed,
-    /// It did not.
+    /// The turn failed.
     Failed(TurnError),
     /// The turn was interrupted.
     Canceled,
@@ -121,10 +149,40 @@ pub enum TurnErrorKind {
     LinkLost,
     /// Codex refused to start the turn.
     Rejected,
-    /// Codex said something that makes no sense.
+    /// Codex sent a message that breaks its protocol.
     Protocol,
     /// A cause that this client does not know.
     Other,
+}
+
+impl TurnEvent {
+    /// `None` for an event that is not only for reading.
+    pub(super) fn from_wire(event: pb::run_turn_response::Event) -> Option<Self> {
+        use pb::run_turn_response::Event;
+        Some(match event {
+            Event::TextDelta(pb::TextDelta { item_id, text }) => Self::TextDelta { item_id, text },
+            Event::ReasoningDelta(pb::TextDelta { item_id, text }) => Self::ReasoningDelta { item_id, text },
+            Event::Script(pb::Script { id, source }) => Self::Script { id, source },
+            Event::ScriptOutput(pb::ScriptOutput { id, text, finished, error }) => {
+                Self::ScriptOutput { id, text, finished, error: super::conversation::unless_empty(error) }
+            }
+            Event::Item(pb::TurnItem { kind, completed, json, .. }) => Self::Item { kind, completed, json },
+            Event::Retrying(error) => Self::Retrying(TurnError::from_wire(error)),
+            Event::Rerouted(rerouted) => Self::Rerouted { to_model: rerouted.to_model },
+            _ => return None,
+        })
+    }
+}
+
+impl TokenUsage {
+    pub(super) fn from_wire(usage: pb::TokenUsage) -> Self {
+        Self {
+            input: usage.input_tokens,
+            cached_input: usage.cached_input_tokens,
+            output: usage.output_tokens,
+            reasoning_output: usage.reasoning_output_tokens,
+        }
+    }
 }
 
 impl TurnResult {
@@ -136,12 +194,7 @@ impl TurnResult {
                 TurnStatus::Failed(TurnError::from_wire(result.error.unwrap_or_default()))
             }
         };
-        let usage = result.usage.map(|usage| TokenUsage {
-            input: usage.input_tokens,
-            cached_input: usage.cached_input_tokens,
-            output: usage.output_tokens,
-            reasoning_output: usage.reasoning_output_tokens,
-        });
+        let usage = result.usage.map(TokenUsage::from_wire);
         Self {
             status,
             text: result.text,

@@ -1,7 +1,11 @@
 //! A turn of an agent, with handlers for its tool calls and approvals.
 
+mod conversation;
+mod directory;
 mod events;
 mod prompt;
+mod transcript;
+mod watch;
 
 use std::{collections::HashMap, fmt};
 
@@ -10,11 +14,15 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use tonic::Streaming;
 
 pub use self::{
+    conversation::{Conversation, PastTurn, TurnPage},
+    directory::{ConversationPage, ListedConversation, Model},
     events::{TokenUsage, TurnError, TurnErrorKind, TurnEvent, TurnResult, TurnStatus},
-    prompt::{Approval, Prompt, Sandbox},
+    prompt::{Approval, Consent, Prompt, Sandbox},
+    transcript::{ItemKind, Transcript, TranscriptItem, TranscriptPage},
+    watch::Watch,
 };
 use super::{
-    Client, Error, Refusal, Transport,
+    Client, Error, Refusal, ToolFailure, Transport,
     connection::tool_result,
     error::refused,
     pb::{self, agent_service_client::AgentServiceClient, run_turn_response::Event},
@@ -25,19 +33,23 @@ use super::{
 type Service = AgentServiceClient<Transport>;
 
 /// A running turn. Its calls reach their handlers while [`Turn::next`] or [`Turn::finish`] is awaited.
-/// Dropping it interrupts the turn, unless that was detached.
+/// Dropping it interrupts the turn, unless the turn was detached or is only being watched.
 #[must_use = "dropping a turn interrupts it"]
 pub struct Turn {
     control: TurnControl,
     events: Streaming<pb::RunTurnResponse>,
-    /// `None` if another call answers this turn's questions.
+    /// `None` if another RPC is responsible for answering this turn's tool calls and approvals.
     tools: Option<Toolset>,
     on_approval: Option<prompt::ApprovalHandler>,
     /// Dropping a guard cancels its call's token.
     open_calls: HashMap<String, DropGuard>,
-    /// Each resolves to the id that it has answered.
+    /// The running handlers. Each task returns the id of the call or approval that it answered.
     handlers: JoinSet<String>,
     result: Option<TurnResult>,
+    /// The number of the latest event that the user has seen.
+    sequence: u64,
+    is_repeated: bool,
+    was_queued: bool,
 }
 
 /// Steers or interrupts a turn while another task reads it.
@@ -51,9 +63,8 @@ impl Client {
     /// Starts a turn, and returns as soon as the host has accepted it.
     pub async fn run_turn(&self, prompt: Prompt) -> Result<Turn, Error> {
         let (definitions, tools) = split(prompt.tools);
-        let mut service =
-            AgentServiceClient::new(self.transport.clone()).max_decoding_message_size(LARGEST_MESSAGE_BYTES);
-        let mut events = service
+        let mut events = self
+            .agents()
             .run_turn(pb::RunTurnRequest { tools: definitions, ..prompt.request })
             .await
             .map_err(refused)?
@@ -63,28 +74,64 @@ impl Client {
         else {
             return Err(Error::Protocol("a turn's first event was not `started`".into()));
         };
-        // The call that started a steered turn answers its questions.
+        // If the prompt joined a running turn, the RPC that started that turn answers its tool calls and approvals.
         let (tools, on_approval) = if started.steered { (None, None) } else { (Some(tools), prompt.on_approval) };
-        let (open_calls, handlers, result) = Default::default();
-        Ok(Turn {
-            control: TurnControl { service, turn_id: started.turn_id },
-            events,
-            tools,
-            on_approval,
-            open_calls,
-            handlers,
-            result,
-        })
+        let turn =
+            Turn::new(TurnControl { service: self.agents(), turn_id: started.turn_id }, events, tools, on_approval);
+        Ok(Turn { is_repeated: started.repeated, was_queued: started.queued, ..turn })
+    }
+
+    /// Follows a running or recent turn. Dropping the returned [`Turn`] does not interrupt it.
+    pub async fn watch_turn(&self, Watch { mut request, tools, on_approval }: Watch) -> Result<Turn, Error> {
+        let tools = (!tools.is_empty() || on_approval.is_some()).then(|| split(tools).1);
+        let (control, sequence) =
+            (TurnControl { service: self.agents(), turn_id: request.turn_id.clone() }, request.after_sequence);
+        // An earlier event may be a call that is still open, so a client that answers calls reads all events.
+        if tools.is_some() {
+            request.after_sequence = 0;
+        }
+        let events = self.agents().watch_turn(request).await.map_err(refused)?.into_inner();
+        Ok(Turn { sequence, ..Turn::new(control, events, tools, on_approval) })
+    }
+
+    fn agents(&self) -> Service {
+        AgentServiceClient::new(self.transport.clone()).max_decoding_message_size(LARGEST_MESSAGE_BYTES)
     }
 }
 
 impl Turn {
+    fn new(
+        control: TurnControl,
+        events: Streaming<pb::RunTurnResponse>,
+        tools: Option<Toolset>,
+        on_approval: Option<prompt::ApprovalHandler>,
+    ) -> Self {
+        let (open_calls, handlers, result, sequence, is_repeated, was_queued) = Default::default();
+        Self { control, events, tools, on_approval, open_calls, handlers, result, sequence, is_repeated, was_queued }
+    }
+
+    /// Whether the prompt's request id had been used before, so that this is the earlier request's turn.
+    pub fn is_repeated(&self) -> bool {
+        self.is_repeated
+    }
+
+    /// Whether the turn was put behind a running one.
+    pub fn was_queued(&self) -> bool {
+        self.was_queued
+    }
+
+    /// The number of the latest event. After a lost connection, pass it to [`Watch::after`].
+    pub fn sequence(&self) -> u64 {
+        self.sequence
+    }
+
     /// A handle on this turn.
     pub fn control(&self) -> TurnControl {
         self.control.clone()
     }
 
-    /// The next event. Once the turn has ended, that event is repeated. This is safe to cancel.
+    /// Waits for the next event. Once the turn has ended, every call returns [`TurnEvent::Ended`] again. This is
+    /// cancel-safe.
     pub async fn next(&mut self) -> Result<TurnEvent, Error> {
         loop {
             if let Some(result) = &self.result {
@@ -95,20 +142,21 @@ impl Turn {
             while let Some(answered) = self.handlers.try_join_next() {
                 answered.ok().and_then(|id| self.open_calls.remove(&id)).map(DropGuard::disarm);
             }
+            let is_repeat = response.sequence <= self.sequence;
+            // The result does not advance `sequence`, so that a later watch from that number still receives the result.
+            if !is_repeat && !matches!(response.event, Some(Event::Result(_))) {
+                self.sequence = response.sequence;
+            }
             match response.event {
-                Some(Event::TextDelta(pb::TextDelta { item_id, text })) => {
-                    return Ok(TurnEvent::TextDelta { item_id, text });
-                }
-                Some(Event::Item(pb::TurnItem { kind, completed, json, .. })) => {
-                    return Ok(TurnEvent::Item { kind, completed, json });
-                }
-                Some(Event::Retrying(error)) => return Ok(TurnEvent::Retrying(TurnError::from_wire(error))),
-                Some(Event::Rerouted(rerouted)) => return Ok(TurnEvent::Rerouted { to_model: rerouted.to_model }),
                 Some(Event::Result(result)) => self.result = Some(TurnResult::from_wire(result)),
                 Some(Event::ToolCall(call)) if !call.closed => self.call(call),
                 Some(Event::ApprovalRequest(request)) if !request.closed => self.approve(request),
                 Some(Event::ToolCallCancelled(cancelled)) => _ = self.open_calls.remove(&cancelled.invocation_id),
-                _ => {}
+                event => {
+                    if let Some(event) = event.filter(|_| !is_repeat).and_then(TurnEvent::from_wire) {
+                        return Ok(event);
+                    }
+                }
             }
         }
     }
@@ -133,13 +181,15 @@ impl Turn {
                     format: tool.format.into(),
                     ..tool_result(id.clone(), tool.run(id.clone(), call.input_json, token).await)
                 },
-                None => tool_result(id.clone(), Err("the caller has no handler for this tool".into())),
+                None => tool_result(id.clone(), Err(ToolFailure::new("the caller has no handler for this tool"))),
             };
             let request = |result| pb::CompleteToolCallRequest { turn_id: turn_id.clone(), result: Some(result) };
             if let Err(status) = service.complete_tool_call(request(result)).await {
-                let failure =
-                    tool_result(id.clone(), Err(format!("the tool's result cannot be sent: {}", status.message())));
-                // If the host is gone, the stream of events says so.
+                let failure = tool_result(
+                    id.clone(),
+                    Err(ToolFailure::new(format!("the tool's result cannot be sent: {}", status.message()))),
+                );
+                // The error can be ignored: if the host is gone, the event stream reports that.
                 _ = service.complete_tool_call(request(failure)).await;
             }
             id
@@ -151,15 +201,19 @@ impl Turn {
             return;
         }
         let (TurnControl { mut service, turn_id }, handler) = (self.control(), self.on_approval.clone());
-        let command = (request.kind() == pb::ApprovalKind::Command).then_some(request.command);
-        let (approval, approval_id) =
-            (Approval { command, reason: request.reason, json: request.json }, request.approval_id);
+        let command = (request.kind() == pb::ApprovalKind::Command).then(|| request.command.clone());
+        let pb::ApprovalRequest { approval_id, reason, json, tool, input_json, .. } = request;
+        let approval = Approval { command, reason, json, tool: conversation::unless_empty(tool), input_json };
         self.handlers.spawn(async move {
-            let approve = if let Some(handler) = handler { handler(approval).await } else { false };
-            // An answer that is lost counts as a refusal, at the host's deadline.
-            _ = service
-                .resolve_approval(pb::ResolveApprovalRequest { turn_id, approval_id: approval_id.clone(), approve })
-                .await;
+            let consent = if let Some(handler) = handler { handler(approval).await } else { Consent::Decline };
+            let request = pb::ResolveApprovalRequest {
+                turn_id,
+                approval_id: approval_id.clone(),
+                approve: consent != Consent::Decline,
+                rest_of_conversation: consent == Consent::RestOfConversation,
+            };
+            // If this answer is lost, the host declines the approval when its deadline passes.
+            _ = service.resolve_approval(request).await;
             approval_id
         });
     }

@@ -1,35 +1,35 @@
 //! Checks requests and turns them into the agent's types.
 
+use cellhost_frames::{CallResult, Limit, LimitOf};
+use cellhost_sandbox::Charge;
 use uuid::Uuid;
 
 use crate::{
-    agent::{Answer, Approvals, Feature, Input, OutputSchema, SandboxMode, ToolSpec, Tools, TurnRequest, Wishes},
+    admission::{Refusal, check_optional_id},
+    agent::{
+        Answer, Approvals, Decision, Feature, IfBusy, Input, OutputSchema, RESULT_BYTES, SandboxMode, ToolSpec, Tools,
+        TurnRequest, Wishes,
+    },
     grpc::{cells, known, v1},
-    limits::{Limit, MIB},
-    refusal::{Refusal, check_optional_id},
-    sandbox::frame::CallResult,
+    sources::Credentials,
     telemetry::Parent,
 };
 
-/// They are stored in an attachment, which holds 64 KiB of JSON.
+/// Instructions are stored in a thread attachment, which holds at most 64 KiB of JSON.
 const INSTRUCTION_BYTES: usize = 32 << 10;
 const PATH_BYTES: usize = 4096;
-/// Codex echoes a result in an item, escaped once more, and that must fit one of its messages.
-const RESULT_BYTES: usize = 16 * MIB;
+/// The names of the servers share that attachment.
+const SERVER_NAME_BYTES: usize = 8 << 10;
 
-fn at_most(field: &str, text: &str, name: &'static str, bytes: usize) -> Result<(), Refusal> {
-    if text.len() > bytes {
-        Err(Refusal::TooLarge { field: field.into(), limit: Limit::Bytes(name, bytes) })
-    } else {
-        Ok(())
-    }
+fn at_most(field: &str, text: &str, limit: LimitOf, bytes: usize) -> Result<(), Refusal> {
+    if text.len() > bytes { Err(Refusal::TooLarge { field: field.into(), limit: limit(bytes) }) } else { Ok(()) }
 }
 
 pub fn input(prompt: String, images: Vec<v1::InlineImage>) -> Result<Input, Refusal> {
     Input::new(prompt, images.into_iter().map(|image| (image.media_type, image.data)).collect())
 }
 
-pub fn turn(request: v1::RunTurnRequest, parent: Parent) -> Result<TurnRequest, Refusal> {
+pub fn turn(request: v1::RunTurnRequest, parent: Parent, charge: Charge) -> Result<TurnRequest, Refusal> {
     check_optional_id("request_id", &request.request_id)?;
     if let Some(index) = request.tools.iter().position(|tool| tool.kind() == v1::ToolKind::Freeform) {
         return Err(Refusal::invalid(format!("tools[{index}].kind"), "cannot be FREEFORM in a turn"));
@@ -40,25 +40,38 @@ pub fn turn(request: v1::RunTurnRequest, parent: Parent) -> Result<TurnRequest, 
         description,
         input_schema_json,
     };
+    let wishes = wishes(request.settings.unwrap_or_default()).map_err(|refusal| refusal.within("settings"))?;
+    let states_tools = request.replace_all || !request.tools.is_empty();
     Ok(TurnRequest {
         request_id: request.request_id,
         input: input(request.prompt, request.images)?,
-        wishes: wishes(request.settings.unwrap_or_default()).map_err(|refusal| refusal.within("settings"))?,
-        tools: Tools::new(request.tools.into_iter().map(spec).collect())?,
+        wishes: Wishes { replaces_all: request.replace_all, ..wishes },
+        tools: states_tools.then(|| Tools::new(request.tools.into_iter().map(spec).collect())).transpose()?,
         output_schema: (!request.output_schema_json.is_empty())
             .then(|| OutputSchema::new(&request.output_schema_json))
             .transpose()?,
-        steers: known::<v1::IfBusy>("if_busy", request.if_busy)? == v1::IfBusy::Steer,
+        if_busy: match known("if_busy", request.if_busy)? {
+            v1::IfBusy::Unspecified | v1::IfBusy::Reject => IfBusy::Reject,
+            v1::IfBusy::Steer => IfBusy::Steer,
+            v1::IfBusy::Queue => IfBusy::Queue,
+        },
+        updates: known::<v1::IfChanged>("if_changed", request.if_changed)? == v1::IfChanged::Update,
+        credentials: Credentials::new(request.credentials)?,
+        can_approve: request.can_approve,
+        wants_summaries: request.reasoning_summaries,
         detach: request.detach,
         parent,
+        charge,
     })
 }
 
 fn wishes(settings: v1::TurnSettings) -> Result<Wishes, Refusal> {
     check_optional_id("model", &settings.model)?;
     check_optional_id("effort", &settings.effort)?;
-    at_most("cwd", &settings.cwd, "path", PATH_BYTES)?;
-    at_most("instructions", &settings.instructions, "instruction", INSTRUCTION_BYTES)?;
+    at_most("cwd", &settings.cwd, Limit::Path, PATH_BYTES)?;
+    at_most("instructions", &settings.instructions, Limit::Instructions, INSTRUCTION_BYTES)?;
+    at_most("base_instructions", &settings.base_instructions, Limit::Instructions, INSTRUCTION_BYTES)?;
+    at_most("mcp_servers", &settings.mcp_servers.join("   "), Limit::Id, SERVER_NAME_BYTES)?;
     let given = |text: String| Some(text).filter(|text| !text.is_empty());
     let features = [
         (Feature::Shell, settings.shell),
@@ -84,30 +97,38 @@ fn wishes(settings: v1::TurnSettings) -> Result<Wishes, Refusal> {
         effort: given(settings.effort),
         cwd: given(settings.cwd).map(Into::into),
         instructions: given(settings.instructions),
+        base_instructions: given(settings.base_instructions),
+        mcp_servers: (!settings.mcp_servers.is_empty()).then(|| settings.mcp_servers.into_iter().collect()),
+        replaces_all: false,
+    })
+}
+
+pub fn decision(request: &v1::ResolveApprovalRequest) -> Answer {
+    Answer::Approval(match (request.approve, request.rest_of_conversation) {
+        (false, _) => Decision::Decline,
+        (true, false) => Decision::Once,
+        (true, true) => Decision::RestOfConversation,
     })
 }
 
 pub fn tool_answer(result: Option<v1::ToolResult>) -> Result<(Uuid, Answer), Refusal> {
     let result = result.ok_or_else(|| Refusal::invalid("result", "is required"))?;
     let (call, result) = cells::tool_result(result).map_err(|refusal| refusal.within("result"))?;
+    let crate::session::Answer::Result(result) = result else {
+        return Err(Refusal::invalid("result.approve", "cannot be used in a turn; call ResolveApproval"));
+    };
     let answer = match result {
         CallResult::Json(json) => Ok(json),
-        // Codex makes an MCP result of its own, so this one's failure must not be wrapped as a success.
-        CallResult::McpJson(json) if is_mcp_failure(&json) => Err(json),
+        // Codex wraps the output in its own MCP result. Pass an MCP failure on as an error, so that Codex does not wrap
+        // it as a success.
+        CallResult::McpJson(json) if crate::plumbing::json::is_mcp_failure(&json) => Err(json),
         CallResult::McpJson(json) => Ok(json),
         CallResult::Error(message) => Err(message),
+        // Codex passes only text on to the model.
+        CallResult::DetailedError { message, fields } => Err(format!("{message} {fields}")),
         CallResult::TooManyPending => Err(String::new()),
     };
     let (Ok(text) | Err(text)) = &answer;
-    at_most("result", text, "tool result", RESULT_BYTES)?;
+    at_most("result", text, Limit::ToolResult, RESULT_BYTES)?;
     Ok((call, Answer::Tool(answer)))
-}
-
-fn is_mcp_failure(json: &str) -> bool {
-    #[derive(serde::Deserialize)]
-    #[serde(rename_all = "camelCase")]
-    struct Flagged {
-        is_error: bool,
-    }
-    serde_json::from_str(json).is_ok_and(|Flagged { is_error }| is_error)
 }

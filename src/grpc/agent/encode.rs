@@ -2,22 +2,33 @@
 
 use std::sync::Arc;
 
+use cellhost_frames::Limit;
 use tonic::Code;
 
 use crate::{
+    admission::Refusal,
     agent::{
-        AgentError, ApprovalKind, Approvals, Description, Entry, ErrorKind, Event, Feature, Page, SandboxMode, Status,
-        TurnError, TurnResult, Usage, is_passing,
+        AgentError, ApprovalKind, Approvals, Arrival, Description, Entry, ErrorKind, Event, Feature, ItemKind,
+        ListedConversation, Model, Page, SandboxMode, Status, TranscriptItem, TurnError, TurnResult, Usage, is_passing,
     },
     app_server::RpcError,
-    grpc::{status::status, v1},
+    grpc::{
+        status::{reworded, status},
+        v1,
+    },
 };
 
 pub fn error_status(error: AgentError, shows_text: bool) -> tonic::Status {
     let mut message = error.to_string();
     let (code, reason) = match error {
         AgentError::Refused(refusal) => return refusal.into(),
+        AgentError::BudgetSpent { tokens, .. } => {
+            // The details are those of any limit, but only this message can say when the budget renews.
+            return reworded(&Refusal::Exhausted(Limit::CallerTokens(tokens)), message);
+        }
+        AgentError::History(_) => (Code::FailedPrecondition, "HISTORY_UNUSABLE"),
         AgentError::Busy => (Code::Aborted, "CONVERSATION_BUSY"),
+        AgentError::FolderInUse => (Code::Aborted, "FOLDER_IN_USE"),
         AgentError::Denied(_) => (Code::PermissionDenied, "NOT_ALLOWED"),
         AgentError::Fixed(_) => (Code::FailedPrecondition, "CONVERSATION_FIXED"),
         AgentError::UnknownFormat => (Code::FailedPrecondition, "UNKNOWN_FORMAT"),
@@ -36,10 +47,26 @@ pub fn error_status(error: AgentError, shows_text: bool) -> tonic::Status {
 pub fn entry(Entry { sequence, event, closed }: Entry) -> v1::RunTurnResponse {
     use v1::run_turn_response::Event as Wire;
     let event = match Arc::unwrap_or_clone(event) {
-        Event::Started { turn, steered } => Wire::Started(v1::TurnStarted { turn_id: turn.to_string(), steered }),
+        Event::Started { turn, arrival: Arrival { steered, repeated, queued } } => {
+            Wire::Started(v1::TurnStarted { turn_id: turn.to_string(), steered, repeated, queued })
+        }
+        Event::ReasoningDelta { item, text } => Wire::ReasoningDelta(v1::TextDelta { item_id: item, text }),
+        Event::Script { id, source } => Wire::Script(v1::Script { id, source }),
+        Event::ScriptOutput { id, text, finished, error } => {
+            Wire::ScriptOutput(v1::ScriptOutput { id, text, finished, error })
+        }
+        Event::ToolApproval { id, item, tool, input } => Wire::ApprovalRequest(v1::ApprovalRequest {
+            approval_id: id.to_string(),
+            kind: v1::ApprovalKind::ToolCall.into(),
+            item_id: item,
+            tool,
+            input_json: input,
+            closed,
+            ..Default::default()
+        }),
         Event::TextDelta { item, text } => Wire::TextDelta(v1::TextDelta { item_id: item, text }),
         Event::Item { id, kind, completed, json } => Wire::Item(v1::TurnItem { id, kind, completed, json }),
-        Event::ToolCall { id, sequence, name, namespace, input } => Wire::ToolCall(v1::ToolCall {
+        Event::ToolCall { id, sequence, name, namespace, input, .. } => Wire::ToolCall(v1::ToolCall {
             invocation_id: id.to_string(),
             sequence,
             name,
@@ -63,6 +90,7 @@ pub fn entry(Entry { sequence, event, closed }: Entry) -> v1::RunTurnResponse {
                 reason,
                 json,
                 closed,
+                ..Default::default()
             })
         }
         Event::Withdrawn(id) => {
@@ -122,7 +150,7 @@ fn error(TurnError { kind, code, retryable, outcome_unknown, message }: TurnErro
 }
 
 pub fn description(
-    Description { thread, settings, running_turn, is_loaded }: Description,
+    Description { thread, settings, running_turn, queued_turns, is_loaded, .. }: Description,
 ) -> v1::GetConversationResponse {
     let has = |feature| Some(settings.features.contains(&feature));
     let sandbox = match settings.sandbox {
@@ -146,9 +174,17 @@ pub fn description(
         instructions: settings.instructions.unwrap_or_default(),
         sandbox: sandbox.into(),
         approvals: approvals.into(),
+        base_instructions: settings.base_instructions.unwrap_or_default(),
+        mcp_servers: settings.mcp_servers.into_iter().collect(),
     };
     let running_turn_id = running_turn.map(|id| id.to_string()).unwrap_or_default();
-    v1::GetConversationResponse { thread_id: thread, settings: Some(settings), running_turn_id, loaded: is_loaded }
+    v1::GetConversationResponse {
+        thread_id: thread,
+        settings: Some(settings),
+        running_turn_id,
+        loaded: is_loaded,
+        queued_turn_ids: queued_turns.iter().map(ToString::to_string).collect(),
+    }
 }
 
 pub fn page(page: Page) -> v1::ListTurnsResponse {
@@ -156,6 +192,62 @@ pub fn page(page: Page) -> v1::ListTurnsResponse {
         turn_id: turn.id.map(|id| id.to_string()).unwrap_or_default(),
         prompt: turn.prompt,
         result: Some(turn.result.map(result).unwrap_or_default()),
+        start_time: turn.began.map(Into::into),
+        end_time: turn.ended.map(Into::into),
     });
     v1::ListTurnsResponse { turns: turns.collect(), next_page_token: page.next_token }
+}
+
+pub fn conversations((listed, next_page_token): (Vec<ListedConversation>, String)) -> v1::ListConversationsResponse {
+    let conversations =
+        listed.into_iter().map(|ListedConversation { name, created, updated }| v1::ListedConversation {
+            conversation: name,
+            create_time: Some(created.into()),
+            update_time: Some(updated.into()),
+        });
+    v1::ListConversationsResponse { conversations: conversations.collect(), next_page_token }
+}
+
+pub fn transcript((items, next_page_token): (Vec<TranscriptItem>, String)) -> v1::ListItemsResponse {
+    v1::ListItemsResponse { items: items.into_iter().map(transcript_item).collect(), next_page_token }
+}
+
+fn transcript_item(item: TranscriptItem) -> v1::TranscriptItem {
+    let kind = match item.kind {
+        ItemKind::Prompt => v1::ItemKind::Prompt,
+        ItemKind::Steer => v1::ItemKind::Steer,
+        ItemKind::Message => v1::ItemKind::Message,
+        ItemKind::Reasoning => v1::ItemKind::Reasoning,
+        ItemKind::Script => v1::ItemKind::Script,
+        ItemKind::ToolCall => v1::ItemKind::ToolCall,
+        ItemKind::Usage => v1::ItemKind::Usage,
+        ItemKind::Other => v1::ItemKind::Other,
+    };
+    v1::TranscriptItem {
+        turn_id: item.turn.map(|id| id.to_string()).unwrap_or_default(),
+        kind: kind.into(),
+        id: item.id,
+        text: item.text,
+        tool: item.tool,
+        input_json: item.input,
+        output: item.output,
+        error: item.error,
+        start_time: item.began.map(Into::into),
+        end_time: item.ended.map(Into::into),
+        usage: item.usage.map(usage),
+        model: item.model,
+        json: item.json,
+    }
+}
+
+pub fn models(models: Vec<Model>) -> v1::ListModelsResponse {
+    let models = models.into_iter().map(|model| v1::Model {
+        id: model.model,
+        display_name: model.display_name,
+        description: model.description,
+        efforts: model.supported_reasoning_efforts.into_iter().map(|effort| effort.reasoning_effort).collect(),
+        default_effort: model.default_reasoning_effort,
+        is_default: model.is_default,
+    });
+    v1::ListModelsResponse { models: models.collect() }
 }

@@ -3,7 +3,7 @@
 mod decode;
 mod encode;
 
-use std::sync::Arc;
+use std::{ops::RangeInclusive, sync::Arc};
 
 use tonic::{Code, Request, Response, Status};
 
@@ -14,12 +14,14 @@ use super::{
     v1::{self, agent_service_server::AgentService},
 };
 use crate::{
-    agent::{Agent, AgentError, Answer, Reader},
-    caller::Caller,
-    refusal::{Refusal, check_id, check_optional_id},
+    admission::{Caller, Refusal, check_id, check_optional_id},
+    agent::{Agent, AgentError, Reader},
+    plumbing::{heavy, json},
 };
 
-const PAGE_SIZE: std::ops::RangeInclusive<u32> = 20..=100;
+/// The default and the most.
+const PAGE_SIZE: RangeInclusive<u32> = 20..=100;
+const ITEM_PAGE_SIZE: RangeInclusive<u32> = 100..=1000;
 
 type Reply<T> = Result<Response<T>, Status>;
 
@@ -58,6 +60,14 @@ fn key(conversation: &str) -> Result<&str, Refusal> {
     check_id("conversation", conversation).map(|()| conversation)
 }
 
+fn page_size(asked: u32, sizes: RangeInclusive<u32>) -> u32 {
+    if asked == 0 { *sizes.start() } else { asked.min(*sizes.end()) }
+}
+
+fn optional_turn(field: &'static str, id: &str) -> Result<Option<uuid::Uuid>, Refusal> {
+    (!id.is_empty()).then(|| parse_uuid(field, id)).transpose()
+}
+
 #[tonic::async_trait]
 impl AgentService for Agents {
     type RunTurnStream = ReplyStream<v1::RunTurnResponse>;
@@ -68,16 +78,23 @@ impl AgentService for Agents {
         self.serve(request, async |agent, caller, mut request| {
             let conversation = std::mem::take(&mut request.conversation);
             check_optional_id("conversation", &conversation)?;
-            agent.run_turn(&caller, &conversation, decode::turn(request, parent)?).await.map(events)
+            let schemas = request.tools.iter().map(|tool| &*tool.input_schema_json);
+            let tree_bytes = schemas.chain([&*request.output_schema_json]).map(json::tree_bytes).sum();
+            let charge = agent.host().reserve_for_schemas(&caller, tree_bytes)?;
+            let request = heavy::run(charge.get(), || decode::turn(request, parent, charge))?;
+            let started = agent.run_turn(&caller, &conversation, request).await;
+            // Only the operator can lift these refusals.
+            if let Err(error @ (AgentError::BudgetSpent { .. } | AgentError::Denied(_))) = &started {
+                tracing::info!(caller = caller.name(), "a turn was refused: {error}");
+            }
+            started.map(events)
         })
         .await
     }
 
     async fn watch_turn(&self, request: Request<v1::WatchTurnRequest>) -> Reply<Self::WatchTurnStream> {
         self.serve(request, async |agent, caller, request| {
-            Ok(events(
-                agent.journal(&caller, parse_uuid("turn_id", &request.turn_id)?)?.read_after(request.after_sequence),
-            ))
+            Ok(events(agent.log(&caller, parse_uuid("turn_id", &request.turn_id)?)?.read_after(request.after_sequence)))
         })
         .await
     }
@@ -117,9 +134,7 @@ impl AgentService for Agents {
         self.serve(request, async |agent, caller, request| {
             let (turn, approval) =
                 (parse_uuid("turn_id", &request.turn_id)?, parse_uuid("approval_id", &request.approval_id)?);
-            agent
-                .answer(&caller, turn, approval, Answer::Approval(request.approve))
-                .map(|()| v1::ResolveApprovalResponse {})
+            agent.answer(&caller, turn, approval, decode::decision(&request)).map(|()| v1::ResolveApprovalResponse {})
         })
         .await
     }
@@ -136,9 +151,44 @@ impl AgentService for Agents {
 
     async fn list_turns(&self, request: Request<v1::ListTurnsRequest>) -> Reply<v1::ListTurnsResponse> {
         self.serve(request, async |agent, caller, request| {
-            let size =
-                if request.page_size == 0 { *PAGE_SIZE.start() } else { request.page_size.min(*PAGE_SIZE.end()) };
+            let size = page_size(request.page_size, PAGE_SIZE);
             agent.list_turns(&caller, key(&request.conversation)?, size, &request.page_token).await.map(encode::page)
+        })
+        .await
+    }
+
+    async fn list_items(&self, request: Request<v1::ListItemsRequest>) -> Reply<v1::ListItemsResponse> {
+        self.serve(request, async |agent, caller, request| {
+            let source = (key(&request.conversation)?, optional_turn("turn_id", &request.turn_id)?);
+            let size = page_size(request.page_size, ITEM_PAGE_SIZE);
+            agent.list_items(&caller, source, size, &request.page_token).await.map(encode::transcript)
+        })
+        .await
+    }
+
+    async fn list_conversations(
+        &self,
+        request: Request<v1::ListConversationsRequest>,
+    ) -> Reply<v1::ListConversationsResponse> {
+        self.serve(request, async |agent, caller, request| {
+            let size = page_size(request.page_size, PAGE_SIZE);
+            agent.list_conversations(&caller, size, &request.page_token).await.map(encode::conversations)
+        })
+        .await
+    }
+
+    async fn list_models(&self, request: Request<v1::ListModelsRequest>) -> Reply<v1::ListModelsResponse> {
+        self.serve(request, async |agent, caller, _| agent.list_models(&caller).await.map(encode::models)).await
+    }
+
+    async fn fork_conversation(
+        &self,
+        request: Request<v1::ForkConversationRequest>,
+    ) -> Reply<v1::ForkConversationResponse> {
+        self.serve(request, async |agent, caller, request| {
+            let source = (key(&request.conversation)?, optional_turn("last_turn_id", &request.last_turn_id)?);
+            check_id("new_conversation", &request.new_conversation)?;
+            agent.fork(&caller, source, &request.new_conversation).await.map(|()| v1::ForkConversationResponse {})
         })
         .await
     }

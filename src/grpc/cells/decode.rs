@@ -1,18 +1,16 @@
 //! Checks requests and turns them into the session's types.
 
-use std::{sync::Arc, time::Duration};
-
+use cellhost_catalog::{Catalog, Route, ToolKind};
+use cellhost_frames::{CallResult, Edition, Marks};
 use uuid::Uuid;
 
 use crate::{
-    caller::Caller,
+    admission::{
+        AskedLimits, Caller, DeclaredTool, Refusal, SharedCatalog, catalogs, check_id, check_json, copy_limits,
+    },
     grpc::{known, parse_uuid, v1},
-    json,
-    limits::{HostLimits, SessionLimits},
-    refusal::{Refusal, check_id, check_optional_id},
-    sandbox::frame::{CallResult, Schemas},
-    session::{CellId, DEFAULT_BUDGET, TokenBudget, YieldWhen},
-    tools::{Catalog, Definition, Tool, ToolKind},
+    runs::{Plan, RunState},
+    session::{Answer, CellId, DEFAULT_BUDGET, TokenBudget, YieldWhen},
 };
 
 pub fn new_execution_id() -> String {
@@ -21,6 +19,10 @@ pub fn new_execution_id() -> String {
 
 pub fn source(source: Option<String>) -> Result<String, Refusal> {
     source.ok_or_else(|| Refusal::invalid("source", "is required"))
+}
+
+pub fn edition(number: u32) -> Result<Edition, Refusal> {
+    number.try_into().map_err(|unknown| Refusal::invalid("edition", unknown))
 }
 
 pub fn budget(tokens: Option<u64>) -> TokenBudget {
@@ -38,73 +40,97 @@ pub fn yield_when(value: i32) -> Result<YieldWhen, Refusal> {
         v1::YieldWhen::Pending => (false, true),
         v1::YieldWhen::OutputOrPending => (true, true),
     };
-    Ok(YieldWhen { output, pending })
+    Ok(YieldWhen { output, pending, asking: false })
 }
 
-pub fn limits(asked: Option<v1::Limits>, host: &HostLimits) -> Result<SessionLimits, Refusal> {
-    let (asked, most) = (asked.unwrap_or_default(), host.session);
-    let positive = |field: &str, value: Option<u64>| match value {
-        Some(0) => Err(Refusal::invalid(format!("limits.{field}"), "must be above 0; leave it unset for the default")),
-        value => Ok(value),
-    };
-    let size = |field, value, most: usize| {
-        Ok::<_, Refusal>(positive(field, value)?.map_or(most, |value| value.min(most as u64) as usize))
-    };
-    let time = |field, value, most: Duration| {
-        Ok::<_, Refusal>(positive(field, value)?.map_or(most, |millis| Duration::from_millis(millis).min(most)))
-    };
-    let pending_calls = asked.pending_calls.map_or(most.pending_calls as u64, u64::from);
-    Ok(SessionLimits {
-        memory_bytes: size("memory_bytes", asked.memory_bytes, most.memory_bytes)?,
-        cpu_time: time("cpu_time_ms", asked.cpu_time_ms, most.cpu_time)?,
-        wall_time: time("wall_time_ms", asked.wall_time_ms, most.wall_time)?,
-        output_bytes: size("output_bytes", asked.output_bytes, most.output_bytes)?,
-        pending_calls: size("pending_calls", Some(pending_calls), host.pending_calls_ceiling)?,
-        pending_bytes: size("pending_bytes", asked.pending_bytes, most.pending_bytes)?,
-        store_bytes: size("store_bytes", asked.store_bytes, most.store_bytes)?,
-        open_cells: size("open_cells", asked.open_cells.map(u64::from), most.open_cells)?,
-        ..most
+pub fn run_state(value: i32) -> Result<Option<RunState>, Refusal> {
+    Ok(match known("state", value)? {
+        v1::RunState::Unspecified => None,
+        v1::RunState::Running => Some(RunState::Running),
+        v1::RunState::Pending => Some(RunState::Pending),
+        v1::RunState::Completed => Some(RunState::Completed),
+        v1::RunState::Failed => Some(RunState::Failed),
     })
 }
 
-pub fn catalog(tools: Vec<v1::Tool>, caller: &Caller) -> Result<Arc<Catalog>, Refusal> {
-    Ok(Catalog::build("tools", tools, |tool| definition(tool, false))?.without_collisions()?.shared(caller))
+pub fn limits(asked: Option<v1::Limits>) -> AskedLimits {
+    copy_limits!(asked.unwrap_or_default() => AskedLimits)
 }
 
-pub fn definition(tool: v1::Tool, is_mcp: bool) -> Result<Definition, Refusal> {
-    check_id("name", &tool.name)?;
-    check_optional_id("namespace", &tool.namespace)?;
-    for (field, schema) in
-        [("input_schema_json", &tool.input_schema_json), ("output_schema_json", &tool.output_schema_json)]
-    {
-        if !schema.is_empty() {
-            json::check_field(field, schema)?;
-        }
-    }
-    let kind = match known("kind", tool.kind)? {
-        v1::ToolKind::Unspecified | v1::ToolKind::Function => ToolKind::Function,
-        v1::ToolKind::Freeform => ToolKind::Freeform,
-    };
-    let namespace = Some(tool.namespace).filter(|namespace| !namespace.is_empty());
-    let (input, output) = (tool.input_schema_json, tool.output_schema_json);
-    let schemas = Schemas {
-        input,
-        output,
-        takes_text: kind == ToolKind::Freeform,
-        gives_mcp_result: is_mcp || tool.gives_mcp_results,
-    };
-    Ok(Definition::new(Tool { name: tool.name, namespace, kind, is_mcp }, tool.description, schemas))
+pub fn catalog(tools: Vec<v1::Tool>, caller: &Caller) -> Result<SharedCatalog, Refusal> {
+    let definitions = catalogs::convert("tools", tools, |tool| declared(tool)?.define(Route::Caller))?;
+    Ok(catalogs::share(catalogs::without_collisions(Catalog::new(definitions))?, caller))
 }
 
-pub fn tool_result(result: v1::ToolResult) -> Result<(Uuid, CallResult), Refusal> {
+fn declared(tool: v1::Tool) -> Result<DeclaredTool, Refusal> {
+    let v1::Tool {
+        name, namespace, description, kind, input_schema_json, output_schema_json, gives_mcp_results, ..
+    } = tool;
+    let marks = Marks { read_only: tool.read_only, destructive: tool.destructive, idempotent: false };
+    let kind = match known("kind", kind)? {
+        v1::ToolKind::Unspecified => None,
+        v1::ToolKind::Function => Some(ToolKind::Function),
+        v1::ToolKind::Freeform => Some(ToolKind::Freeform),
+    };
+    Ok(DeclaredTool {
+        name,
+        namespace,
+        description,
+        kind,
+        input_schema_json,
+        output_schema_json,
+        gives_mcp_results,
+        marks,
+        ..DeclaredTool::default()
+    })
+}
+
+/// The plan, and the MCP servers that the request names.
+pub fn run(request: v1::RunRequest) -> Result<(Plan, Vec<String>), Refusal> {
+    let plan = Plan {
+        source: source(request.source)?,
+        edition: edition(request.edition)?,
+        tools: catalogs::convert("tools", request.tools, declared)?,
+        source_tools: Vec::new(),
+        store: request.store,
+        limits: limits(request.limits),
+        max_output_tokens: request.max_output_tokens,
+        skip_input_validation: request.skip_input_validation,
+        can_approve: request.can_approve,
+    };
+    Ok((plan, request.mcp_servers))
+}
+
+pub fn tool_results(results: Vec<v1::ToolResult>) -> Result<Vec<(Uuid, Answer)>, Refusal> {
+    let named =
+        |(index, result)| tool_result(result).map_err(|refusal| refusal.within(format_args!("results[{index}]")));
+    results.into_iter().enumerate().map(named).collect()
+}
+
+pub fn tool_result(result: v1::ToolResult) -> Result<(Uuid, Answer), Refusal> {
     let invocation = parse_uuid("invocation_id", &result.invocation_id)?;
     let format = known("format", result.format)?;
+    if !result.error_json.is_empty() {
+        return Ok((invocation, Answer::Result(detailed_error(result.result, result.error_json)?)));
+    }
     let result = match result.result.ok_or_else(|| Refusal::invalid("output_json", "or error is required"))? {
+        v1::tool_result::Result::Approve(v1::Approve { rest_of_cell }) => {
+            return Ok((invocation, Answer::Approve { rest_of_cell }));
+        }
         v1::tool_result::Result::Error(message) => CallResult::Error(message),
         v1::tool_result::Result::OutputJson(output) => {
-            json::check_field("output_json", &output)?;
+            check_json("output_json", &output)?;
             if let v1::ResultFormat::Mcp = format { CallResult::McpJson(output) } else { CallResult::Json(output) }
         }
     };
-    Ok((invocation, result))
+    Ok((invocation, Answer::Result(result)))
+}
+
+fn detailed_error(result: Option<v1::tool_result::Result>, fields: String) -> Result<CallResult, Refusal> {
+    check_json("error_json", &fields)?;
+    match result {
+        _ if !fields.trim_start().starts_with('{') => Err(Refusal::invalid("error_json", "must be a JSON object")),
+        Some(v1::tool_result::Result::Error(message)) => Ok(CallResult::DetailedError { message, fields }),
+        _ => Err(Refusal::invalid("error_json", "can be set only together with error")),
+    }
 }

@@ -1,38 +1,24 @@
 //! Turns the session's types into responses.
 
-use std::time::Duration;
-
+use cellhost_catalog::{Route, ToolKind};
+use cellhost_frames::{BUDGETED_ERROR_BYTES, Content, Detail, text::abridge};
+use cellhost_sandbox::{Failure, FailureKind};
 use prost::Message;
 
 use crate::{
-    content::{BUDGETED_ERROR_BYTES, Content, Detail, abridge},
+    admission::{AskedLimits, ENVELOPE_BYTES, SessionLimits, copy_limits},
     grpc::v1,
-    limits::{ENVELOPE_BYTES, SessionLimits},
-    sandbox::frame::{Failure, FailureKind},
-    session::{Call, Outcome, State},
-    tools::{Definition, ToolKind},
+    plumbing::{clock::FOREVER, heavy},
+    runs::{Progress, RunState, Summary},
+    session::{Call, Fate, Outcome, State},
 };
 
-pub fn opened(in_force: &SessionLimits, unavailable_mcp_servers: Vec<String>) -> v1::SessionOpened {
+pub fn opened(in_force: &SessionLimits, unavailable_mcp_servers: Vec<String>, session_id: String) -> v1::SessionOpened {
     v1::SessionOpened {
-        limits: Some(limits(in_force)),
+        session_id,
+        limits: Some(copy_limits!(AskedLimits::from(in_force) => v1::Limits)),
         message_bytes: in_force.message_bytes as u64,
         unavailable_mcp_servers,
-    }
-}
-
-pub fn limits(limits: &SessionLimits) -> v1::Limits {
-    let (bytes, count) = (|bytes| Some(bytes as u64), |count| Some(u32::try_from(count).unwrap_or(u32::MAX)));
-    let millis = |time: Duration| Some(time.as_millis().try_into().unwrap_or(u64::MAX));
-    v1::Limits {
-        memory_bytes: bytes(limits.memory_bytes),
-        cpu_time_ms: millis(limits.cpu_time),
-        wall_time_ms: millis(limits.wall_time),
-        output_bytes: bytes(limits.output_bytes),
-        pending_calls: count(limits.pending_calls),
-        pending_bytes: bytes(limits.pending_bytes),
-        store_bytes: bytes(limits.store_bytes),
-        open_cells: count(limits.open_cells),
     }
 }
 
@@ -40,19 +26,6 @@ fn kind(kind: ToolKind) -> i32 {
     match kind {
         ToolKind::Function => v1::ToolKind::Function.into(),
         ToolKind::Freeform => v1::ToolKind::Freeform.into(),
-    }
-}
-
-pub fn tool(Definition { tool, listing, schemas, .. }: Definition) -> v1::Tool {
-    let schemas = schemas.unwrap_or_default();
-    v1::Tool {
-        name: tool.name,
-        namespace: tool.namespace.unwrap_or_default(),
-        description: listing.description,
-        kind: kind(tool.kind),
-        input_schema_json: schemas.input.clone(),
-        output_schema_json: schemas.output.clone(),
-        gives_mcp_results: schemas.gives_mcp_result,
     }
 }
 
@@ -65,19 +38,49 @@ pub fn call(call: &Call) -> v1::ToolCall {
         name: call.tool.name.clone(),
         namespace: call.tool.namespace.clone().unwrap_or_default(),
         kind: kind(call.tool.kind),
-        input_json: call.input.as_deref().map(Into::into),
+        input_json: call.input().map(Into::into),
         closed: false,
-        answered_by_host: call.tool.is_mcp,
+        answered_by_host: call.tool.route == Route::Source,
+        needs_approval: call.fate == Fate::Asking,
+        repeated: false,
+    }
+}
+
+pub fn progress(
+    Progress { outcome: last, store, continuation, sent, .. }: Progress,
+    limits: &SessionLimits,
+) -> v1::RunResponse {
+    let cell_id = last.execution.as_ref().map(|execution| execution.cell.to_string()).unwrap_or_default();
+    let outcome = Some(heavy::run(last.bytes(), || outcome(cell_id, *last, limits)));
+    v1::RunResponse { outcome, store, continuation, mcp_calls: sent.iter().map(call).collect() }
+}
+
+pub fn summary(Summary { run_id, state, created, updated, calls }: Summary) -> v1::RunSummary {
+    let state = match state {
+        RunState::Running => v1::RunState::Running,
+        RunState::Pending => v1::RunState::Pending,
+        RunState::Completed => v1::RunState::Completed,
+        RunState::Failed => v1::RunState::Failed,
+    };
+    let [create_time, update_time] =
+        [created, updated].map(|time| std::time::UNIX_EPOCH.checked_add(time).map(Into::into));
+    v1::RunSummary {
+        run_id,
+        state: state.into(),
+        create_time,
+        update_time,
+        pending_calls: calls.iter().map(call).collect(),
     }
 }
 
 pub fn outcome(cell_id: String, outcome: Outcome, limits: &SessionLimits) -> v1::Outcome {
-    let Outcome { execution, state, output, budget, duration, usage } = outcome;
+    let Outcome { execution, state, output, budget, duration, usage, next_timer } = outcome;
     let mut encoded = v1::Outcome {
         execution_id: execution.map(|execution| execution.id.to_string()).unwrap_or_default(),
         cell_id,
         content: output.render(budget).into_iter().map(content).collect(),
         duration: duration.try_into().ok(),
+        next_timer: next_timer.and_then(|delay| delay.min(FOREVER).try_into().ok()),
         usage: Some(v1::Usage {
             cpu_time: usage.cpu_time.try_into().ok(),
             peak_memory_bytes: usage.peak_memory_bytes as u64,
@@ -86,16 +89,17 @@ pub fn outcome(cell_id: String, outcome: Outcome, limits: &SessionLimits) -> v1:
         }),
         ..Default::default()
     };
+    let is_suspended = matches!(state, State::Suspended(_));
     let state = match state {
         State::Finished { result, held } => {
             encoded.buffered_for = held.try_into().ok();
             encoded.error = result.err().map(error);
             if encoded.error.is_some() { v1::CellState::Failed } else { v1::CellState::Completed }
         }
-        State::Pending(calls) => {
+        State::Pending(calls) | State::Suspended(calls) => {
             let room = limits.message_bytes.saturating_sub(encoded.encoded_len() + ENVELOPE_BYTES);
             encoded.pending_calls = pending_calls(calls, room);
-            v1::CellState::Pending
+            if is_suspended { v1::CellState::Suspended } else { v1::CellState::Pending }
         }
         State::Yielded => v1::CellState::Yielded,
         State::Terminated => v1::CellState::Terminated,
@@ -112,8 +116,8 @@ fn pending_calls(mut calls: Vec<Call>, room: usize) -> Vec<v1::ToolCall> {
     let mut listed: Vec<_> = calls.iter().map(call).collect();
     let mut room = room.saturating_sub(listed.iter().map(|call| call.encoded_len() + FRAMING_BYTES).sum());
     for (call, input) in listed.iter_mut().zip(inputs) {
-        let Some(left) = room.checked_sub(input.as_deref().map_or(0, str::len)) else { break };
-        (room, call.input_json) = (left, input.as_deref().map(Into::into));
+        let Some(left) = room.checked_sub(input.as_ref().map_or(0, |input| input.len())) else { break };
+        (room, call.input_json) = (left, input.map(|input| input.to_string()));
     }
     listed
 }
@@ -146,8 +150,8 @@ fn error(Failure { kind, message }: Failure) -> v1::CellError {
         FailureKind::Store => v1::CellErrorKind::StoreLimit,
         FailureKind::Stalled => v1::CellErrorKind::Stalled,
         FailureKind::Continuation => v1::CellErrorKind::ContinuationLimit,
-        // A real divergence is a status, so this one is a lie of the process.
-        FailureKind::Crashed | FailureKind::Diverged => v1::CellErrorKind::Crashed,
+        FailureKind::Crashed => v1::CellErrorKind::Crashed,
+        FailureKind::Diverged => v1::CellErrorKind::ReplayDiverged,
         FailureKind::Unavailable => v1::CellErrorKind::Unavailable,
         FailureKind::Stopped => v1::CellErrorKind::Stopped,
     };

@@ -2,26 +2,26 @@
 
 use std::time::{Duration, Instant};
 
+use cellhost_catalog::{Catalog, Definition, Route, Tool, ToolKind};
+use cellhost_frames::{CallResult, HostErrors, Listing};
+
 use crate::{
-    caller::Caller,
+    admission::{Caller, HostLimits, Refusal, catalogs, check_id, check_json, check_optional_id},
     grpc::{DEFAULT_YIELD_MS, codex as pb},
-    json,
-    limits::HostLimits,
-    refusal::{Refusal, check_id, check_optional_id},
-    sandbox::frame::{CallResult, HostErrors, Listing},
-    session::{DEFAULT_BUDGET, Execute, Host, Observation, Overflow, Settings, TokenBudget, YieldWhen},
+    host::Host,
+    session::{DEFAULT_BUDGET, Execute, Observation, Overflow, SessionOptions, TokenBudget, YieldWhen},
     telemetry::Parent,
-    tools::{Catalog, Definition, Tool, ToolKind},
 };
 
-/// From this yield time up, a second is added, so that a tool which was given the same time answers first.
+/// A yield time of at least this value is extended by one second. A tool that was given the same timeout then answers
+/// before the cell yields.
 const GRACE_FROM_MS: u64 = 10_000;
 const GRACE_MS: u64 = 1000;
 
 /// What `OpenSession` asked for.
 #[derive(Clone, Copy)]
 pub struct Options {
-    pub settings: Settings,
+    pub settings: SessionOptions,
     pub truncates: bool,
     max_yield_time_ms: u64,
 }
@@ -66,13 +66,13 @@ pub fn options(request: &pb::OpenSessionRequest, host: &HostLimits) -> Result<Op
         limits.memory_bytes = bytes.min(limits.memory_bytes as u64) as usize;
     }
     let overflow = if truncates { Overflow::DropMiddle } else { Overflow::EndCell };
-    let settings = Settings {
+    let settings = SessionOptions {
         host_errors: HostErrors::Strings,
         overflow,
         reports_memory: false,
         finds_tools: false,
         checks_inputs: false,
-        ..Settings::new(limits)
+        ..SessionOptions::new(limits)
     };
     Ok(Options { settings, truncates, max_yield_time_ms: asked.max_yield_time_ms.unwrap_or(u64::MAX) })
 }
@@ -89,7 +89,10 @@ pub fn execute(
         execution_id: request.execution_id,
         tool_call_id: request.tool_call_id,
         source: request.source,
-        catalog: Catalog::build("enabled_tools", request.enabled_tools, definition)?.shared(&caller),
+        catalog: catalogs::share(
+            Catalog::new(catalogs::convert("enabled_tools", request.enabled_tools, definition)?),
+            &caller,
+        ),
         slot: host.admit_cell(&caller)?,
         parent: Some(parent),
         journal: None,
@@ -123,9 +126,10 @@ fn definition(tool: pb::ToolDefinition) -> Result<Definition, Refusal> {
     }
     Ok(Definition {
         script_name: tool.name,
-        tool: Tool { name: name.name, namespace: name.namespace, kind, is_mcp: false },
+        tool: Tool { name: name.name, namespace: name.namespace, kind, route: Route::Caller },
         listing: Listing { description: tool.description, signature: tool.signature },
         schemas: None,
+        pooled: None,
     })
 }
 
@@ -144,5 +148,5 @@ pub fn call_result(outcome: Option<pb::complete_tool_call_request::Outcome>) -> 
 
 fn json_text(field: &str, bytes: Vec<u8>) -> Result<String, Refusal> {
     let text = String::from_utf8(bytes).map_err(|_| Refusal::invalid(field, "is not UTF-8"))?;
-    json::check_field(field, &text).map(|()| text)
+    check_json(field, &text).map(|()| text)
 }

@@ -2,28 +2,46 @@
 
 use std::time::Duration;
 
+use cellhost_catalog::ToolKind;
+use cellhost_frames::{BUDGETED_ERROR_BYTES, Content, Detail, text::abridge};
+
 use crate::{
-    content::{BUDGETED_ERROR_BYTES, Content, Detail, abridge},
+    agent::Patron,
     grpc::codex as pb,
     session::{Call, Outcome, State},
-    tools::ToolKind,
 };
 
-/// An outcome, and what a `WaitResponse` says beside it.
+/// An outcome, and the other fields of its `WaitResponse`.
 pub struct Observed {
     pub outcome: pb::ExecutionOutcome,
     pub missing: bool,
     pub held: Option<Duration>,
 }
 
+impl Observed {
+    /// Tells a turn what its script has printed.
+    pub fn tell(&self, patron: &Patron, script: &str) {
+        use pb::{content_item::Item, execution_outcome::Outcome as Kind};
+        let items = self.outcome.content_items.iter();
+        let texts =
+            items.filter_map(|item| if let Some(Item::Text(text)) = &item.item { Some(&*text.text) } else { None });
+        let (finished, error) = match &self.outcome.outcome {
+            Some(Kind::Completed(completed)) => (true, completed.error_text()),
+            Some(Kind::Terminated(_)) => (true, "the script was terminated"),
+            Some(Kind::Yielded(_)) | None => (false, ""),
+        };
+        patron.note_output(script, texts.collect::<Vec<_>>().join("\n"), finished, error.into());
+    }
+}
+
 pub fn nanos(duration: Duration) -> u64 {
     duration.as_nanos().try_into().unwrap_or(u64::MAX)
 }
 
-/// `asked_cell` is the id that the request gave, which is all that a missing cell has.
+/// `asked_cell` is the cell id from the request. The outcome for a missing cell has no other id to report.
 pub fn outcome(asked_cell: String, outcome: Outcome) -> Observed {
     use pb::execution_outcome::Outcome as Kind;
-    let Outcome { execution, state, mut output, budget, duration, usage: _ } = outcome;
+    let Outcome { execution, state, mut output, budget, duration, usage: _, .. } = outcome;
     let missing = execution.is_none();
     let cell_id = execution.map_or(asked_cell, |execution| execution.cell.to_string());
     let completed = |error_text| Kind::Completed(pb::ExecutionCompleted { error_text });
@@ -31,7 +49,7 @@ pub fn outcome(asked_cell: String, outcome: Outcome) -> Observed {
         State::Finished { result, held } => (completed(result.err().map(|failure| failure.message)), Some(held)),
         State::Missing => (completed(Some(format!("exec cell {cell_id} not found"))), None),
         State::Yielded | State::Pending(_) => (Kind::Yielded(pb::Empty {}), None),
-        State::Terminated => (Kind::Terminated(pb::Empty {}), None),
+        State::Terminated | State::Suspended(_) => (Kind::Terminated(pb::Empty {}), None),
     };
     if let (Some(_), Kind::Completed(pb::ExecutionCompleted { error_text: Some(error) })) = (budget, &mut kind) {
         output.append(Content::Text(format!("Script error:\n{error}")));
@@ -77,7 +95,7 @@ pub fn call(session_id: &str, call: &Call) -> pb::ToolCall {
         runtime_tool_call_id: format!("tool-{}", call.sequence),
         tool_name: Some(pb::ToolName { name: call.tool.name.clone(), namespace: call.tool.namespace.clone() }),
         tool_kind: kind.into(),
-        input_json: call.input.as_deref().map(Into::into),
+        input_json: call.input().map(Into::into),
         sequence: call.sequence,
         traceparent: call.span.header(),
         heartbeat: None,

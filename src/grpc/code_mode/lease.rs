@@ -2,6 +2,8 @@
 
 use std::{collections::HashMap, pin::pin, sync::Arc, time::Instant};
 
+use cellhost_catalog::Tool;
+use cellhost_frames::CallResult;
 use tokio::sync::mpsc;
 use tonic::{Code, Status};
 use uuid::Uuid;
@@ -15,16 +17,12 @@ use super::{
     waits::{Observer, Waits},
 };
 use crate::{
-    caller::Caller,
-    grpc::{
-        codex::{self as pb, session_event::Event as LeaseEvent},
-        replies::Replies,
-        status::status,
-    },
-    refusal::Refusal,
-    sandbox::frame::CallResult,
-    session::{CellId, Delivery, Driver, Event, Execute, Host, Store},
-    tools::Tool,
+    admission::{Caller, Refusal},
+    agent::Patron,
+    grpc::{codex as pb, codex::session_event::Event as LeaseEvent, replies::Replies, status::status},
+    host::{Delivery, Driver, Host},
+    plumbing::heavy,
+    session::{CellId, Event, Execute, Store},
 };
 
 const SUBSCRIPTION_DROPPED: &str = "the tool call failed: its subscription was dropped before it answered";
@@ -35,6 +33,7 @@ pub enum Command {
         revision: Option<u64>,
         terms: Terms,
         observer: Observer,
+        patron: Option<Arc<Patron>>,
         reply: Reply<pb::ExecutionStarted>,
     },
     ExecuteDropped {
@@ -85,13 +84,15 @@ pub struct Lease {
     waits: Waits,
     /// The `Execute` that started each open cell.
     execute_tokens: HashMap<CellId, Uuid>,
+    /// Set if the session belongs to one of this host's conversations, whose turns then hear of its scripts.
+    patron: Option<Arc<Patron>>,
 }
 
 impl Lease {
     pub fn open(
         id: Uuid,
         host: Arc<Host>,
-        caller: Caller,
+        (caller, patron): (Caller, Option<Arc<Patron>>),
         options: Options,
         events: Replies<pb::SessionEvent>,
     ) -> Self {
@@ -102,9 +103,13 @@ impl Lease {
             supports_tool_catalog_signature: true,
         };
         events.send(pb::SessionEvent { event: Some(LeaseEvent::Opened(opened)) }, None);
-        let driver = Driver::new(host, caller, options.settings, Store::default());
+        let mut driver = Driver::new(host, caller, options.settings, Store::default());
+        if patron.is_some() {
+            // The turn puts its calls on record, whether or not a script made them.
+            driver.gate().oversight = Arc::default();
+        }
         let (subscriptions, revisions, waits, execute_tokens) = Default::default();
-        Self { id: id.to_string(), options, driver, events, subscriptions, revisions, waits, execute_tokens }
+        Self { id: id.to_string(), options, driver, events, subscriptions, revisions, waits, execute_tokens, patron }
     }
 
     /// Runs until the session is to end, and returns the `CloseSession` that asked for that, if one did.
@@ -112,11 +117,19 @@ impl Lease {
         let mut closing = pin!(self.driver.host.closing.clone().cancelled_owned());
         loop {
             let reach = |tool: &Tool| self.subscriptions.reach(tool);
-            // Commands come first, so that an observer who has left is never handed output.
+            let was_asking = self.driver.session.is_caller_asking();
+            let asking_changes = async {
+                self.patron.as_ref()?.is_asking.subscribe().wait_for(|now| *now != was_asking).await.ok().map(drop)
+            };
+            // Commands are handled first, so that output is never given to an observer that has already left.
             let command = tokio::select! {
                 biased;
                 () = self.events.closed() => return None,
                 command = commands.recv() => Some(*command?),
+                Some(()) = asking_changes => {
+                    self.driver.session.note_caller_asking(Instant::now(), !was_asking);
+                    None
+                }
                 () = self.driver.advance(&reach) => None,
                 () = &mut closing => {
                     self.events.finish(Refusal::Draining.into());
@@ -135,15 +148,22 @@ impl Lease {
     fn handle(&mut self, command: Command) -> Option<Reply<()>> {
         let (now, session) = (Instant::now(), &mut self.driver.session);
         match command {
-            Command::Execute { execute, revision, terms, observer, reply } => {
+            Command::Execute { mut execute, revision, terms, observer, patron, reply } => {
+                // A session can outlive the unloading of its conversation, which has a new patron at its next load.
+                self.patron = patron.or(self.patron.take());
+                if let Some(patron) = &self.patron {
+                    execute.parent = Some(patron.span());
+                    patron.note_script(&execute.tool_call_id, &execute.source);
+                }
                 respond(reply, self.execute(execute, revision, terms, observer));
             }
             Command::ExecuteDropped { execution_id, token } => {
                 let cell = session.cell_of(&execution_id)?;
-                // The cell may have yielded while the stream was being dropped, and that outcome is lost too.
+                // The cell may have yielded while the stream was being dropped. That outcome never reached the client
+                // either, so abandon the cell even then.
                 if self.execute_tokens.get(&cell) == Some(&token) {
                     self.cancel(cell);
-                    self.driver.session.abandon(cell);
+                    self.driver.session.abandon(now, cell);
                 }
             }
             Command::Wait { wait_id, terms, observer } => self.wait(wait_id, terms, observer),
@@ -181,9 +201,10 @@ impl Lease {
                 respond(reply, self.subscriptions.add(id, filter, calls).map(|()| self.id.clone()));
             }
             Command::Unsubscribe(id) => {
-                // Such a call may have run, so it is never sent again.
+                // A call that the dropped subscription left unanswered may have run, so it fails and is never sent
+                // again.
                 for invocation in self.subscriptions.remove(id) {
-                    if session.complete(invocation, CallResult::Error(SUBSCRIPTION_DROPPED.into())).is_ok() {
+                    if session.settle(now, invocation, CallResult::Error(SUBSCRIPTION_DROPPED.into())).is_ok() {
                         let cancelled = pb::ToolCallCancelled { invocation_id: invocation.to_string() };
                         self.events
                             .send(pb::SessionEvent { event: Some(LeaseEvent::ToolCallCancelled(cancelled)) }, None);
@@ -192,7 +213,7 @@ impl Lease {
             }
             Command::Complete { invocation, result, reply } => {
                 self.subscriptions.settle(invocation);
-                respond(reply, session.complete(invocation, result));
+                respond(reply, session.settle(now, invocation, result));
             }
             Command::Close(reply) => return Some(reply),
         }
@@ -255,8 +276,14 @@ impl Lease {
             Event::Outcome(observer, outcome) => {
                 let Some(mut observer) = observer else { return };
                 self.waits.finish(&mut observer);
-                return respond(observer.reply, Ok::<_, Status>(encode::outcome(observer.cell_id, *outcome)));
+                let execution = outcome.execution.clone();
+                let observed = heavy::run(outcome.bytes(), || encode::outcome(observer.cell_id, *outcome));
+                if let Some((patron, execution)) = self.patron.as_ref().zip(execution) {
+                    observed.tell(patron, &execution.tool_call_id);
+                }
+                return respond(observer.reply, Ok::<_, Status>(observed));
             }
+            Event::AtRest(_) => return,
             Event::CallCancelled { invocation, .. } => {
                 self.subscriptions.settle(invocation);
                 LeaseEvent::ToolCallCancelled(pb::ToolCallCancelled { invocation_id: invocation.to_string() })

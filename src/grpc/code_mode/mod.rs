@@ -15,6 +15,7 @@ use std::{
     time::{Instant, SystemTime},
 };
 
+use cellhost_sandbox::kernel;
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
 use tokio_stream::StreamExt;
@@ -22,18 +23,20 @@ use tonic::{Code, Request, Response, Status};
 use uuid::Uuid;
 
 use self::lease::{Command, Lease};
-pub use self::route::check_route;
 use super::{
-    codex::{self as pb, code_mode_host_server::CodeModeHost},
+    codex as pb,
+    codex::code_mode_host_server::CodeModeHost,
     origin, parse_uuid,
     replies::{self, ReplyStream},
     status::status,
 };
 use crate::{
-    refusal::{Refusal, check_id},
-    sandbox::kernel,
-    session::Host,
+    admission::{Caller, Refusal, check_id},
+    agent::{Patron, Patrons},
+    host::Host,
 };
+
+pub use self::route::check_route;
 
 const HELD_HEADER: &str = "codex-code-mode-result-buffered-for-ns";
 
@@ -42,13 +45,18 @@ type Reply<T> = oneshot::Sender<Result<T, Status>>;
 
 pub struct CodeMode {
     host: Arc<Host>,
+    patrons: Arc<Patrons>,
     sessions: Sessions,
     started: SystemTime,
 }
 
-/// The way to a session's task.
 #[derive(Clone)]
-struct Handle(mpsc::Sender<Box<Command>>);
+struct Handle {
+    /// The channel to the session's task.
+    commands: mpsc::Sender<Box<Command>>,
+    /// Set if the session belongs to one of this host's conversations.
+    payer: Option<Caller>,
+}
 
 impl Handle {
     async fn ask<T>(&self, command: impl FnOnce(Reply<T>) -> Command) -> Result<T, Status> {
@@ -58,7 +66,7 @@ impl Handle {
     }
 
     async fn tell(&self, command: Command) -> Result<(), Status> {
-        self.0.send(Box::new(command)).await.map_err(|_| session_closed())
+        self.commands.send(Box::new(command)).await.map_err(|_| session_closed())
     }
 
     fn on_drop(&self, command: Command) -> OnDrop {
@@ -77,7 +85,7 @@ impl OnDrop {
 
 impl Drop for OnDrop {
     fn drop(&mut self) {
-        if let Some((Handle(commands), command)) = self.0.take()
+        if let Some((Handle { commands, .. }, command)) = self.0.take()
             && let Err(mpsc::error::TrySendError::Full(command)) = commands.try_send(command)
         {
             tokio::spawn(async move { commands.send(command).await.is_ok() });
@@ -94,8 +102,12 @@ fn done((): ()) -> Response<pb::Empty> {
 }
 
 impl CodeMode {
-    pub fn new(host: Arc<Host>) -> Self {
-        Self { host, sessions: Sessions::default(), started: SystemTime::now() }
+    pub fn new(host: Arc<Host>, patrons: Arc<Patrons>) -> Self {
+        Self { host, patrons, sessions: Sessions::default(), started: SystemTime::now() }
+    }
+
+    fn patron_of<T>(&self, request: &Request<T>) -> Option<Arc<Patron>> {
+        self.patrons.find(request.metadata().get("traceparent")?.to_str().ok()?)
     }
 
     fn find(&self, session_id: &str) -> Result<Handle, Refusal> {
@@ -113,14 +125,16 @@ impl CodeModeHost for CodeMode {
         &self,
         request: Request<pb::OpenSessionRequest>,
     ) -> Result<Response<Self::OpenSessionStream>, Status> {
-        let ((caller, _), request) = (origin(&request), request.into_inner());
+        let (patron, (caller, _), request) = (self.patron_of(&request), origin(&request), request.into_inner());
+        let payer = patron.as_ref().map(|patron| patron.caller.clone());
+        let caller = payer.clone().unwrap_or(caller);
         let options = decode::options(&request, &self.host.limits)?;
         let slot = self.host.admit_session(&caller)?;
-        let (events, stream) = replies::channel();
+        let (events, stream) = replies::channel(caller.memory());
         let (commands, inbox) = mpsc::channel(64);
         let (id, sessions) = (Uuid::new_v4(), self.sessions.clone());
-        sessions.lock().insert(id, Handle(commands));
-        let mut lease = Box::new(Lease::open(id, self.host.clone(), caller, options, events));
+        sessions.lock().insert(id, Handle { commands, payer });
+        let mut lease = Box::new(Lease::open(id, self.host.clone(), (caller, patron), options, events));
         tokio::spawn(async move {
             let closer = lease.serve(inbox).await;
             sessions.lock().remove(&id);
@@ -137,14 +151,17 @@ impl CodeModeHost for CodeMode {
 
     async fn execute(&self, request: Request<pb::ExecuteRequest>) -> Result<Response<Self::ExecuteStream>, Status> {
         use pb::execute_event::Event;
-        let (arrived, origin, request) = (Instant::now(), origin(&request), request.into_inner());
+        let (arrived, patron, (caller, parent)) = (Instant::now(), self.patron_of(&request), origin(&request));
+        let request = request.into_inner();
         let session = self.find(&request.session_id)?;
+        let origin = (session.payer.clone().unwrap_or(caller), parent);
         let (execute, revision, terms) = decode::execute(request, origin, arrived, &self.host)?;
         let (outcome_reply, outcome) = oneshot::channel();
         let (token, execution_id) = (Uuid::new_v4(), execute.execution_id.clone());
         let abandon = session.on_drop(Command::ExecuteDropped { execution_id, token });
         let observer = waits::Observer::new(token, outcome_reply);
-        let started = session.ask(|reply| Command::Execute { execute, revision, terms, observer, reply }).await?;
+        let started =
+            session.ask(|reply| Command::Execute { execute, revision, terms, observer, patron, reply }).await?;
 
         let outcome = futures_util::stream::once(async move {
             // If the session ends first, the stream ends OK without an outcome.
@@ -183,7 +200,8 @@ impl CodeModeHost for CodeMode {
         let pb::CancelWaitRequest { session_id, wait_id } = request.into_inner();
         let session = self.find(&session_id)?;
         check_id("wait_id", &wait_id)?;
-        // A session takes its commands in order, so the cell is free for any Wait that follows.
+        // A session handles its commands in order, so the cancellation takes effect before any later `Wait` on the
+        // cell.
         session.tell(Command::CancelWait { wait_id }).await.map(done)
     }
 
@@ -209,7 +227,7 @@ impl CodeModeHost for CodeMode {
         let request = request.into_inner();
         let session = self.find(&request.session_id)?;
         let filter = subscriptions::Filter::new(request.tool_names)?;
-        let (calls, stream) = replies::channel();
+        let (calls, stream) = replies::channel(Default::default());
         let id = Uuid::new_v4();
         let unsubscribe = session.on_drop(Command::Unsubscribe(id));
         let session_id = session.ask(|reply| Command::Subscribe { id, filter, calls, reply }).await?;

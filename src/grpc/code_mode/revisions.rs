@@ -1,21 +1,19 @@
 //! A session's cached catalog, which lets Codex send a list of tools once and its revision thereafter.
 
-use std::sync::Arc;
-
-use crate::{refusal::Refusal, tools::Catalog};
+use crate::admission::{Refusal, SharedCatalog};
 
 #[derive(Default)]
 pub struct Revisions {
-    highest: Option<(u64, Arc<Catalog>)>,
+    highest: Option<(u64, SharedCatalog)>,
 }
 
 impl Revisions {
     /// The catalog of a cell whose request gave this revision and these tools.
-    pub fn resolve(&mut self, revision: Option<u64>, given: Arc<Catalog>) -> Result<Arc<Catalog>, Refusal> {
+    pub fn resolve(&mut self, revision: Option<u64>, given: SharedCatalog) -> Result<SharedCatalog, Refusal> {
         let Some(revision) = revision else { return Ok(given) };
         match &self.highest {
             _ if revision == 0 => Err(Refusal::OutOfOrder("catalog_revision must be above 0")),
-            Some((highest, cached)) if revision == *highest && (given.is_empty() || given == *cached) => {
+            Some((highest, cached)) if revision == *highest && (given.is_empty() || **given == ***cached) => {
                 Ok(cached.clone())
             }
             Some((highest, _)) if revision == *highest => {

@@ -10,7 +10,7 @@ use crate::grpc::status;
 const ROUTE: &str = "x-code-mode-route";
 const ROUTE_LOST: &str = "x-code-mode-route-lost";
 
-/// New in each run, since a restarted replica has none of its predecessor's sessions.
+/// This replica's route id. It changes at each start, because a restarted replica has none of its earlier sessions.
 static OURS: LazyLock<AsciiMetadataValue> = LazyLock::new(|| Uuid::new_v4().as_u64_pair().1.into());
 
 pub fn hand_out<T>(mut lease: Response<T>) -> Response<T> {
@@ -18,7 +18,8 @@ pub fn hand_out<T>(mut lease: Response<T>) -> Response<T> {
     lease
 }
 
-/// A proxy sends a request elsewhere only when its replica is gone, which Codex must be told in these terms.
+/// Refuses a request that was meant for another replica. A proxy misroutes a request only when that replica is gone,
+/// and Codex expects exactly this status and header in that case.
 pub fn check_route(request: Request<()>) -> Result<Request<()>, Status> {
     if request.metadata().get(ROUTE).is_none_or(|route| *route == *OURS) {
         return Ok(request);

@@ -2,15 +2,15 @@
 
 use std::collections::{HashSet, VecDeque};
 
+use cellhost_catalog::Tool;
+use cellhost_frames::Limit;
 use uuid::Uuid;
 
 use super::decode::check_tool_name;
 use crate::{
+    admission::Refusal,
     grpc::{codex as pb, replies::Replies},
-    limits::Limit,
-    refusal::Refusal,
-    session::Credit,
-    tools::Tool,
+    host::Credit,
 };
 
 const MAX_SUBSCRIPTIONS: usize = 128;
@@ -24,7 +24,7 @@ impl Filter {
         if names.len() > MAX_FILTERED_TOOLS {
             return Err(Refusal::TooLarge {
                 field: "tool_names".into(),
-                limit: Limit::Count("filter", MAX_FILTERED_TOOLS),
+                limit: Limit::SubscriptionFilter(MAX_FILTERED_TOOLS),
             });
         }
         names.iter().try_for_each(check_tool_name).map_err(|refusal| refusal.within("tool_names"))?;
@@ -49,14 +49,14 @@ struct Subscription {
     unanswered: HashSet<Uuid>,
 }
 
-/// The one that got a call longest ago is first.
+/// Ordered by when each subscription last got a call, least recent first.
 #[derive(Default)]
 pub struct Subscriptions(VecDeque<Subscription>);
 
 impl Subscriptions {
     pub fn add(&mut self, id: Uuid, filter: Filter, calls: Replies<pb::ToolCall>) -> Result<(), Refusal> {
         if self.0.len() >= MAX_SUBSCRIPTIONS {
-            return Err(Refusal::Exhausted(Limit::Count("session's subscriptions", MAX_SUBSCRIPTIONS)));
+            return Err(Refusal::Exhausted(Limit::SessionSubscriptions(MAX_SUBSCRIPTIONS)));
         }
         self.0.push_back(Subscription { id, filter, calls, unanswered: HashSet::new() });
         Ok(())

@@ -1,17 +1,18 @@
-//! The ids of Codex's observations. Its RPCs race, so a cancellation or yield may precede its target.
+//! The ids of Codex's observations. Codex's RPCs race, so a cancellation or a yield request may arrive before the
+//! observation that it names.
 
 use std::collections::HashMap;
 
 use uuid::Uuid;
 
 use super::{Reply, encode::Observed};
-use crate::{recent::Recent, session::CellId};
+use crate::{plumbing::recent::Recent, session::CellId};
 
 /// The RPC that an outcome answers.
 pub struct Observer {
-    /// Tells this RPC from a refused one that gave the same id.
+    /// Distinguishes this RPC from a refused RPC that gave the same id.
     pub token: Uuid,
-    /// As the request spelled it. Empty for an `Execute`.
+    /// The cell id as the request wrote it. Empty for an `Execute`.
     pub cell_id: String,
     pub wait_id: Option<String>,
     pub reply: Reply<Observed>,

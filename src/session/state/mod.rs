@@ -1,6 +1,8 @@
 //! The session's tables and the caller's requests to them.
 
+mod answers;
 mod calls;
+mod options;
 mod pauses;
 mod reports;
 
@@ -8,82 +10,50 @@ use std::{
     collections::{HashMap, VecDeque},
     mem::take,
     sync::Arc,
-    time::Instant,
+    time::{Duration, Instant},
 };
 
-use uuid::Uuid;
+use cellhost_frames::{CallLimits, Edition, Job, Limit};
+use cellhost_sandbox::{Failure, FailureKind, Label, Meter};
 
-pub use self::{calls::Reach, pauses::Resume};
 use super::{
     budget::TokenBudget,
     cell::{Cell, Phase, Script},
+    clippings::Clippings,
     deadlines::{Deadlines, Timer},
-    events::{Action, Call, CellId, Event, Execute, Execution, Observation, Outcome, State},
-    invocations::{Invocation, Invocations},
+    events::{Action, CellId, Event, Execute, Execution, Journaled, Observation, Outcome, State},
+    fitting::fit,
+    invocations::Invocations,
     journal::{Recorder, Step},
-    output::{Overflow, Unread},
+    output::Unread,
+    recap::Recap,
     store::{Store, Transaction},
 };
 use crate::{
-    caller::Caller,
-    limits::{ENVELOPE_BYTES, Limit, SessionLimits},
-    recent::Recent,
-    refusal::Refusal,
-    sandbox::{
-        Charge, Label, Meter,
-        frame::{CallResult, Failure, FailureKind, HostErrors, Job},
-    },
+    admission::{Caller, ENVELOPE_BYTES, Refusal, SessionLimits},
+    plumbing::{heavy, recent::Recent},
     telemetry::{Subject, Watch},
 };
 
-const CALLER_GONE: &str = "the tool call failed: the caller has closed its side of the stream and cannot answer";
+pub use self::{options::SessionOptions, pauses::Resume};
+
 const STALLED: &str = "the script is waiting for a promise that nothing can settle: no timer or tool call is left";
 
-/// A replay does the work of many requests, so its CPU time bounds it. On a busy host it gets a tenth of a core.
+/// A replay redoes the work of many requests, so its time limit is derived from the CPU time limit. This factor allows
+/// for a busy host, where a replay gets only a tenth of a core.
 const REPLAY_SLOWNESS: u32 = 10;
-
-/// All that differs between sessions, and between wires.
-#[derive(Clone, Copy, Debug)]
-pub struct Settings {
-    pub limits: SessionLimits,
-    pub host_errors: HostErrors,
-    pub overflow: Overflow,
-    /// Fail a cell that nothing can wake, even before the session drains.
-    pub fails_stalled: bool,
-    pub reports_memory: bool,
-    /// Scripts have `searchTools` and `describeTool`.
-    pub finds_tools: bool,
-    pub checks_inputs: bool,
-}
-
-impl Settings {
-    /// Those of cellhost's own wire.
-    pub fn new(limits: SessionLimits) -> Self {
-        let (host_errors, overflow) = (HostErrors::Errors, Overflow::DropMiddle);
-        Self {
-            limits,
-            host_errors,
-            overflow,
-            fails_stalled: false,
-            reports_memory: true,
-            finds_tools: true,
-            checks_inputs: true,
-        }
-    }
-}
 
 /// One session. `O` identifies an observer to the adapter.
 ///
 /// Its methods fall into three groups:
-/// 1. the caller's requests, in this file and in `pauses`;
+/// 1. the caller's requests, in this file, `answers` and `pauses`;
 /// 2. `handle_report`, `handle_end` and `handle_timeout`, for what processes and the clock do;
 /// 3. `poll_event`, `poll_action` and `poll_timeout`, to be drained after every call of the first two.
 #[derive(Debug)]
 pub struct Session<O> {
-    settings: Settings,
+    settings: SessionOptions,
     caller: Caller,
-    /// The store's share of the caller's memory.
-    store_charge: Charge,
+
     cells: HashMap<CellId, Box<Cell<O>>>,
     cells_started: u64,
     open_executions: HashMap<Arc<str>, CellId>,
@@ -91,20 +61,21 @@ pub struct Session<O> {
     invocations: Invocations,
     deadlines: Deadlines,
     store: Store,
+    clippings: Clippings,
     /// The caller will send nothing more.
     draining: bool,
+    /// The caller waits for an approval that it has asked for itself.
+    is_caller_asking: bool,
     events: VecDeque<Event<O>>,
     actions: VecDeque<Action>,
 }
 
 impl<O> Session<O> {
-    pub fn new(caller: Caller, settings: Settings, store: Store) -> Self {
-        let store_charge = Charge::new(caller.memory());
-        store_charge.set(store.bytes());
+    pub fn new(caller: Caller, settings: SessionOptions, store: Store) -> Self {
         Self {
             settings,
             caller,
-            store_charge,
+
             cells: HashMap::new(),
             cells_started: 0,
             open_executions: HashMap::new(),
@@ -112,13 +83,15 @@ impl<O> Session<O> {
             invocations: Invocations::default(),
             deadlines: Deadlines::default(),
             store,
+            clippings: Clippings::default(),
             draining: false,
+            is_caller_asking: false,
             events: VecDeque::new(),
             actions: VecDeque::new(),
         }
     }
 
-    pub fn settings(&self) -> &Settings {
+    pub fn settings(&self) -> &SessionOptions {
         &self.settings
     }
 
@@ -134,9 +107,9 @@ impl<O> Session<O> {
     pub fn admits(&self, execution_id: &str, source: &str) -> Result<(), Refusal> {
         let SessionLimits { source_bytes, open_cells, .. } = self.settings.limits;
         if source.len() > source_bytes {
-            Err(Refusal::TooLarge { field: "source".into(), limit: Limit::Bytes("source", source_bytes) })
+            Err(Refusal::TooLarge { field: "source".into(), limit: Limit::Source(source_bytes) })
         } else if self.cells.len() >= open_cells {
-            Err(Refusal::Exhausted(Limit::Count("session's open cells", open_cells)))
+            Err(Refusal::Exhausted(Limit::SessionCells(open_cells)))
         } else if self.knows_execution(execution_id) {
             Err(Refusal::IdReused("execution_id"))
         } else {
@@ -153,47 +126,69 @@ impl<O> Session<O> {
         let execution = Arc::new(Execution { id: execution_id.into(), cell: id, tool_call_id });
 
         let limits = &self.settings.limits;
-        let recorder = journal.map(|journal| Box::new(Recorder::new(*journal)));
+        let (recorder, began_with) = journal
+            .map(|journaled| {
+                let Journaled { journal, pauses, began_with } = *journaled;
+                (Box::new(Recorder::new(journal, pauses)), began_with)
+            })
+            .unzip();
+        let began_with = began_with.flatten();
+        let (own, store) =
+            began_with.as_ref().map_or((&self.settings, &self.store), |(options, store)| (options, store));
         let job = Job {
             source,
             tools: catalog.identifiers(),
+            absent_servers: catalog.absent_servers(),
+            edition: own.edition,
+            call_limits: CallLimits {
+                concurrent: own.limits.concurrent_calls.map(|most| most.min(own.limits.pending_calls)),
+                concurrent_bytes: own.limits.pending_bytes,
+                total: own.limits.tool_calls,
+            },
             host_errors: self.settings.host_errors,
             memory_bytes: limits.memory_bytes,
             output_bytes: limits.output_bytes,
             payload_bytes: limits.message_bytes.saturating_sub(ENVELOPE_BYTES),
             store_bytes: limits.store_bytes,
-            store_room: limits.store_bytes.saturating_sub(self.store.bytes()),
+            store_room: limits.store_bytes.saturating_sub(store.bytes()),
             finds_tools: self.settings.finds_tools,
-            checks_inputs: self.settings.checks_inputs && catalog.has_input_schemas(),
+            checks_inputs: own.checks_inputs && catalog.has_input_schemas(),
             recording: recorder.as_deref().map(Recorder::recording),
         };
         let label = Label { caller: self.caller.name().into(), execution: execution.id.clone(), waits_for: None };
         let meter = Arc::new(Meter::new(label, self.caller.memory()));
         self.actions.push_back(Action::Start(id, Box::new(job), meter.clone()));
 
-        let store = Transaction::begin(&self.store);
+        let store = Transaction::begin(store, meter.held.clone());
         let watch = parent.map(|parent| Watch::start(Subject::Cell, &parent, &execution.id));
         let cell = Cell {
             execution: execution.clone(),
-            phase: Phase::Running(Script {
+            phase: Phase::Running(Box::new(Script {
                 catalog,
                 store,
+                edition: own.edition,
+                most_calls: own.limits.tool_calls,
+                approved: Vec::new(),
+                held_since: None,
                 inputs_sent: 0,
                 idle_after: None,
                 next_timer: None,
                 timers_after: 0,
                 recorder,
+                recap: (own.edition == Edition::Two).then(Recap::default),
                 watch,
-            }),
+            })),
             observer: None,
             output: Unread::default(),
             budget: None,
             started: now,
             last_sequence: 0,
             dropped_notifications: 0,
+            charge: meter.held.charge(0),
             meter,
             slot,
         };
+        cell.update_held_bytes();
         self.cells.insert(id, Box::new(cell));
         self.open_executions.insert(execution.id.clone(), id);
         Ok(execution)
@@ -210,7 +205,8 @@ impl<O> Session<O> {
         Ok(execution)
     }
 
-    /// Makes `observation` the cell's one observer, or hands it back if there is one already.
+    /// Makes `observation` the cell's only observer. If the cell already has an observer, returns `observation` as the
+    /// error.
     pub fn observe(&mut self, now: Instant, id: CellId, observation: Observation<O>) -> Result<(), Observation<O>> {
         let Some(cell) = self.cells.get_mut(&id) else {
             self.report_missing(now, observation.observer, observation.arrived, observation.budget);
@@ -237,7 +233,7 @@ impl<O> Session<O> {
     }
 
     pub fn terminate(&mut self, now: Instant, id: CellId, observer: O, arrived: Instant, budget: Option<TokenBudget>) {
-        self.stop_script(id);
+        self.stop_script(now, id);
         let Some(cell) = self.cells.get_mut(&id) else {
             return self.report_missing(now, observer, arrived, budget);
         };
@@ -250,26 +246,9 @@ impl<O> Session<O> {
     }
 
     /// Closes a cell whose outcome nobody wants.
-    pub fn abandon(&mut self, id: CellId) {
-        self.stop_script(id);
+    pub fn abandon(&mut self, now: Instant, id: CellId) {
+        self.stop_script(now, id);
         self.close(id);
-    }
-
-    /// Takes the caller's answer to a call. A late or repeated answer changes nothing.
-    pub fn complete(&mut self, invocation: Uuid, result: CallResult) -> Result<(), Refusal> {
-        if self.invocations.is_mcp(invocation) {
-            return Err(Refusal::invalid("invocation_id", "names a call that the host answers itself"));
-        }
-        self.settle(invocation, result)
-    }
-
-    pub(super) fn settle(&mut self, invocation: Uuid, result: CallResult) -> Result<(), Refusal> {
-        if let Some(invocation) = self.invocations.finish(invocation)? {
-            let outcome = if matches!(result, CallResult::Error(_)) { "failed" } else { "completed" };
-            invocation.watch.into_iter().for_each(|watch| watch.end(outcome));
-            self.send(invocation.call.execution.cell, Step::Settle { call: invocation.promise, result });
-        }
-        Ok(())
     }
 
     /// The caller will send nothing more, so the session itself sees every cell to its end.
@@ -278,18 +257,22 @@ impl<O> Session<O> {
         let mut ids: Vec<_> = self.cells.keys().copied().collect();
         ids.sort_unstable();
         for id in ids {
-            for promise in self.cancel_calls(id, |call| !call.tool.is_mcp) {
-                self.send(id, Step::Settle { call: promise, result: CallResult::Error(CALLER_GONE.into()) });
+            if self.script(id).is_some_and(|script| !script.is_frozen()) {
+                self.give_up_on_caller(now, id);
             }
             if let Some(cell) = self.cells.get_mut(&id) {
                 cell.budget = cell.budget.or(budget);
             }
-            let SessionLimits { wall_time, cpu_time, .. } = self.settings.limits;
             let is_replay = self.cells.get(&id).and_then(|cell| cell.recorder()).is_some_and(Recorder::is_replaying);
-            let patience = if is_replay { wall_time.max(cpu_time.saturating_mul(REPLAY_SLOWNESS)) } else { wall_time };
+            let patience = if is_replay { self.replay_time() } else { self.settings.limits.wall_time };
             self.deadlines.set(id, Timer::WallTime, now, patience);
             self.review(now, id);
         }
+    }
+
+    fn replay_time(&self) -> Duration {
+        let SessionLimits { wall_time, cpu_time, .. } = self.settings.limits;
+        wall_time.max(cpu_time.saturating_mul(REPLAY_SLOWNESS))
     }
 
     pub fn is_drained(&self) -> bool {
@@ -304,23 +287,46 @@ impl<O> Session<O> {
         self.open_executions.get(execution_id).copied()
     }
 
+    /// The cell that made an open call.
+    pub fn cell_of_call(&self, invocation: uuid::Uuid) -> Option<CellId> {
+        Some(self.invocations.get(invocation)?.execution.cell)
+    }
+
     pub fn knows_execution(&self, id: &str) -> bool {
         self.open_executions.contains_key(id) || self.finished_executions.contains(id)
     }
 
-    pub(super) fn poll_event(&mut self) -> Option<Event<O>> {
-        pop(&mut self.events)
+    pub fn poll_event(&mut self) -> Option<Event<O>> {
+        let mut event = pop(&mut self.events)?;
+        if let Event::Outcome(_, outcome) = &mut event
+            && self.settings.keeps_cut_text
+        {
+            heavy::run(outcome.bytes(), || self.fit(outcome));
+        }
+        Some(event)
     }
 
-    pub(super) fn poll_action(&mut self) -> Option<Action> {
+    /// Cuts an outcome to its budget now, since the whole text must be kept before the next script can ask for it.
+    fn fit(&mut self, outcome: &mut Outcome) {
+        let Some(budget) = outcome.budget.take() else { return };
+        let advice =
+            |whole: String| match self.clippings.keep(&whole, self.settings.limits.output_bytes, &self.caller.memory())
+            {
+                Some(key) => format!("In the next script, load(\"{key}\") returns the whole text as one string."),
+                None => "The whole text is too large to keep, so print less.".into(),
+            };
+        outcome.output = fit(take(&mut outcome.output).render(None), budget.bytes(), advice).into_iter().collect();
+    }
+
+    pub fn poll_action(&mut self) -> Option<Action> {
         pop(&mut self.actions)
     }
 
-    pub(super) fn poll_timeout(&self) -> Option<Instant> {
+    pub fn poll_timeout(&self) -> Option<Instant> {
         self.deadlines.next()
     }
 
-    /// Acts on whatever has become true of a cell: the one place where results are collected.
+    /// Checks a cell's state and does whatever is now due. This is the only place where results are collected.
     fn review(&mut self, now: Instant, id: CellId) {
         if self.review_journaled(now, id) {
             return;
@@ -345,6 +351,13 @@ impl<O> Session<O> {
             self.handle_end(now, id, Ended::Aborted(Failure::new(FailureKind::Stalled, STALLED)));
         } else if blocked && wanted.pending && self.invocations.waits_for_caller_alone(id) {
             self.end_observation(now, id, State::Pending(self.invocations.of(id).cloned().collect()));
+        } else if blocked && wanted.asking && self.invocations.waits_for_caller_alone(id) {
+            let output = take(&mut cell.output);
+            self.end_observation(now, id, State::Pending(self.invocations.of(id).cloned().collect()));
+            if let Some(cell) = self.cells.get_mut(&id) {
+                cell.output = output;
+                cell.update_held_bytes();
+            }
         } else if wanted.output && !cell.output.is_empty() {
             self.end_observation(now, id, State::Yielded);
         }
@@ -362,17 +375,27 @@ impl<O> Session<O> {
     fn report_missing(&mut self, now: Instant, observer: O, arrived: Instant, budget: Option<TokenBudget>) {
         let duration = now.saturating_duration_since(arrived);
         let (output, usage) = Default::default();
-        let outcome = Outcome { execution: None, state: State::Missing, output, budget, duration, usage };
+        let outcome =
+            Outcome { execution: None, state: State::Missing, output, budget, duration, usage, next_timer: None };
         self.events.push_back(Event::Outcome(Some(observer), Box::new(outcome)));
     }
 
     /// Sends a result or a wake-up, either of which sets the script going.
-    fn send(&mut self, id: CellId, step: Step) {
+    fn send(&mut self, now: Instant, id: CellId, step: Step) {
+        self.update_hold(now, id);
+        self.feed(id, step);
+    }
+
+    fn script(&mut self, id: CellId) -> Option<&mut Script> {
+        self.cells.get_mut(&id)?.script()
+    }
+
+    fn feed(&mut self, id: CellId, step: Step) {
         let Some(cell) = self.cells.get_mut(&id) else { return };
         cell.meter.label.lock().waits_for = None;
         let Some(script) = cell.script() else { return };
-        script.inputs_sent += 1;
-        if let Step::Wake { .. } = step {
+        script.note_sent(&step);
+        if let Step::Wake { .. } | Step::Hold { .. } = step {
             script.timers_after = script.inputs_sent;
         }
         if let Some(recorder) = &mut script.recorder {
@@ -382,23 +405,15 @@ impl<O> Session<O> {
         self.actions.push_back(Action::Send(id, step.into()));
     }
 
-    /// Returns the numbers by which the process knows them.
-    fn cancel_calls(&mut self, id: CellId, among: fn(&Call) -> bool) -> Vec<u64> {
-        let calls: Vec<_> = self.invocations.of(id).filter(|call| among(call)).map(|call| call.invocation).collect();
-        let cancelled = calls.into_iter().filter_map(|invocation| {
-            let Invocation { call, promise, .. } = self.invocations.finish(invocation).ok()??;
-            self.events.push_back(Event::CallCancelled { execution: call.execution, invocation });
-            Some(promise)
-        });
-        cancelled.collect()
-    }
-
     /// Lets go of a running cell's process and calls.
-    fn stop_script(&mut self, id: CellId) {
-        if self.cells.get_mut(&id).and_then(|cell| cell.script()).is_some() {
+    fn stop_script(&mut self, now: Instant, id: CellId) {
+        if let Some(script) = self.script(id) {
+            if script.recorder.as_ref().is_some_and(|recorder| recorder.is_suspending && !recorder.is_paused) {
+                self.events.push_back(Event::AtRest(id));
+            }
             self.actions.push_back(Action::Stop(id));
             self.deadlines.clear(id, Timer::Script);
-            self.cancel_calls(id, |_| true);
+            self.cancel_calls(now, id, |_| true);
         }
     }
 
@@ -415,13 +430,13 @@ impl<O> Session<O> {
 /// How a script came to its end.
 #[derive(Debug)]
 pub enum Ended {
-    /// By itself. Its writes to the store count, even if it threw.
+    /// The script ended by itself. Its writes to the store are kept, even if it threw.
     Finished(Result<(), Failure>),
     /// Cut short by a limit or a crash. Its writes are discarded.
     Aborted(Failure),
 }
 
-/// Takes the front of a queue, which gives up the capacity of a burst once it is empty.
+/// Pops the front of a queue. Once the queue is empty, frees the capacity left over from a burst.
 fn pop<T>(queue: &mut VecDeque<T>) -> Option<T> {
     let front = queue.pop_front();
     if front.is_none() {

@@ -16,7 +16,7 @@ use tokio::{
 use super::{Server, cellhost, model::Model, soon};
 
 /// Each of these would reach for the network.
-const FEATURES_OFF: [&str; 11] = [
+const FEATURES_OFF: [&str; 10] = [
     "api_key_model_discovery",
     "apps",
     "daemon_auto_start",
@@ -27,7 +27,6 @@ const FEATURES_OFF: [&str; 11] = [
     "shell_snapshot",
     "skill_mcp_dependency_install",
     "tool_suggest",
-    "unbounded_connection_retries",
 ];
 
 pub struct Codex {
@@ -65,11 +64,34 @@ impl Codex {
         Self { program, home, model }
     }
 
+    pub fn edit_config(&self, edit: impl FnOnce(String) -> String) {
+        let file = self.home.path().join("config.toml");
+        fs::write(&file, edit(fs::read_to_string(&file).unwrap())).unwrap();
+    }
+
     /// A cellhost that has started this Codex.
     pub async fn host(&self, flags: &[&str]) -> Server {
         let mut command = cellhost();
         self.isolate(&mut command).args(["serve", "--listen", "grpc://127.0.0.1:0", "--codex"]).arg(&self.program);
         Server::spawn(command.args(flags)).await
+    }
+
+    /// The texts of the files in which Codex keeps its threads' histories.
+    pub fn histories(&self) -> Vec<String> {
+        fn under(path: &Path) -> Vec<String> {
+            match fs::read_dir(path) {
+                Ok(entries) => entries.flat_map(|entry| under(&entry.unwrap().path())).collect(),
+                Err(_) => fs::read_to_string(path).into_iter().collect(),
+            }
+        }
+        under(&self.home.path().join("sessions"))
+    }
+
+    /// This Codex on a socket of its own, and the socket's path.
+    pub fn listen(&self) -> (Child, PathBuf) {
+        let (socket, mut command) = (self.home.path().join("app.sock"), Command::new(&self.program));
+        self.isolate(&mut command).args(["app-server", "--listen", &format!("unix://{}", socket.display())]);
+        (command.stdin(Stdio::null()).stderr(Stdio::null()).spawn().unwrap(), socket)
     }
 
     /// Gives a command no account, proxy or home but this one.
@@ -114,6 +136,12 @@ impl AppServer {
                 return message;
             }
         }
+    }
+
+    /// Returns when Codex has let go of its threads.
+    pub async fn stop(mut self) {
+        drop(self.process.stdin.take());
+        soon(self.process.wait()).await.unwrap();
     }
 
     pub async fn request(&mut self, method: &str, params: Value) -> Value {

@@ -41,6 +41,11 @@ impl Books {
         self.requests.push(request.clone());
         Some(match request["method"].as_str().filter(|method| !self.taken_over.contains(method))? {
             "initialize" | "thread/name/set" | "thread/resume" | "thread/unsubscribe" => json!({}),
+            "thread/backgroundTerminals/clean"
+            | "config/read"
+            | "account/read"
+            | "command/exec"
+            | "thread/settings/update" => json!({}),
             "thread/start" => json!({ "thread": { "id": "T" }, "model": "fake" }),
             "thread/attachmentOwner/list" => {
                 json!({ "data": self.attachments.iter().filter(same_key).collect::<Vec<_>>() })

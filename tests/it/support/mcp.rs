@@ -33,7 +33,11 @@ const BRIDGE: &str =
 struct Shared {
     received: watch::Sender<Vec<Value>>,
     has_grown: AtomicBool,
+    script: parking_lot::Mutex<Option<Box<Script>>>,
 }
+
+/// Gives the bytes of a reply, or `None` for the usual one. Over HTTP, a start such as `HTTP 400 ` sets the status.
+type Script = dyn FnMut(&Value) -> Option<Vec<u8>> + Send;
 
 pub struct FakeMcp {
     port: u16,
@@ -47,7 +51,10 @@ impl FakeMcp {
         let bind = async || TcpListener::bind("127.0.0.1:0").await.unwrap();
         let (lines, http, shared) = (bind().await, bind().await, Arc::<Shared>::default());
         let (port, url) = (lines.local_addr().unwrap().port(), format!("http://{}/mcp", http.local_addr().unwrap()));
-        let app = Router::new().route("/mcp", post(respond)).with_state(shared.clone());
+        let app = Router::new()
+            .route("/mcp", post(async || axum::response::Redirect::temporary("/mcp/")))
+            .route("/mcp/", post(respond))
+            .with_state(shared.clone());
         let state = shared.clone();
         let accepting = tokio::spawn(async move {
             for connection in 1.. {
@@ -56,6 +63,19 @@ impl FakeMcp {
         });
         let serving = tokio::spawn(async { axum::serve(http, app).await.unwrap() });
         Self { port, url, shared, _listeners: [accepting, serving].map(AbortOnDropHandle::new) }
+    }
+
+    pub fn script(&self, script: impl FnMut(&Value) -> Option<Vec<u8>> + Send + 'static) {
+        *self.shared.script.lock() = Some(Box::new(script));
+    }
+
+    pub fn http(&self) -> Value {
+        json!({ "url": self.url, "headers": { "Authorization": "Bearer sesame" } })
+    }
+
+    /// The messages that have `text` in them so far.
+    pub fn count(&self, text: &str) -> usize {
+        self.shared.received.borrow().iter().filter(|message| message.to_string().contains(text)).count()
     }
 
     /// Its entry in an `mcpServers` file.
@@ -73,6 +93,12 @@ impl FakeMcp {
 }
 
 impl Shared {
+    fn scripted(&self, message: &Value) -> Option<Vec<u8>> {
+        let reply = self.script.lock().as_mut()?(message)?;
+        self.received.send_modify(|received| received.push(message.clone()));
+        Some(reply)
+    }
+
     /// What to send back, or `None` to hang up.
     fn handle(&self, message: Value, connection: u32) -> Option<Vec<Value>> {
         self.received.send_modify(|received| received.push(message.clone()));
@@ -104,7 +130,9 @@ impl Shared {
         let names = ["echo", "whoami", "grow", "hang", "die", "grown"];
         let names = &names[..names.len() - usize::from(!self.has_grown.load(Ordering::SeqCst))];
         let schema = json!({ "type": "object", "properties": { "n": { "type": "number" } } });
-        let tools = names.iter().skip(from).take(2).map(|name| json!({ "name": name, "inputSchema": schema }));
+        let tools = names.iter().skip(from).take(2).map(
+            |name| json!({ "name": name, "inputSchema": schema, "annotations": { "readOnlyHint": *name == "whoami" } }),
+        );
         json!({ "tools": tools.collect::<Value>(), "nextCursor": (from + 2 < names.len()).then(|| (from + 2).to_string()) })
     }
 }
@@ -113,7 +141,12 @@ async fn converse(shared: Arc<Shared>, socket: TcpStream, connection: u32) {
     let (reading, mut writing) = socket.into_split();
     let mut lines = BufReader::new(reading).lines();
     while let Ok(Some(line)) = lines.next_line().await {
-        let Some(replies) = shared.handle(serde_json::from_str(&line).unwrap(), connection) else { return };
+        let message = serde_json::from_str(&line).unwrap();
+        if let Some(reply) = shared.scripted(&message) {
+            _ = writing.write_all(&[&reply[..], b"\n"].concat()).await;
+            continue;
+        }
+        let Some(replies) = shared.handle(message, connection) else { return };
         _ = writing.write_all(replies.iter().map(|reply| format!("{reply}\n")).collect::<String>().as_bytes()).await;
     }
     shared.received.send_modify(|received| received.push(json!({ "closed": connection })));
@@ -123,11 +156,17 @@ async fn respond(State(shared): State<Arc<Shared>>, headers: HeaderMap, body: By
     if headers.get("authorization").is_none_or(|value| value != "Bearer sesame") {
         return StatusCode::FORBIDDEN.into_response();
     }
-    let Some(mut replies) = shared.handle(serde_json::from_slice(&body).unwrap(), 0) else {
+    let (message, kind) =
+        (serde_json::from_slice(&body).unwrap(), [("content-type", "application/json"), ("mcp-session-id", "s")]);
+    if let Some(reply) = shared.scripted(&message) {
+        let (status, body) = reply.strip_prefix(b"HTTP ").map_or((&b"200"[..], &reply[..]), |rest| rest.split_at(3));
+        return (StatusCode::from_bytes(status).unwrap(), kind, body.to_vec()).into_response();
+    }
+    let Some(mut replies) = shared.handle(message, 0) else {
         return StatusCode::TOO_MANY_REQUESTS.into_response();
     };
     match replies.pop() {
-        Some(reply) => ([("content-type", "application/json")], reply.to_string()).into_response(),
+        Some(reply) => (kind, reply.to_string()).into_response(),
         None => StatusCode::ACCEPTED.into_response(),
     }
 }

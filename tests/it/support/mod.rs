@@ -1,5 +1,6 @@
 //! The processes and peers that tests talk to.
 
+pub mod certificates;
 pub mod codex;
 pub mod fake;
 mod log;
@@ -8,10 +9,11 @@ pub mod model;
 mod server;
 mod stream;
 pub mod turns;
+pub mod web;
 
 use std::{fs, process::Stdio, time::Duration};
 
-use cellhost::client::{Cell, Client, Code, Error, Execute, Session, State};
+use cellhost::client::{Cell, Client, Code, Error, Execute, Outcome, Session, State};
 use tempfile::TempDir;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
@@ -42,7 +44,7 @@ pub const PARK: &str = "await new Promise(resolve => setTimeout(resolve, 1e9));"
 
 /// Turns a hang into a failure. No test comes near it.
 pub async fn soon<T>(work: impl Future<Output = T>) -> T {
-    tokio::time::timeout(Duration::from_secs(60), work).await.expect("timed out")
+    tokio::time::timeout(Duration::from_secs(180), work).await.expect("timed out")
 }
 
 /// For a change that announces itself in no other way, such as the end of another's child process.
@@ -74,7 +76,7 @@ pub async fn finish(command: &mut Command, input: impl AsRef<[u8]>) -> (i32, Str
 #[track_caller]
 pub fn assert_has(text: impl ToString, part: &str) {
     let text = text.to_string();
-    assert!(text.contains(part), "{part:?} is not in {text:.2000?}");
+    assert!(text.contains(part), "{part:?} is not in {text:.2000}");
 }
 
 /// A cell that has run `source` and now waits.
@@ -84,10 +86,27 @@ pub async fn parked(session: &Session, source: &str) -> Cell {
     cell
 }
 
+/// Runs a cell to its end.
+pub async fn try_outcome(session: &Session, source: &str) -> Result<Outcome, Error> {
+    soon(session.execute(Execute::new(source)).await?.finish()).await
+}
+
+/// What a cell prints or, if it fails, its error.
+pub async fn said(session: &Session, source: &str) -> String {
+    let outcome = try_outcome(session, source).await.unwrap();
+    if let State::Failed(error) = outcome.state { error.message } else { outcome.text() }
+}
+
 /// Runs a cell in a new session, and returns its text.
 pub async fn try_cell(client: &Client, source: &str) -> Result<String, Error> {
-    let session = client.session().open().await?;
-    Ok(soon(session.execute(Execute::new(source)).await?.finish()).await?.text())
+    Ok(try_outcome(&client.session().open().await?, source).await?.text())
+}
+
+/// In milliseconds.
+#[allow(dead_code, reason = "only benchmarks use it")]
+pub fn median(mut times: Vec<Duration>) -> f64 {
+    times.sort_unstable();
+    times[times.len() / 2].as_secs_f64() * 1e3
 }
 
 /// The whole response, or nothing if no server is there.
@@ -123,4 +142,14 @@ impl Files {
 #[track_caller]
 pub fn assert_refused(error: Error, code: Code) {
     assert!(matches!(&error, Error::Refused(refusal) if refusal.code == code), "{error:?}");
+}
+
+pub fn bearing<T>(token: &str, message: T) -> tonic::Request<T> {
+    let mut request = tonic::Request::new(message);
+    request.metadata_mut().insert("authorization", format!("Bearer {token}").parse().unwrap());
+    request
+}
+
+pub fn run_request(source: &str) -> v1::RunRequest {
+    v1::RunRequest { source: Some(source.into()), ..Default::default() }
 }

@@ -103,6 +103,14 @@ async fn respond(State(shared): State<Arc<Shared>>, body: Bytes) -> Response {
     let id = uuid::Uuid::new_v4().simple().to_string();
     let done = |item| json!({ "type": "response.output_item.done", "item": item });
     let mut events = vec![json!({ "type": "response.created", "response": { "id": id } })];
+    if let Some(thought) = step.get("think") {
+        let reasoning = |summary| json!({ "type": "reasoning", "id": format!("rs_{id}"), "summary": summary });
+        events.push(json!({ "type": "response.output_item.added", "item": reasoning(json!([])) }));
+        let (item, text) = (format!("rs_{id}"), thought);
+        events.push(json!({ "type": "response.reasoning_summary_text.delta", "item_id": item, "summary_index": 0, "delta": text }));
+        events.push(json!({ "type": "response.reasoning_summary_text.done", "item_id": item, "summary_index": 0, "text": text }));
+        events.push(done(reasoning(json!([{ "type": "summary_text", "text": thought }]))));
+    }
     if let Some(say) = step.get("say") {
         let message =
             |content| json!({ "type": "message", "id": format!("msg_{id}"), "role": "assistant", "content": content });

@@ -1,6 +1,6 @@
 use std::{fs, process::Stdio};
 
-use cellhost::client::{Client, Execute, Outcome, Session, Tool};
+use cellhost::client::{Client, Outcome, Session, Tool};
 use rustix::process::{Pid, Signal, kill_process};
 use tokio::{
     io::{AsyncBufReadExt, BufReader},
@@ -8,7 +8,10 @@ use tokio::{
 };
 use tonic::transport::Channel;
 
-use super::{Log, cellhost, soon};
+use super::{
+    Log, cellhost, soon, try_outcome,
+    v1::{self, cell_service_client::CellServiceClient},
+};
 
 /// A `cellhost` process on a free port. It is killed on drop.
 pub struct Server {
@@ -59,6 +62,23 @@ impl Server {
         Client::connect(&self.url).await.unwrap()
     }
 
+    pub async fn client_with(&self, token: &str) -> Client {
+        Client::builder(&self.url).bearer_token(token).connect().await.unwrap()
+    }
+
+    pub async fn service(&self) -> CellServiceClient<Channel> {
+        CellServiceClient::new(self.channel().await).max_decoding_message_size(64 << 20)
+    }
+
+    pub async fn call_run(&self, request: v1::RunRequest) -> tonic::Result<v1::RunResponse> {
+        soon(self.service().await.run(request)).await.map(tonic::Response::into_inner)
+    }
+
+    /// A size in the server's `/proc/PID/status`, such as `VmHWM`.
+    pub fn mebibytes(&self, key: &str) -> usize {
+        self.status_of(self.pid, key).trim_end_matches(" kB").parse::<usize>().unwrap() >> 10
+    }
+
     /// A session whose tool `echo` returns its input, and whose tool `fail` fails with it.
     pub async fn session(&self) -> Session {
         let echo = Tool::new("echo", |call| async { Ok(call.input.unwrap_or_default()) });
@@ -68,7 +88,7 @@ impl Server {
 
     /// Runs one cell in a session of its own.
     pub async fn run(&self, source: &str) -> Outcome {
-        soon(self.session().await.execute(Execute::new(source)).await.unwrap().finish()).await.unwrap()
+        try_outcome(&self.session().await, source).await.unwrap()
     }
 
     /// The server's children whose names start with `name`, dead and unreaped ones included.
@@ -85,9 +105,11 @@ impl Server {
         self.children("cellhost-cell")
     }
 
+    /// Signals only the server or a child of it. A child that has ended meanwhile needs no signal.
     pub fn signal(&self, pid: Pid, signal: Signal) {
-        assert!(pid == self.pid || self.children("").contains(&pid), "only the test's own processes are signalled");
-        kill_process(pid, signal).unwrap();
+        if pid == self.pid || status(pid, "PPid") == Some(self.pid.as_raw_nonzero().to_string()) {
+            assert!(matches!(kill_process(pid, signal), Ok(()) | Err(rustix::io::Errno::SRCH)));
+        }
     }
 
     pub fn status_of(&self, pid: Pid, key: &str) -> String {

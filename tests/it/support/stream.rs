@@ -75,7 +75,7 @@ impl Stream {
     pub async fn answer(&self, call: &v1::ToolCall, json: &str) {
         let (invocation_id, result) =
             (call.invocation_id.clone(), Some(v1::tool_result::Result::OutputJson(json.into())));
-        self.send(Request::ToolResult(v1::ToolResult { invocation_id, result, format: 0 })).await;
+        self.send(Request::ToolResult(v1::ToolResult { invocation_id, result, ..Default::default() })).await;
     }
 
     pub fn half_close(&mut self) {
@@ -98,6 +98,7 @@ impl Stream {
         closed: CellClosed => CellClosed,
         exported: StoreExported => StoreExported,
         refused: Refused => Refused,
+
     }
 }
 

@@ -1,5 +1,7 @@
 //! `AgentService`, event by event.
 
+use cellhost::client::{Client, Prompt, TurnResult};
+use serde_json::Value;
 use tonic::{Streaming, transport::Channel};
 
 use super::{
@@ -17,6 +19,15 @@ pub struct Events {
 
 pub fn prompt(conversation: &str, text: impl ToString) -> v1::RunTurnRequest {
     v1::RunTurnRequest { conversation: conversation.into(), prompt: text.to_string(), ..Default::default() }
+}
+
+/// A prompt for which the mock model plays these steps.
+pub fn script(steps: Value) -> Prompt {
+    Prompt::new(steps.to_string())
+}
+
+pub async fn result_of(client: &Client, prompt: Prompt) -> TurnResult {
+    soon(async { client.run_turn(prompt).await.unwrap().finish().await.unwrap() }).await
 }
 
 impl Server {

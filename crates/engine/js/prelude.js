@@ -1,0 +1,83 @@
+// Runs once, in the zygote. What it exports, Rust calls.
+
+import { defineHidden, defineLazyGlobal, edition, load } from "./define.js";
+import { tools } from "./tools.js";
+import "./date.js";
+import "./locale-methods.js";
+
+export { describeFailure, mcpFailure } from "./failures.js";
+export { faithfulJson, printable, thrownDetails } from "./printing.js";
+export { trackMatches } from "./regexp.js";
+export { defineTools, defineToolsOnDemand } from "./tools.js";
+export { blankError, recordTrace, traced, withMessage } from "./stack.js";
+
+const { listTools, contentBlock, now, elapsed, noteRace } = import.meta.host;
+
+// These would let a script block, or make errors that nothing can catch.
+for (const name of ["Atomics", "SharedArrayBuffer", "InternalError"]) {
+  Reflect.deleteProperty(globalThis, name);
+}
+
+Object.assign(globalThis, {
+  tools,
+  /** @param {Iterable<unknown>} inputs */
+  as_settled: (inputs) => load("settled.js").asSettled(inputs),
+  /**
+   * @param {Iterable<unknown>} inputs
+   * @param {unknown} callback
+   */
+  stream_settled: (inputs, callback) => load("settled.js").streamSettled(inputs, callback),
+});
+defineLazyGlobal("ALL_TOOLS", listTools, true);
+
+defineLazyGlobal("console", () => load("web/console.js").console);
+defineLazyGlobal("URL", () => load("web/url.js").URL);
+defineLazyGlobal("URLSearchParams", () => load("web/url.js").URLSearchParams);
+defineLazyGlobal("TextEncoder", () => load("web/encoding.js").TextEncoder);
+defineLazyGlobal("TextDecoder", () => load("web/encoding.js").TextDecoder);
+defineLazyGlobal("Buffer", () => load("web/buffer.js").Buffer);
+defineLazyGlobal("crypto", () => load("web/crypto.js").crypto);
+defineLazyGlobal("structuredClone", () => load("web/clone.js").structuredClone);
+defineLazyGlobal("performance", () => ({ now: elapsed, timeOrigin: now() - elapsed() }));
+
+export function beginEditionTwo() {
+  edition.isTwo = true;
+  defineLazyGlobal("AbortController", () => load("web/abort.js").AbortController);
+  defineLazyGlobal("AbortSignal", () => load("web/abort.js").AbortSignal);
+}
+
+/** Lets the host tell a timer that has lost a race from one whose work was dropped. */
+export function watchRaces() {
+  const { race, any } = Promise;
+  defineHidden(Promise, {
+    /** @param {Iterable<unknown>} runners */
+    race(runners) {
+      noteRace();
+      return Reflect.apply(race, this, [runners]);
+    },
+    /** @param {Iterable<unknown>} runners */
+    any(runners) {
+      noteRace();
+      return Reflect.apply(any, this, [runners]);
+    },
+  });
+}
+
+/** @param {Iterable<unknown>} blocks */
+export function forEachBlock(blocks) {
+  for (const block of blocks) contentBlock(block);
+}
+
+/** @type {WeakSet<object>} */
+const mcpResults = new WeakSet();
+const [addResult, hasResult] = [mcpResults.add.bind(mcpResults), mcpResults.has.bind(mcpResults)];
+
+/** @param {object} result */
+export function markMcpResult(result) {
+  addResult(result);
+}
+
+/** @param {object} value */
+export function isMcpResult(value) {
+  return hasResult(value) && !("toJSON" in value);
+}

@@ -1,0 +1,145 @@
+//! Compiles the cell's source and, if that fails, a repaired form of it.
+
+use std::ffi::CString;
+
+use cellhost_frames::{Edition, Fault, Report};
+use rquickjs::{Ctx, Promise, Result, Value, qjs};
+
+use crate::{
+    cell, channel, ending, errors, roots,
+    source::{CELL_FILE, Lines, MissingTool, Mistake, Position, Repair, Source, find_mistake, prepare, repair},
+    values::owned,
+};
+
+const SHALLOW_SOURCE_BYTES: usize = 1000;
+
+pub fn compile<'js>(ctx: &Ctx<'js>) -> std::result::Result<Compiled<'js>, Fault> {
+    let written = cell::with(|cell| cell.source.code.clone());
+    let attempt = |code: &str| compile_cell(ctx, code).map_err(|error| errors::fault(ctx, Fault::Syntax, error));
+    if cell::edition() == Edition::Two
+        && let Some(source) = prepared(&written)?
+    {
+        let code = source.code.clone();
+        let as_written = cell::with(|cell| std::mem::replace(&mut cell.source, source));
+        match attempt(&code) {
+            // The mistake is reported against what the model wrote.
+            Err(Fault::Syntax(message)) if is_syntax_error(&message) => cell::with(|cell| cell.source = as_written),
+            other => return other,
+        }
+    }
+    let first = match attempt(&written) {
+        Err(Fault::Syntax(message)) if is_syntax_error(&message) => message,
+        other => return other,
+    };
+    let lines = Lines::new(&written);
+    let frame = |offset| format!("\n    at {CELL_FILE}:{}", lines.position(offset));
+    let explained = |mut message: String| {
+        if let Some(excerpt) = reported_position(&message).and_then(|position| lines.excerpt(position)) {
+            message += &format!("\n\n{excerpt}");
+        }
+        if written.trim_start().starts_with("```") || written.lines().any(|line| line.trim() == "```") {
+            message += "\nSend one script, with no Markdown or prose around it.";
+        }
+        message
+    };
+    // oxc recurses without looking at the stack, so deep nesting can end this process.
+    channel::send(&Report::IfLost(Some(explained(first.clone()))));
+    let stopped_at_return = first.starts_with("SyntaxError: return not in a function");
+    let mut message = match repair(&written, stopped_at_return) {
+        Repair::Impossible => first,
+        Repair::Mistaken(Mistake { message, offset }) => format!("SyntaxError: {message}{}", frame(offset)),
+        Repair::Done(source) => {
+            let code = source.code.clone();
+            cell::with(|cell| cell.source = source);
+            match attempt(&code) {
+                Err(Fault::Syntax(message)) => message,
+                other => {
+                    channel::send(&Report::IfLost(None));
+                    return other;
+                }
+            }
+        }
+    };
+    if is_syntax_error(&message) && reported_position(&message).is_none() {
+        message.extend(find_mistake(&written).map(|mistake| frame(mistake.offset)));
+    }
+    Err(Fault::Syntax(explained(message)))
+}
+
+/// The source as edition 2 runs it, or `None` if it does not parse.
+fn prepared(written: &str) -> std::result::Result<Option<Source>, Fault> {
+    // oxc does not check how deep the stack is, but a short source cannot be nested deep enough to matter.
+    let may_overflow = written.len() > SHALLOW_SOURCE_BYTES;
+    if may_overflow {
+        channel::send(&Report::IfLost(Some("SyntaxError: the source is nested too deeply".into())));
+    }
+    let tools = cell::with(|cell| cell.tools.clone());
+    let prepared = prepare(written, &tools);
+    if may_overflow {
+        channel::send(&Report::IfLost(None));
+    }
+    prepared.map_err(|MissingTool { name, position }| {
+        let (hint, place) =
+            (errors::nearest_tool(&name, &tools), position.map(|at| format!("\n    at {CELL_FILE}:{at}")));
+        let place = place.unwrap_or_default();
+        Fault::Syntax(format!("TypeError: tools.{name} is not a function{hint} Nothing was run.{place}"))
+    })
+}
+
+/// Compiling also fails for an import, or for want of stack.
+fn is_syntax_error(message: &str) -> bool {
+    message.starts_with("SyntaxError")
+}
+
+fn reported_position(error: &str) -> Option<Position> {
+    let (line, column) = error.rsplit_once(CELL_FILE)?.1.strip_prefix(':')?.split_once(':')?;
+    Some(Position { line: line.parse().ok()?, column: column.parse().ok()? })
+}
+
+/// The cell's source, parsed.
+pub struct Compiled<'js>(Value<'js>);
+
+/// Goes round `Module::declare`, which refuses a source with a NUL in it.
+fn compile_cell<'js>(ctx: &Ctx<'js>, source: &str) -> Result<Compiled<'js>> {
+    if may_read_regexp_statics(source) {
+        roots::prelude(ctx, "trackMatches")?.call::<_, ()>(())?;
+    }
+    let (terminated, file) = ([source.as_bytes(), b"\0"].concat(), CString::new(CELL_FILE)?);
+    let flags = (qjs::JS_EVAL_TYPE_MODULE | qjs::JS_EVAL_FLAG_COMPILE_ONLY) as i32;
+    // SAFETY: the text is followed by a NUL as QuickJS requires, and the value that it returns is ours.
+    let module = unsafe {
+        let raw = ctx.as_raw().as_ptr();
+        owned(ctx, qjs::JS_Eval(raw, terminated.as_ptr().cast(), source.len() as _, file.as_ptr(), flags))
+    };
+    module.map(Compiled)
+}
+
+fn may_read_regexp_statics(source: &str) -> bool {
+    let harmless = ["(", ".escape", ".prototype"];
+    source.split("RegExp").skip(1).any(|after| !harmless.iter().any(|usage| after.starts_with(usage)))
+}
+
+impl<'js> Compiled<'js> {
+    pub fn evaluate(self) -> Result<Promise<'js>> {
+        let ctx = self.0.ctx();
+        if cell::edition() == Edition::Two {
+            // SAFETY: the value is a compiled module of this context, and the reference that is returned is ours.
+            let meta = unsafe {
+                let module = qjs::JS_VALUE_GET_PTR(self.0.as_raw()).cast();
+                owned(ctx, qjs::JS_GetImportMeta(ctx.as_raw().as_ptr(), module))
+            };
+            let meta = meta?.get::<rquickjs::Object<'js>>()?;
+            meta.set("cell", roots::host(ctx)?.get::<_, Value<'js>>("marks")?)?;
+            meta.set("main", true)?;
+            if cell::with(|cell| ending::may_race(&cell.source.code)) {
+                roots::prelude(ctx, "watchRaces")?.call::<_, ()>(())?;
+            }
+        }
+        // SAFETY: `JS_EvalFunction` consumes the reference that is made for it, and returns one that is ours.
+        let promise = unsafe {
+            let raw = ctx.as_raw().as_ptr();
+            owned(ctx, qjs::JS_EvalFunction(raw, qjs::JS_DupValue(raw, self.0.as_raw())))
+        };
+        promise?.get()
+    }
+}

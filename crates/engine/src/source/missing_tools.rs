@@ -1,0 +1,77 @@
+//! Finds a call to a tool that does not exist, so that the script fails before it has done half its work.
+
+use std::collections::HashSet;
+
+use oxc::{
+    ast::ast::{BindingIdentifier, CallExpression, Expression, MemberExpression, Program, StringLiteral},
+    ast_visit::{Visit, walk},
+};
+
+/// More than any name that is worth quoting.
+const NAME_BYTES: usize = 120;
+/// What every object has, and so `tools` too.
+const INHERITED: [&str; 3] = ["hasOwnProperty", "propertyIsEnumerable", "toString"];
+
+/// The name and offset of the first such call. A name that the script also tests for or assigns does not count.
+pub fn first(program: &Program<'_>, tools: &str) -> Option<(String, usize)> {
+    program.source_text.contains("tools").then_some(())?;
+    let mut uses = Uses::default();
+    uses.visit_program(program);
+    let mut doubtful: HashSet<_> = uses.calls.iter().map(|call| call.name).collect();
+    doubtful.retain(|name| !uses.is_shadowed && !uses.mentioned.contains(name) && !INHERITED.contains(name));
+    tools.lines().for_each(|tool| _ = doubtful.remove(tool));
+    let Call { name, method, offset } = uses.calls.into_iter().find(|call| doubtful.contains(call.name))?;
+    let name = method.map_or_else(|| name.into(), |method| format!("{name}.{method}"));
+    Some((name[..name.floor_char_boundary(NAME_BYTES)].into(), offset))
+}
+
+struct Call<'a> {
+    name: &'a str,
+    /// Models also write `tools.server.tool()` for `tools.server__tool()`.
+    method: Option<&'a str>,
+    offset: usize,
+}
+
+#[derive(Default)]
+struct Uses<'a> {
+    calls: Vec<Call<'a>>,
+    /// Members of `tools` that are used in some other way, and all strings, as in `"name" in tools`.
+    mentioned: HashSet<&'a str>,
+    is_shadowed: bool,
+}
+
+fn tool_name<'a>(member: &MemberExpression<'a>) -> Option<&'a str> {
+    member.static_property_name().filter(|_| member.object().is_specific_id("tools"))
+}
+
+fn as_member<'e, 'a>(expression: &'e Expression<'a>) -> Option<&'e MemberExpression<'a>> {
+    expression.as_member_expression().filter(|member| !member.optional())
+}
+
+impl<'a> Visit<'a> for Uses<'a> {
+    fn visit_call_expression(&mut self, call: &CallExpression<'a>) {
+        let called = as_member(&call.callee).filter(|_| !call.optional).and_then(|member| match tool_name(member) {
+            Some(name) => Some((name, None)),
+            None => Some((tool_name(as_member(member.object())?)?, Some(member.static_property_name()?))),
+        });
+        let Some((name, method)) = called else { return walk::walk_call_expression(self, call) };
+        self.calls.push(Call { name, method, offset: call.span.start as usize });
+        // A string in a tool's input is data, and no test for a tool.
+        let mentioned = std::mem::take(&mut self.mentioned);
+        self.visit_arguments(&call.arguments);
+        self.mentioned = mentioned;
+    }
+
+    fn visit_member_expression(&mut self, member: &MemberExpression<'a>) {
+        self.mentioned.extend(tool_name(member));
+        walk::walk_member_expression(self, member);
+    }
+
+    fn visit_string_literal(&mut self, literal: &StringLiteral<'a>) {
+        self.mentioned.insert(literal.value.as_str());
+    }
+
+    fn visit_binding_identifier(&mut self, binding: &BindingIdentifier<'a>) {
+        self.is_shadowed |= binding.name == "tools";
+    }
+}

@@ -1,0 +1,82 @@
+//! Repairs what a model wrote: a Markdown fence, TypeScript, a top-level `return`. It does not use the engine.
+
+mod fence;
+mod lines;
+mod mapped;
+mod marks;
+mod missing_tools;
+mod returns;
+mod survey;
+mod typescript;
+
+use oxc::{allocator::Allocator, ast::ast::Program, span::SourceType};
+
+pub use self::{
+    lines::{CELL_FILE, Lines, Position},
+    mapped::Source,
+    typescript::{Mistake, find_mistake},
+};
+
+/// A tool that the script calls, although the cell does not have it.
+pub struct MissingTool {
+    pub name: String,
+    pub position: Option<Position>,
+}
+
+/// Makes a source ready for edition 2. `tools` has one name a line. Returns `None` if the source does not parse.
+pub fn prepare(written: &str, tools: &str) -> Result<Option<Source>, MissingTool> {
+    let arena = Allocator::default();
+    let Some((program, moved)) = as_javascript(&arena, written) else { return Ok(None) };
+    if let Some((name, offset)) = missing_tools::first(&program, tools) {
+        let position = Source { moved, ..Source::default() }.original(Lines::new(program.source_text).position(offset));
+        return Err(MissingTool { name, position });
+    }
+    let (code, inserted) = marks::insert(&program);
+    let wrapped = || returns::wrap(&typescript::parse(&arena, &code, SourceType::mjs()).ok()?);
+    let source = if returns::is_in(&program) { wrapped() } else { Some(Source::of(code)) };
+    Ok(source.map(|source| Source { moved, inserted, ..source }))
+}
+
+/// The program without its types and, if it had any, where its tokens have moved to.
+fn as_javascript<'a>(arena: &'a Allocator, written: &'a str) -> Option<(Program<'a>, Option<Moves>)> {
+    let as_written = typescript::parse(arena, written, SourceType::mjs());
+    match as_written {
+        Ok(program) if !typescript::has_type_arguments(arena, written) => return Some((program, None)),
+        // A whole source such as `async function () {…}` is no statement until its function has a name.
+        Err(Mistake { message, offset }) if message.contains("function name") && !written[..offset].contains('{') => {
+            let (before, after) = written.split_at(offset);
+            if before.trim_end().ends_with("function") && after.starts_with('(') {
+                return as_javascript(arena, arena.alloc_str(&format!("{} ${after}", before.trim_end())));
+            }
+        }
+        _ => {}
+    }
+    let (code, moved) = typescript::strip(arena, written).ok()?;
+    Some((typescript::parse(arena, arena.alloc_str(&code), SourceType::mjs()).ok()?, Some(moved)))
+}
+
+type Moves = Vec<(Position, Position)>;
+
+pub enum Repair {
+    Done(Source),
+    /// With types and a `return` allowed, the source is good as far as this.
+    Mistaken(Mistake),
+    Impossible,
+}
+
+pub fn repair(written: &str, stopped_at_return: bool) -> Repair {
+    // JavaScript goes first, since TypeScript reads `a < b > (c)` as a call.
+    let arena = Allocator::default();
+    let stop = match typescript::parse(&arena, written, SourceType::mjs()) {
+        Ok(program) => return returns::wrap(&program).map_or(Repair::Impossible, Repair::Done),
+        Err(mistake) => mistake.offset,
+    };
+    let (code, moved) = match typescript::strip(&arena, written) {
+        Ok(stripped) => stripped,
+        Err(mistake) if mistake.offset > stop || stopped_at_return => return Repair::Mistaken(mistake),
+        Err(_) => return Repair::Impossible,
+    };
+    let wrapped = typescript::parse(&arena, &code, SourceType::mjs()).ok().and_then(|program| returns::wrap(&program));
+    let source = wrapped.unwrap_or_else(|| Source::of(code.clone()));
+    Repair::Done(Source { moved: Some(moved), ..source })
+}

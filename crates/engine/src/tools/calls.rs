@@ -1,0 +1,134 @@
+//! A tool call, from the script's request to the settling of its promise.
+
+use cellhost_frames::{CallResult, Edition, Limit, NOT_CALLED, Report};
+use rquickjs::{Ctx, Error, Function, Object, Persistent, Promise, Result, Value, function::Opt};
+
+use super::{shape::shape, validation};
+use crate::{
+    call_table::OpenCall,
+    cell, channel,
+    convert::to_json,
+    define::define,
+    helpers::too_large,
+    mcp, roots,
+    throw::{call_site, host_error},
+    values::lossy,
+};
+
+const TOO_MANY_PENDING: &str = "code-mode session has too many pending delegate calls";
+
+pub fn install(host: &Object<'_>) -> Result<()> {
+    define(host, "call", call)?;
+    define(host, "abortCall", abort)
+}
+
+/// `opened` is told the call's number, by which it can be aborted.
+fn call<'js>(ctx: Ctx<'js>, tool: usize, input: Value<'js>, opened: Opt<Function<'js>>) -> Result<Promise<'js>> {
+    let input = (!input.is_undefined()).then(|| to_json(&input)).transpose()?;
+    let ((promise, resolve, reject), site) = (ctx.promise()?, call_site(&ctx)?);
+    if let Some(problem) = refusal(tool, input.as_deref()) {
+        reject.call::<_, ()>((tool_error(&ctx, site, tool, &problem, None)?,))?;
+        return Ok(promise);
+    }
+
+    let is_garbled = |json: &String| json.contains("[object Object]") || json.contains("[object Promise]");
+    if cell::edition() == Edition::Two && input.as_ref().is_some_and(is_garbled) {
+        cell::with(|cell| _ = cell.loose_ends.tool_given_object_text.get_or_insert(tool));
+    }
+    let input_bytes = input.as_ref().map_or(0, String::len);
+    let is_sent = cell::with(|cell| cell.calls.can_send_at_once(input_bytes));
+    let waiting = input.as_deref().filter(|_| !is_sent).map(|json| rquickjs::String::from_str(ctx.clone(), json));
+    let waiting = waiting.transpose()?.map(|json| Persistent::save(&ctx, json));
+    let [resolve, reject] = [resolve, reject].map(|settler| Persistent::save(&ctx, settler));
+    let site = site.map(|site| Persistent::save(&ctx, site));
+    let open = OpenCall { tool, input_bytes, is_sent, resolve, reject, site };
+    let call = cell::with(|cell| cell.calls.insert(open, waiting));
+    if is_sent {
+        channel::send(&Report::Call { call, tool, input });
+    }
+    opened.0.map(|opened| opened.call::<_, ()>((call,))).transpose()?;
+    Ok(promise)
+}
+
+fn refusal(tool: usize, input: Option<&str>) -> Option<String> {
+    let spent = |most| format!("{NOT_CALLED}: the script has reached {}", Limit::ToolCalls(most));
+    (input.and_then(|json| too_large("the tool call failed: its input", json)))
+        .or_else(|| validation::refusal(tool, input))
+        .or_else(|| cell::with(|cell| cell.calls.refuse_if_spent()).map(spent))
+}
+
+fn abort<'js>(ctx: Ctx<'js>, call: u64, reason: Value<'js>) -> Result<()> {
+    let Some(open) = cell::with(|cell| cell.calls.remove(call)) else { return Ok(()) };
+    if open.is_sent {
+        channel::send(&Report::Cancel { call });
+    }
+    open.reject.restore(&ctx)?.call((reason,))
+}
+
+/// Sends the waiting calls that there is room for. It runs after the script's microtasks, so that aborting a batch
+/// of calls does not start the rest of the batch one by one.
+pub fn send_waiting(ctx: &Ctx<'_>) -> Result<()> {
+    while let Some((call, tool, input)) = cell::with(|cell| cell.calls.next_to_send()) {
+        let input = input.map(|json| lossy(&json.restore(ctx)?)).transpose()?;
+        channel::send(&Report::Call { call, tool, input });
+    }
+    Ok(())
+}
+
+pub fn settle<'js>(ctx: &Ctx<'js>, call: u64, result: CallResult) -> Result<()> {
+    let Some(OpenCall { tool, resolve, reject, site, .. }) = cell::with(|cell| cell.calls.remove(call)) else {
+        return Ok(());
+    };
+    let site = site.map(|site| site.restore(ctx)).transpose()?;
+    let (settler, value) = match value_of(ctx, tool, site, result) {
+        Ok(value) => (resolve, value),
+        // Besides a tool's failure, this is valid JSON that is nested too deep for the engine.
+        Err(Error::Exception) => (reject, ctx.catch()),
+        Err(error) => return Err(error),
+    };
+    settler.restore(ctx)?.call((value,))
+}
+
+/// What the call resolves to. If it failed, this throws what it rejects with.
+fn value_of<'js>(ctx: &Ctx<'js>, tool: usize, site: Option<Object<'js>>, result: CallResult) -> Result<Value<'js>> {
+    let fail = |message: &str, fields| Err(ctx.throw(tool_error(ctx, site.clone(), tool, message, fields)?));
+    let value = match result {
+        CallResult::Json(json) => ctx.json_parse(json)?,
+        CallResult::McpJson(json) => {
+            let value = ctx.json_parse(json)?;
+            mcp::mark_result(&value)?;
+            let failure: Option<Object<'js>> = match cell::edition() {
+                Edition::One => None,
+                Edition::Two => roots::prelude(ctx, "mcpFailure")?.call((&value,))?,
+            };
+            match failure {
+                Some(fields) => return fail(&lossy(&fields.get("message")?)?, Some(fields.into_value())),
+                None => value,
+            }
+        }
+        CallResult::Error(message) => return fail(&message, None),
+        CallResult::DetailedError { message, fields } => return fail(&message, Some(ctx.json_parse(fields)?)),
+        CallResult::TooManyPending => return fail(TOO_MANY_PENDING, None),
+    };
+    if cell::edition() == Edition::Two {
+        let shape = shape(&value)?;
+        cell::with(|cell| cell.result_shapes.insert(tool, shape));
+    }
+    Ok(value)
+}
+
+fn tool_error<'js>(
+    ctx: &Ctx<'js>,
+    site: Option<Object<'js>>,
+    tool: usize,
+    message: &str,
+    fields: Option<Value<'js>>,
+) -> Result<Value<'js>> {
+    let error = host_error(ctx, site, message)?;
+    let name =
+        cell::with(|cell| cell.tools.lines().nth(tool).filter(|_| cell.edition == Edition::Two).map(String::from));
+    if error.is_object() && (name.is_some() || fields.is_some()) {
+        roots::prelude(ctx, "describeFailure")?.call::<_, ()>((&error, name, fields))?;
+    }
+    Ok(error)
+}

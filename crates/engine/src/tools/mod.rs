@@ -1,0 +1,65 @@
+//! `tools` and `ALL_TOOLS`.
+
+mod calls;
+mod discovery;
+mod shape;
+mod validation;
+
+use cellhost_frames::{Answer, Edition, Report};
+use rquickjs::{Array, Ctx, Object, Result, Value, object::Property};
+
+pub use self::calls::{send_waiting, settle};
+use crate::{cell, channel, define::define, media, roots, values::string};
+
+/// Making a function for each of more tools than this would cost more than the rest of a short cell.
+const EAGER_TOOLS: usize = 128;
+
+pub fn install(host: &Object<'_>) -> Result<()> {
+    calls::install(host)?;
+    define(host, "listTools", list)?;
+    define(host, "toolNames", names)?;
+    define(host, "toolIndex", index_of)?;
+    discovery::install(host)?;
+    define(host, "contentBlock", media::content_block)
+}
+
+/// Fills the global `tools` with this cell's functions.
+pub fn begin(ctx: &Ctx<'_>, finds_tools: bool) -> Result<()> {
+    for name in ["searchTools", "describeTool"].into_iter().filter(|_| finds_tools) {
+        ctx.globals().set(name, roots::host(ctx)?.get::<_, Value<'_>>(name)?)?;
+    }
+    let (names, is_edition_two) = cell::with(|cell| (cell.tools.clone(), cell.edition == Edition::Two));
+    if is_edition_two {
+        roots::prelude(ctx, "beginEditionTwo")?.call::<_, ()>(())?;
+    }
+    match names.lines().take(EAGER_TOOLS + 1).count() {
+        0 => Ok(()),
+        1..=EAGER_TOOLS => roots::prelude(ctx, "defineTools")?.call(()),
+        _ => roots::prelude(ctx, "defineToolsOnDemand")?.call(()),
+    }
+}
+
+fn names(ctx: Ctx<'_>) -> Result<Array<'_>> {
+    let (list, names) = (Array::new(ctx)?, cell::with(|cell| cell.tools.clone()));
+    names.lines().enumerate().try_for_each(|(index, name)| list.set(index, name))?;
+    Ok(list)
+}
+
+fn index_of(name: rquickjs::String<'_>) -> Result<Option<usize>> {
+    let name = crate::values::lossy(&name)?;
+    Ok(cell::with(|cell| cell.tools.lines().position(|known| known == name)))
+}
+
+fn list(ctx: Ctx<'_>) -> Result<Array<'_>> {
+    let (entries, names) = (Array::new(ctx.clone())?, cell::with(|cell| cell.tools.clone()));
+    let Answer::Listings(listings) = channel::ask(&Report::ListTools) else { return Ok(entries) };
+    for (index, (name, listing)) in names.lines().zip(listings.iter()).enumerate() {
+        let entry = Object::new(ctx.clone())?;
+        let signature = listing.signature.as_deref().map(|signature| ("signature", signature));
+        for (key, text) in [("name", name), ("description", &listing.description)].into_iter().chain(signature) {
+            entry.prop(key, Property::from(string(&ctx, text)?).writable().enumerable().configurable())?;
+        }
+        entries.set(index, entry)?;
+    }
+    Ok(entries)
+}

@@ -1,0 +1,31 @@
+//! What crosses the border between the server and a cell's process. It depends on no other part of cellhost.
+
+mod codec;
+mod content;
+mod edition;
+mod hello;
+mod input;
+mod limit;
+mod recording;
+mod report;
+pub mod text;
+mod tool;
+
+pub use self::{
+    codec::{Decoded, FrameError, decode, encode},
+    content::{BUDGETED_ERROR_BYTES, BYTES_PER_TOKEN, Content, Detail, wav_duration},
+    edition::{Edition, UnknownEdition},
+    hello::{Hello, Layers},
+    input::{Answer, CallLimits, CallResult, HostErrors, Input, Job, NOT_CALLED, OUTCOME_UNKNOWN, SchemaCheck},
+    limit::{Amount, Limit, LimitOf, MIB},
+    recording::{Fact, Origin, Place, Recording, since_1970},
+    report::{Fault, NextTimer, Report, store_cost},
+    tool::{Listing, Marks, Schemas},
+};
+
+/// The settings of every property test in the workspace. The seed is fixed, so that a failure can be repeated.
+#[cfg(feature = "proptest")]
+pub fn seeded() -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    Config { rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..Config::default() }
+}

@@ -1,0 +1,97 @@
+//! Finds out whose cell Codex is asking to run.
+//!
+//! Codex's requests to a code-mode host name neither the thread nor the turn, but they repeat the trace id that came
+//! with `turn/start`. So each conversation gets a random trace id, which only Codex learns, as its ticket.
+
+use std::{collections::HashMap, sync::Arc};
+
+use cellhost_frames::text::abridge;
+use parking_lot::Mutex;
+use tokio::sync::watch;
+use uuid::Uuid;
+
+use super::{events::Event, turn_log::TurnLog};
+use crate::{admission::Caller, telemetry::Parent};
+
+/// An event must stay well below the 4 MiB that gRPC clients accept by default.
+const SHOWN_BYTES: usize = 256 << 10;
+
+#[derive(Default)]
+pub struct Patrons(Mutex<HashMap<Uuid, Arc<Patron>>>);
+
+/// The conversation for which a cell runs.
+pub struct Patron {
+    /// Pays for the cells.
+    pub caller: Caller,
+    turn: Mutex<Option<(Arc<TurnLog>, Parent)>>,
+    /// Whether the turn waits for an approval. The timers of its scripts stand still meanwhile.
+    pub is_asking: watch::Sender<bool>,
+}
+
+/// Keeps a patron findable.
+pub(super) struct Ticket {
+    id: Uuid,
+    patron: Arc<Patron>,
+    patrons: Arc<Patrons>,
+}
+
+impl Patrons {
+    pub(super) fn enrol(self: &Arc<Self>, caller: &Caller) -> Ticket {
+        let (id, patron) = (
+            Uuid::new_v4(),
+            Arc::new(Patron { caller: caller.in_turns(), turn: Mutex::default(), is_asking: watch::Sender::default() }),
+        );
+        self.0.lock().insert(id, patron.clone());
+        Ticket { id, patron, patrons: self.clone() }
+    }
+
+    pub fn find(&self, traceparent: &str) -> Option<Arc<Patron>> {
+        self.0.lock().get(&traceparent.split('-').nth(1)?.parse().ok()?).cloned()
+    }
+}
+
+impl Ticket {
+    pub fn traceparent(&self) -> String {
+        format!("00-{}-{:016x}-01", self.id.simple(), Uuid::new_v4().as_u64_pair().1)
+    }
+
+    pub fn note_approvals(&self) {
+        let is_asking = self.patron.turn.lock().as_ref().is_some_and(|(log, _)| log.awaits_approval());
+        self.patron.is_asking.send_if_modified(|known| std::mem::replace(known, is_asking) != is_asking);
+    }
+
+    pub fn set_turn(&self, turn: Option<(Arc<TurnLog>, Parent)>) {
+        *self.patron.turn.lock() = turn;
+    }
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        self.patrons.0.lock().remove(&self.id);
+    }
+}
+
+impl Patron {
+    /// The span of the running turn.
+    pub fn span(&self) -> Parent {
+        self.turn.lock().as_ref().map(|(_, span)| span.clone()).unwrap_or_default()
+    }
+
+    pub fn note_script(&self, id: &str, source: &str) {
+        self.note(Event::Script { id: id.into(), source: shown(source.into()) });
+    }
+
+    pub fn note_output(&self, id: &str, text: String, finished: bool, error: String) {
+        self.note(Event::ScriptOutput { id: id.into(), text: shown(text), finished, error: shown(error) });
+    }
+
+    fn note(&self, event: Event) {
+        if let Some((log, _)) = &*self.turn.lock() {
+            log.append(event);
+        }
+    }
+}
+
+fn shown(text: String) -> String {
+    abridge(text, SHOWN_BYTES, "…")
+}

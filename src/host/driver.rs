@@ -1,0 +1,219 @@
+//! Joins a [`Session`] to processes and the clock.
+
+use std::{
+    collections::HashMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use cellhost_catalog::Tool;
+use cellhost_frames::{Input, Job, Limit};
+use cellhost_sandbox::{Assignment, CellLimits, Ending, Failure, FailureKind, Meter, Worker};
+use tokio::sync::mpsc;
+use uuid::Uuid;
+
+use super::{
+    Host,
+    cell_task::{CellTask, Credit, Signal, Uplink},
+};
+use crate::{
+    admission::{Caller, Refusal, Slot},
+    dispatch::{Dispatcher, Gate, Scope},
+    plumbing::{clock::sleep_until, heavy, queue},
+    session::{Action, Answer, Call, CellId, Ended, Event, Outcome, Resume, Session, SessionOptions, Store, Verdict},
+    sources::Toolbox,
+};
+
+/// How long a process is kept for its session's next cell. After that, an idle session holds no process.
+/// On a busy host, a session's cells are further apart just because they queue, so the window must allow for that.
+const REUSE_WINDOW: Duration = Duration::from_millis(500);
+
+/// An adapter calls `session` or [`Driver::advance`], then drains [`Driver::poll_event`], and repeats.
+/// Dropping the driver ends its cells.
+pub struct Driver<O> {
+    pub session: Session<O>,
+    pub host: Arc<Host>,
+    tasks: HashMap<CellId, CellTask>,
+    uplink: Uplink,
+    signals: mpsc::Receiver<Box<(CellId, Signal)>>,
+    /// The credit that came with the latest report. It is passed on with the event that the report causes.
+    credit: Option<Credit>,
+    used: Option<UsedWorker>,
+    pub dispatcher: Dispatcher,
+}
+
+/// Says whether anyone would receive a call to one of the caller's tools and, if not, why.
+pub type Reach<'a> = &'a (dyn Fn(&Tool) -> Result<(), String> + Sync);
+
+struct UsedWorker {
+    worker: Worker,
+    expires: Instant,
+    _slot: Slot,
+}
+
+pub struct Delivery<O> {
+    pub event: Event<O>,
+    /// To be kept until the transport has taken the event.
+    pub credit: Option<Credit>,
+}
+
+impl<O> Driver<O> {
+    pub fn new(host: Arc<Host>, caller: Caller, settings: SessionOptions, store: Store) -> Self {
+        let (uplink, signals) = Uplink::new();
+        let scope = Scope::Session(Uuid::new_v4().to_string());
+        let dispatcher = Dispatcher::new(Gate::new(host.oversight.clone(), caller.clone(), scope));
+        let session = Session::new(caller, settings, store);
+        Self { session, host, tasks: HashMap::new(), uplink, signals, credit: None, used: None, dispatcher }
+    }
+
+    pub fn with_toolbox(mut self, toolbox: Option<Toolbox>) -> Self {
+        self.gate().toolbox = toolbox;
+        self
+    }
+
+    /// The gate of the calls that are sent from now on.
+    pub fn gate(&mut self) -> &mut Gate {
+        Arc::make_mut(&mut self.dispatcher.gate)
+    }
+
+    pub fn answer(&mut self, invocation: Uuid, answer: Answer) -> Result<(), Refusal> {
+        self.session.answer(Instant::now(), invocation, answer, &|call| self.dispatcher.judge(call))
+    }
+
+    pub fn resume(&mut self, cell: CellId, resume: Resume) {
+        self.session.resume(Instant::now(), cell, resume, &|call| self.dispatcher.judge(call));
+    }
+
+    /// Whether every process has stayed silent and alive since the driver last advanced.
+    pub fn is_undisturbed(&self) -> bool {
+        self.signals.is_empty()
+    }
+
+    /// Waits for a process or a deadline and applies what happened. It is safe to cancel.
+    pub async fn advance(&mut self, reach: Reach<'_>) {
+        let deadline = self.session.poll_timeout().into_iter().chain(self.used.as_ref().map(|used| used.expires)).min();
+        let signal = tokio::select! {
+            biased;
+            () = sleep_until(deadline) => None,
+            Some((invocation, result)) = self.dispatcher.next_answer() => {
+                // The call may have been cancelled meanwhile.
+                _ = self.session.settle(Instant::now(), invocation, result.release());
+                return;
+            }
+            signal = self.signals.recv() => signal,
+        };
+        let now = Instant::now();
+        match signal.map(|signal| *signal) {
+            None => {
+                self.used.take_if(|used| used.expires <= now);
+                self.session.handle_timeout(now);
+            }
+            Some((cell, Signal::Report(report, credit))) => {
+                self.credit = credit;
+                let judge = |call: &Call| match reach(&call.tool) {
+                    Ok(()) => self.dispatcher.judge(call),
+                    Err(reason) => Verdict::Refuse(reason).into(),
+                };
+                heavy::run(report.bytes(), || self.session.handle_report(now, cell, report.release(), &judge));
+            }
+            Some((cell, Signal::Ended(Ending::Lost(failure)))) => {
+                self.session.handle_end(now, cell, Ended::Aborted(failure));
+            }
+            Some((cell, Signal::Ended(Ending::Finished(result, worker)))) => {
+                self.used = self.used.take().or_else(|| {
+                    Some(UsedWorker {
+                        worker: worker?,
+                        expires: now + REUSE_WINDOW,
+                        _slot: self.host.reuse.take().ok()?,
+                    })
+                });
+                let ended = match result {
+                    Err(failure) if !failure.is_the_scripts_own() => Ended::Aborted(failure),
+                    result => Ended::Finished(result),
+                };
+                self.session.handle_end(now, cell, ended);
+            }
+        }
+    }
+
+    /// Carries out what the session wants done to processes, and returns its next event.
+    pub fn poll_event(&mut self) -> Option<Delivery<O>> {
+        while let Some(action) = self.session.poll_action() {
+            match action {
+                Action::Start(cell, job, meter) => self.start(cell, job, meter),
+                Action::Send(cell, input) => self.send(cell, input),
+                Action::Stop(cell) => _ = self.tasks.remove(&cell),
+                Action::Record(call, ending, took) => self.dispatcher.gate.note_ending(&call, ending, took),
+            }
+        }
+        let credit = self.credit.take();
+        let event = self.session.poll_event()?;
+        match &event {
+            Event::Call(call) => self.dispatcher.dispatch(call),
+            Event::CallCancelled { invocation, .. } => self.dispatcher.cancel(*invocation),
+            _ => {}
+        }
+        Some(Delivery { event, credit })
+    }
+
+    /// Runs until the next outcome, for a session without a stream. `note` gets the events before it.
+    pub async fn next_outcome(&mut self, mut note: impl FnMut(Event<O>)) -> Box<Outcome> {
+        loop {
+            while let Some(delivery) = self.poll_event() {
+                match delivery.event {
+                    Event::Outcome(_, outcome) => return outcome,
+                    event => note(event),
+                }
+            }
+            self.advance(&|_| Ok(())).await;
+        }
+    }
+
+    /// Runs until a replay is over. Fails with the outcome of a cell that ends instead.
+    pub async fn finish_replay(&mut self) -> Result<(), Box<Outcome>> {
+        loop {
+            while let Some(delivery) = self.poll_event() {
+                match delivery.event {
+                    Event::AtRest(_) => return Ok(()),
+                    Event::Outcome(_, outcome) => return Err(outcome),
+                    _ => {}
+                }
+            }
+            self.advance(&|_| Ok(())).await;
+        }
+    }
+
+    fn start(&mut self, cell: CellId, job: Box<Job>, meter: Arc<Meter>) {
+        let SessionOptions { limits, reports_memory, .. } = *self.session.settings();
+        let (sender, inputs) = queue::bounded(self.unread_input_bytes());
+        let assignment =
+            Assignment { limits: CellLimits::from(&limits), meter, inputs, measures_memory: reports_memory };
+        let used = self.used.take().map(|used| used.worker);
+        self.tasks
+            .insert(cell, CellTask::spawn(self.host.clone(), self.uplink.clone(), cell, used, (sender, assignment)));
+        self.send(cell, Input::Run(job));
+    }
+
+    fn send(&mut self, cell: CellId, input: Input) {
+        if self.tasks.get(&cell).is_some_and(|task| task.send(input).is_err()) {
+            let failure = Failure::past(FailureKind::Memory, Limit::UnreadResults(self.unread_input_bytes()));
+            self.session.handle_end(Instant::now(), cell, Ended::Aborted(failure));
+        }
+    }
+
+    /// How many bytes of input may queue for a busy script: as much as its heap, where that input will end up, plus one
+    /// message.
+    fn unread_input_bytes(&self) -> usize {
+        let limits = &self.session.settings().limits;
+        limits.memory_bytes.saturating_add(limits.message_bytes)
+    }
+}
+
+/// Calls that a source is still working on are about to be cancelled, which belongs in the record.
+impl<O> Drop for Driver<O> {
+    fn drop(&mut self) {
+        for (call, took) in self.session.calls_with_sources(Instant::now()) {
+            self.dispatcher.gate.note_ending(call, crate::session::CallEnding::Cancelled, took);
+        }
+    }
+}

@@ -1,0 +1,269 @@
+//! What all sessions share, and the driver that joins one session to it.
+
+mod cell_task;
+mod driver;
+mod kept_runs;
+mod schema;
+
+use std::{collections::BTreeMap, sync::Arc, time::Instant};
+
+use anyhow::{bail, ensure};
+use cellhost_catalog::Description;
+use cellhost_frames::{Content, Edition, Limit, MIB};
+use cellhost_sandbox::{Charge, Meter, Sandbox, zygote};
+use tokio_util::sync::CancellationToken;
+
+use self::kept_runs::KeptRuns;
+use crate::{
+    admission::{Caller, HostLimits, Quota, Refusal, SharedCatalog, Slot},
+    dispatch::Oversight,
+    plumbing::{heavy, json},
+    session::{Execute, SessionOptions, State, Store},
+    sources::{Credentials, Sources, Toolbox, config::SourcesConfig},
+    telemetry,
+};
+
+pub use self::{
+    cell_task::Credit,
+    driver::{Delivery, Driver},
+    kept_runs::KeptRunKey,
+};
+
+/// How many processes, over all sessions, may wait for their session's next cell. A busy session that gets no place
+/// pays for a fork with every cell, which triples its cost.
+const WAITING_FOR_REUSE: usize = 512;
+
+/// The most memory that the schemas of one request may take once parsed. The schemas of 2,000 real tools take about a
+/// tenth of this.
+const SCHEMA_TREE_BYTES: usize = 256 * MIB;
+
+/// Messages up to this size may exceed the memory limit a little further, so that a caller who is short of memory can
+/// still end its work.
+pub const SMALL_BYTES: usize = 16 << 10;
+const SMALL_MESSAGES_BYTES: usize = 8 * MIB;
+
+pub struct Host {
+    pub limits: HostLimits,
+    pub sandbox: Sandbox,
+    pub sources: Sources,
+    pub oversight: Arc<Oversight>,
+    pub kept_runs: KeptRuns,
+    /// Cancelled when the host starts to refuse new work.
+    pub draining: CancellationToken,
+    /// Cancelled when the host's sessions must end.
+    pub closing: CancellationToken,
+    reuse: Quota,
+    pub sessions: Quota,
+    pub cells: Quota,
+    /// Counts the cells that a shutdown waits for, and does not limit them. It leaves out the cells of the Codex that
+    /// this host started, because Codex keeps cells open after their turns.
+    callers_cells: Quota,
+}
+
+impl Host {
+    /// Starts the sandbox, and runs one trial cell to check that it works.
+    pub async fn start(
+        limits: HostLimits,
+        require_seccomp: bool,
+        mcp: SourcesConfig,
+        oversight: Oversight,
+    ) -> anyhow::Result<Arc<Self>> {
+        oversight.rules.expect_servers(mcp.servers.keys().map(String::as_str));
+        let (memory_bytes, cpu_time) = (limits.session.memory_bytes, limits.session.cpu_time);
+        let settings = zygote::ZygoteOptions { memory_bytes, cpu_time, require_seccomp };
+        let draining = CancellationToken::new();
+        let host = Arc::new(Self {
+            limits,
+            sandbox: Sandbox::start(settings, limits.memory_bytes, telemetry::count_limit).await?,
+            sources: Sources::new(mcp, oversight.rules.clone()),
+            oversight: Arc::new(oversight),
+            kept_runs: KeptRuns::new(&limits, draining.clone()),
+            draining,
+            closing: CancellationToken::new(),
+            callers_cells: Quota::counter(),
+            reuse: Quota::new(Limit::WaitingProcesses, WAITING_FOR_REUSE),
+            sessions: Quota::new(Limit::HostSessions, limits.sessions),
+            cells: Quota::new(Limit::HostCells, limits.open_cells),
+        });
+        host.clone().run_trial_cell().await?;
+        Ok(host)
+    }
+
+    /// Ends the MCP servers, and waits for the audit log.
+    pub async fn stop(&self) {
+        self.sources.stop().await;
+        if let Some(audit) = &self.oversight.audit {
+            audit.flush().await;
+        }
+    }
+
+    pub fn admit_session(&self, caller: &Caller) -> Result<Slot, Refusal> {
+        self.admit_work(caller)?;
+        Ok(caller.take_session()?.and(self.sessions.take()?))
+    }
+
+    pub fn admit_cell(&self, caller: &Caller) -> Result<Slot, Refusal> {
+        self.admit_work(caller)?;
+        // If forks are failing, evict a kept run. That frees a process and a descriptor for the new cell.
+        if let Some(cause) = self.sandbox.starvation().filter(|_| !self.evict_kept_run(|_| true)) {
+            return Err(Refusal::Starved(cause));
+        }
+        let slot = caller.take_cell()?.and(self.cells.take()?);
+        Ok(if caller.is_own_codex() { slot } else { slot.and(self.callers_cells.take()?) })
+    }
+
+    /// Refuses work that would hold more memory while a budget is used up. Refuses all work during a shutdown.
+    pub fn admit_work(&self, caller: &Caller) -> Result<(), Refusal> {
+        if self.draining.is_cancelled() && !caller.is_own_codex() {
+            return Err(Refusal::Draining);
+        }
+        self.memory_exhausted(caller, 0).map_or(Ok(()), |limit| Err(Refusal::Exhausted(limit)))
+    }
+
+    /// Returns the memory limit that has been reached, if any: the host's budget, or the caller's quota if it is
+    /// exceeded by more than `margin`. Kept runs are evicted first, because their callers lose nothing by that.
+    pub fn memory_exhausted(&self, caller: &Caller, margin: usize) -> Option<Limit> {
+        let quota = caller.memory();
+        while quota.overdrawn_by(margin).is_some() && self.evict_kept_run(|meter| meter.caller.id() == quota.id()) {}
+        let budget = self.sandbox.memory_exhausted().filter(|_| !self.evict_kept_run(|_| true));
+        budget.or_else(|| quota.overdrawn_by(margin))
+    }
+
+    /// Charges memory that is about to be taken, and refuses if it would not fit.
+    pub fn reserve(&self, caller: &Caller, bytes: usize) -> Result<Charge, Refusal> {
+        let charge = caller.memory().charge(bytes);
+        if bytes <= MIB {
+            return Ok(charge);
+        }
+        let budget = self.limits.memory_bytes;
+        let passes_budget = || self.sandbox.memory_in_use().saturating_add(bytes) > budget;
+        while passes_budget() && self.evict_kept_run(|_| true) {}
+        let exhausted =
+            self.memory_exhausted(caller, 0).or_else(|| passes_budget().then_some(Limit::HostMemory(budget)));
+        exhausted.map_or(Ok(charge), |limit| Err(Refusal::Exhausted(limit)))
+    }
+
+    /// Sets the charge for data that is still arriving. Such data may take a caller over its quota, but in total by no
+    /// more than the largest message.
+    pub fn charge_in_transit(&self, caller: &Caller, charge: &Charge, bytes: usize) -> Result<(), Refusal> {
+        charge.set(bytes);
+        let margin = self.limits.session.message_bytes;
+        let exhausted = match bytes {
+            ..=SMALL_BYTES => caller.memory().overdrawn_by(margin + SMALL_MESSAGES_BYTES),
+            _ => self.memory_exhausted(caller, margin),
+        };
+        exhausted.map_or(Ok(()), |limit| Err(Refusal::Exhausted(limit)))
+    }
+
+    /// Call this before schemas are parsed, since a tree can take a hundred times the memory of its text.
+    pub fn reserve_for_schemas(&self, caller: &Caller, tree_bytes: usize) -> Result<Charge, Refusal> {
+        if tree_bytes > SCHEMA_TREE_BYTES {
+            return Err(Refusal::TooLarge { field: "tools".into(), limit: Limit::ParsedSchemas(SCHEMA_TREE_BYTES) });
+        }
+        self.reserve(caller, tree_bytes)
+    }
+
+    /// Checks a request's store, and charges its caller before any of it is built.
+    pub fn import_store(
+        &self,
+        caller: &Caller,
+        entries: BTreeMap<String, String>,
+        limit: usize,
+    ) -> Result<Store, Refusal> {
+        let reserved = self.reserve(caller, Store::import_bytes(&entries, limit)?)?;
+        Store::import(entries, reserved, &caller.memory())
+    }
+
+    /// Builds the description of `exec` off the runtime. Schemas are parsed one tool at a time, so the memory charge is
+    /// that of the largest tool.
+    pub async fn describe(
+        &self,
+        caller: &Caller,
+        catalog: SharedCatalog,
+        edition: Edition,
+        max_tokens: Option<u64>,
+    ) -> Result<Description, Refusal> {
+        let trees =
+            catalog.own_schemas().map(|schemas| json::tree_bytes(&schemas.input) + json::tree_bytes(&schemas.output));
+        let reserved = self.reserve_for_schemas(caller, heavy::run(catalog.bytes(), || trees.max().unwrap_or(0)))?;
+        let described = heavy::queued(move || (Description::of(&catalog, edition, max_tokens), reserved).0).await;
+        // The runtime only cancels such work when it shuts down.
+        Ok(described.map_err(|_| Refusal::Draining)??)
+    }
+
+    /// Starts the MCP servers that a request names. Kept runs give up their connections if none is free.
+    ///
+    /// Also returns the names of the servers that `*` selected but that failed to start.
+    pub async fn connect_sources(
+        &self,
+        caller: &Caller,
+        credentials: &Credentials,
+        names: &[String],
+    ) -> Result<(Option<Toolbox>, Vec<String>), Refusal> {
+        let Some(toolbox) = self.toolbox(caller, credentials, names)? else { return Ok((None, Vec::new())) };
+        // The future is boxed, because it would otherwise enlarge the calling future of every session.
+        let unavailable = Box::pin(toolbox.connect()).await?;
+        Ok((Some(toolbox), unavailable))
+    }
+
+    /// The servers that a request names, which may not have started yet.
+    pub fn toolbox(
+        &self,
+        caller: &Caller,
+        credentials: &Credentials,
+        names: &[String],
+    ) -> Result<Option<Toolbox>, Refusal> {
+        loop {
+            match self.sources.toolbox(caller, credentials, names) {
+                Err(Refusal::Exhausted(_)) if self.evict_kept_run(|_| true) => {}
+                found => {
+                    if let (Err(Refusal::McpDenied(server)), Some(audit)) = (&found, &self.oversight.audit) {
+                        let tool = Some(format!("{server}/*"));
+                        audit.note(
+                            caller,
+                            &crate::dispatch::Entry {
+                                event: "refusal",
+                                outcome: "not_granted",
+                                tool,
+                                ..Default::default()
+                            },
+                        );
+                    }
+                    return found;
+                }
+            }
+        }
+    }
+
+    /// Evicts one kept run for which `among` is true. Returns whether there was such a run.
+    fn evict_kept_run(&self, among: impl Fn(&Meter) -> bool) -> bool {
+        self.kept_runs.take_oldest(among).inspect(|kept| self.sandbox.dismiss(&kept.meter)).is_some()
+    }
+
+    pub fn callers_cells(&self) -> usize {
+        self.callers_cells.in_use()
+    }
+
+    async fn run_trial_cell(self: Arc<Self>) -> anyhow::Result<()> {
+        let settings = SessionOptions::new(self.limits.session);
+        let request = Execute {
+            execution_id: "trial".into(),
+            tool_call_id: String::new(),
+            source: "text(6*7)".into(),
+            catalog: Arc::default(),
+            slot: self.admit_cell(&Caller::default())?,
+            parent: None,
+            journal: None,
+        };
+        let mut driver = Driver::<()>::new(self.clone(), Caller::default(), settings, Store::default());
+        driver.session.execute(Instant::now(), request)?;
+        driver.session.drain(Instant::now(), None);
+        let outcome = driver.next_outcome(drop).await;
+        if let State::Finished { result: Err(failure), .. } = outcome.state {
+            bail!("the trial cell failed: {}", failure.message);
+        }
+        let output = outcome.output.render(None);
+        ensure!(output == [Content::Text("42".into())], "the trial cell printed {output:?}");
+        Ok(())
+    }
+}

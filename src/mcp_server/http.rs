@@ -1,0 +1,202 @@
+//! MCP over streamable HTTP. Each caller has a table of sessions of its own, so no id can reach another's.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Weak},
+    time::{Duration, Instant},
+};
+
+use bytes::Bytes;
+use cellhost_frames::Limit;
+use cellhost_sandbox::Charge;
+use http_body_util::{BodyExt, Full};
+use hyper::{HeaderMap, Method, Request, Response, StatusCode, body::Incoming, header};
+use parking_lot::Mutex;
+use rmcp::transport::streamable_http_server::{
+    StreamableHttpServerConfig, StreamableHttpService, session::local::LocalSessionManager,
+};
+use serde_json::json;
+use tonic::body::Body;
+
+use super::handler::{Bearings, Desk, FrontOptions, Handler};
+use crate::{
+    admission::{Caller, Refusal, check_optional_id},
+    host::Host,
+    plumbing::{heavy, json, loose_json::mend},
+    sources::Credentials,
+    telemetry::Parent,
+};
+
+const CREDENTIAL_PREFIX: &str = "x-cellhost-credential-";
+/// With it, a client without a handshake keeps its store and scripts apart from its caller's other clients.
+const SESSION_NAME: &str = "x-cellhost-session";
+
+pub struct HttpOptions {
+    pub front: FrontOptions,
+    pub hosts: Vec<String>,
+    pub origins: Vec<String>,
+    pub idle: Duration,
+    pub sessions_per_caller: usize,
+}
+
+pub struct HttpFront {
+    host: Arc<Host>,
+    options: HttpOptions,
+    config: StreamableHttpServerConfig,
+    by_caller: Mutex<HashMap<String, Sessions>>,
+}
+
+#[derive(Default)]
+struct Sessions {
+    /// Those of clients with a handshake. rmcp ends each when it has been idle.
+    numbered: Arc<LocalSessionManager>,
+    /// The newest revision has no sessions. Requests with the same credentials and name share one here.
+    unnumbered: HashMap<([u8; 32], String), (Arc<Desk>, Instant)>,
+    all: Vec<Weak<Desk>>,
+}
+
+pub fn plain_response(status: StatusCode, message: impl ToString) -> Response<Body> {
+    let error = json!({ "jsonrpc": "2.0", "id": null, "error": { "code": -32000, "message": message.to_string() } });
+    let mut response = Response::new(Body::new(error.to_string()));
+    *response.status_mut() = status;
+    response.headers_mut().insert(header::CONTENT_TYPE, header::HeaderValue::from_static("application/json"));
+    response
+}
+
+impl HttpFront {
+    pub fn new(host: Arc<Host>, options: HttpOptions) -> Result<Arc<Self>, Refusal> {
+        options.front.check()?;
+        let config = StreamableHttpServerConfig::default()
+            .with_allowed_hosts(options.hosts.clone())
+            .with_allowed_origins(options.origins.clone())
+            .enforce_origin_validation()
+            .with_max_request_body_bytes(usize::MAX)
+            .with_cancellation_token(host.closing.child_token());
+        let front = Arc::new(Self { host, options, config, by_caller: Mutex::default() });
+        tokio::spawn(end_idle(Arc::downgrade(&front), front.options.idle));
+        Ok(front)
+    }
+
+    pub async fn serve(&self, caller: Caller, request: Request<Incoming>) -> Response<Body> {
+        self.route(caller, request).await.unwrap_or_else(|refusal| {
+            let status = match &refusal {
+                Refusal::TooLarge { .. } => StatusCode::PAYLOAD_TOO_LARGE,
+                Refusal::Exhausted(_) | Refusal::Starved(_) => StatusCode::TOO_MANY_REQUESTS,
+                Refusal::Draining => StatusCode::SERVICE_UNAVAILABLE,
+                _ => StatusCode::BAD_REQUEST,
+            };
+            if let Refusal::TooLarge { limit, .. } | Refusal::Exhausted(limit) = &refusal {
+                crate::telemetry::count_limit(*limit);
+            }
+            plain_response(status, refusal)
+        })
+    }
+
+    async fn route(&self, caller: Caller, request: Request<Incoming>) -> Result<Response<Body>, Refusal> {
+        let (mut head, body) = request.into_parts();
+        let (body, charge) = self.read(&caller, body).await?;
+        let text = |name| head.headers.get(name).and_then(|value| value.to_str().ok());
+        let credentials = credentials_in(&head.headers)?;
+        let parent = Parent::from_headers(|name| {
+            head.headers.get_all(name).iter().filter_map(|value| value.to_str().ok()).collect()
+        });
+        let is_stateless = text("mcp-protocol-version") >= Some(rmcp::model::ProtocolVersion::V_2026_07_28.as_str());
+        let name = text(SESSION_NAME).unwrap_or_default().to_owned();
+        check_optional_id("X-Cellhost-Session", &name)?;
+        let (manager, desk) = {
+            let mut by_caller = self.by_caller.lock();
+            let sessions = by_caller.entry(caller.name().into()).or_insert_with(|| self.new_sessions());
+            let desk = match (head.method == Method::POST, is_stateless, text("mcp-session-id")) {
+                (true, true, _) => Some(self.unnumbered(sessions, &caller, (credentials.digest(), name))?),
+                (true, false, None) => Some(self.open(sessions, &caller)?),
+                _ => None,
+            };
+            (sessions.numbered.clone(), desk)
+        };
+        head.extensions.insert(Bearings { credentials, parent });
+        let handler =
+            move || desk.clone().map(Handler).ok_or_else(|| std::io::Error::other("the request opens no session"));
+        let service = StreamableHttpService::new(handler, manager, self.config.clone());
+        let is_deletion = head.method == Method::DELETE;
+        let mut response = heavy::drive(charge.get(), service.handle(Request::from_parts(head, Full::new(body)))).await;
+        // The official Python client takes rmcp's 202 for a failure.
+        if is_deletion && response.status() == StatusCode::ACCEPTED {
+            *response.status_mut() = StatusCode::OK;
+        }
+        Ok(response.map(Body::new))
+    }
+
+    /// The charge covers the trees that the message is about to become.
+    async fn read(&self, caller: &Caller, mut body: Incoming) -> Result<(Bytes, Charge), Refusal> {
+        let (most, charge, mut bytes) = (self.host.limits.session.message_bytes, caller.memory().charge(0), Vec::new());
+        while let Some(frame) = body.frame().await {
+            bytes.extend(
+                frame.map_err(|_| Refusal::invalid("the request", "broke off"))?.into_data().unwrap_or_default(),
+            );
+            if bytes.len() > most {
+                return Err(Refusal::TooLarge { field: "the request".into(), limit: Limit::MessageSize(most) });
+            }
+            self.host.charge_in_transit(caller, &charge, bytes.len())?;
+        }
+        heavy::run(bytes.len(), || {
+            let text = String::from_utf8_lossy(&bytes);
+            let trees = 3 * json::tree_bytes(&text);
+            if trees > 4 * most {
+                return Err(Refusal::TooLarge { field: "the parsed request".into(), limit: Limit::MessageSize(most) });
+            }
+            Ok((mend(&text).into_owned().into(), self.host.reserve(caller, trees)?))
+        })
+    }
+
+    fn new_sessions(&self) -> Sessions {
+        let mut manager = LocalSessionManager::default();
+        manager.session_config.keep_alive = Some(self.options.idle);
+        Sessions { numbered: Arc::new(manager), ..Sessions::default() }
+    }
+
+    fn open(&self, sessions: &mut Sessions, caller: &Caller) -> Result<Arc<Desk>, Refusal> {
+        sessions.all.retain(|desk| desk.strong_count() > 0);
+        if sessions.all.len() >= self.options.sessions_per_caller {
+            return Err(Refusal::Exhausted(Limit::McpSessions(self.options.sessions_per_caller)));
+        }
+        let desk = Desk::open(self.host.clone(), caller.clone(), self.options.front, self.host.admit_session(caller)?);
+        sessions.all.push(Arc::downgrade(&desk));
+        Ok(desk)
+    }
+
+    fn unnumbered(
+        &self,
+        sessions: &mut Sessions,
+        caller: &Caller,
+        key: ([u8; 32], String),
+    ) -> Result<Arc<Desk>, Refusal> {
+        let desk = match sessions.unnumbered.remove(&key) {
+            Some((desk, _)) => desk,
+            None => self.open(sessions, caller)?,
+        };
+        sessions.unnumbered.insert(key, (desk.clone(), Instant::now()));
+        Ok(desk)
+    }
+}
+
+fn credentials_in(headers: &HeaderMap) -> Result<Credentials, Refusal> {
+    let given =
+        headers.iter().filter_map(|(name, value)| Some((name.as_str().strip_prefix(CREDENTIAL_PREFIX)?, value)));
+    Credentials::new(given.map(|(name, value)| (name.into(), String::from_utf8_lossy(value.as_bytes()).into())))
+}
+
+async fn end_idle(front: Weak<HttpFront>, idle: Duration) {
+    loop {
+        tokio::time::sleep(idle / 4).await;
+        let Some(front) = front.upgrade() else { return };
+        front.by_caller.lock().retain(|_, sessions| {
+            sessions.unnumbered.retain(|_, (desk, last_used)| {
+                if Arc::strong_count(desk) > 1 {
+                    *last_used = Instant::now();
+                }
+                last_used.elapsed() < idle
+            });
+            sessions.all.iter().any(|desk| desk.strong_count() > 0) || Arc::strong_count(&sessions.numbered) > 1
+        });
+    }
+}

@@ -1,0 +1,15 @@
+//! Why a step of a run was not taken.
+
+use cellhost_sandbox::Failure;
+
+use crate::admission::Refusal;
+
+#[derive(Debug, thiserror::Error)]
+pub enum RunError {
+    #[error(transparent)]
+    Refused(#[from] Refusal),
+    #[error("{0}")]
+    NoProcess(String),
+    #[error("the run could not be replayed, and nothing was called: {}", .0.message)]
+    Replay(Failure),
+}

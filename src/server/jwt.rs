@@ -1,0 +1,156 @@
+//! Tokens that the operator's identity provider has signed.
+
+mod signatures;
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, anyhow, ensure};
+use cellhost_frames::MIB;
+use jsonwebtoken::{DecodingKey, Validation, errors::ErrorKind, jwk::Jwk};
+use parking_lot::RwLock;
+use serde_json::Value;
+use tokio::sync::Mutex;
+use tracing::warn;
+
+use crate::{
+    admission::MAX_ID_BYTES,
+    plumbing::{http_client, text_file},
+};
+
+/// Keys are read again after this long, so that a key that was withdrawn stops working.
+const KEYS_LIFETIME: Duration = Duration::from_secs(5 * 60);
+/// Anyone can send a token with an unknown key, so that causes at most one fetch in this time.
+const FETCH_PAUSE: Duration = Duration::from_secs(5);
+
+#[derive(Clone)]
+pub struct JwtOptions {
+    pub issuer: String,
+    pub audience: String,
+    /// A file or a URL. Without it, the issuer's metadata says where the keys are.
+    pub keys: Option<String>,
+    pub caller_claim: String,
+}
+
+type Keys = Vec<(Option<String>, DecodingKey)>;
+
+pub struct Jwts {
+    options: JwtOptions,
+    keys: RwLock<Arc<Keys>>,
+    fetched: Mutex<Option<Instant>>,
+}
+
+impl Jwts {
+    pub fn new(options: JwtOptions) -> Arc<Self> {
+        signatures::install();
+        let jwts = Arc::new(Self { options, keys: RwLock::default(), fetched: Mutex::default() });
+        let weak = Arc::downgrade(&jwts);
+        tokio::spawn(async move {
+            while let Some(jwts) = weak.upgrade() {
+                jwts.renew_keys().await;
+                drop(jwts);
+                tokio::time::sleep(KEYS_LIFETIME).await;
+            }
+        });
+        jwts
+    }
+
+    /// Returns the caller's name, or what is wrong with the token.
+    pub async fn name_in(&self, token: &str) -> Result<String, &'static str> {
+        let header = jsonwebtoken::decode_header(token).map_err(|_| "this bearer token is not known")?;
+        let candidates = |keys: &Keys| -> Vec<_> {
+            keys.iter()
+                .filter(|(id, _)| header.kid.is_none() || *id == header.kid)
+                .map(|(_, key)| key.clone())
+                .collect()
+        };
+        if candidates(&self.keys.read().clone()).is_empty() {
+            self.renew_keys().await;
+        }
+        let mut rules = Validation::new(header.alg);
+        rules.set_issuer(&[&self.options.issuer]);
+        rules.set_audience(&[&self.options.audience]);
+        rules.set_required_spec_claims(&["exp", "iss", "aud"]);
+        (rules.validate_nbf, rules.leeway) = (true, 30);
+        for key in candidates(&self.keys.read().clone()) {
+            let claims = match jsonwebtoken::decode::<Value>(token, &key, &rules)
+                .map_err(jsonwebtoken::errors::Error::into_kind)
+            {
+                Ok(data) => data.claims,
+                Err(ErrorKind::ExpiredSignature) => return Err("this token has expired"),
+                Err(ErrorKind::ImmatureSignature) => return Err("this token is not valid yet"),
+                Err(ErrorKind::InvalidIssuer) => return Err("this token is from another issuer"),
+                Err(ErrorKind::InvalidAudience) => return Err("this token is for another audience"),
+                Err(ErrorKind::MissingRequiredClaim(_)) => return Err("this token lacks exp, iss or aud"),
+                Err(_) => continue,
+            };
+            let name = claims[&self.options.caller_claim]
+                .as_str()
+                .filter(|name| (1..=MAX_ID_BYTES).contains(&name.len()) && !name.contains(char::is_control));
+            return name.map(Into::into).ok_or("this token lacks the claim that names its caller");
+        }
+        Err("this token is not signed by a key of the identity provider")
+    }
+
+    /// If that fails, the keys that are known stay in force.
+    async fn renew_keys(&self) {
+        let mut fetched = self.fetched.lock().await;
+        if fetched.is_none_or(|at| at.elapsed() >= FETCH_PAUSE) {
+            *fetched = Some(Instant::now());
+            match self.options.fetch_keys().await {
+                Ok(keys) => *self.keys.write() = Arc::new(keys),
+                Err(error) => warn!("cannot read the identity provider's keys: {error:#}"),
+            }
+            *fetched = Some(Instant::now());
+        }
+    }
+}
+
+impl JwtOptions {
+    pub async fn fetch_keys(&self) -> anyhow::Result<Keys> {
+        let place = match &self.keys {
+            Some(place) => place.clone(),
+            None => {
+                let metadata =
+                    read(&format!("{}/.well-known/openid-configuration", self.issuer.trim_end_matches('/'))).await?;
+                metadata["jwks_uri"]
+                    .as_str()
+                    .filter(|url| url.contains("://"))
+                    .context("the issuer's metadata has no jwks_uri; give --jwt-keys")?
+                    .into()
+            }
+        };
+        let set = read(&place).await?;
+        // A shared secret is no use here: whoever can read the set could sign with it.
+        let signing =
+            set["keys"].as_array().into_iter().flatten().filter(|key| key["kty"] != "oct" && key["use"] != "enc");
+        let known = signing.filter_map(|key| serde_json::from_value::<Jwk>(key.clone()).ok());
+        let keys: Keys =
+            known.filter_map(|key| Some((key.common.key_id.clone(), DecodingKey::from_jwk(&key).ok()?))).collect();
+        ensure!(!keys.is_empty(), "{place} has no RSA, EC or Ed25519 key for signatures");
+        Ok(keys)
+    }
+}
+
+async fn read(place: &str) -> anyhow::Result<Value> {
+    let text = if place.contains("://") {
+        let client = reqwest::Client::builder()
+            .timeout(FETCH_PAUSE)
+            .tls_backend_preconfigured(http_client::tls(true, None)?)
+            .build()?;
+        let response =
+            client.get(place).send().await.map_err(|error| anyhow!("{place}: {}", http_client::cause(&error)))?;
+        ensure!(response.status().is_success(), "{place} answered HTTP {}", response.status());
+        String::from_utf8(
+            http_client::read_body(response, |bytes| bytes <= MIB)
+                .await
+                .ok()
+                .with_context(|| format!("{place}: its answer broke off, or is larger than 1 MiB"))?,
+        )?
+    } else {
+        text_file::read(place.as_ref())?
+    };
+    serde_json::from_str(&text).with_context(|| format!("{place} is not JSON"))
+}

@@ -1,0 +1,73 @@
+//! Turns a server's answer to a call into what the script gets.
+
+use cellhost_frames::{CallResult, Limit};
+use serde_json::Value;
+
+use super::message::Fault;
+use crate::plumbing::loose_json::Members;
+
+const KNOWN_BLOCKS: [&str; 5] = ["text", "image", "audio", "resource", "resource_link"];
+/// A result starts with these members, in this order.
+const KNOWN_MEMBERS: [&str; 4] = ["content", "structuredContent", "isError", "_meta"];
+
+/// Gives a result a list as its `content`, and passes on all that is unknown. Also says what was odd.
+pub fn mend(result: &Members<'_>) -> (String, Option<&'static str>) {
+    let is_known = |block: &str| {
+        Members::parse(block)
+            .and_then(|block| block.get::<String>("type"))
+            .is_some_and(|kind| KNOWN_BLOCKS.contains(&&*kind))
+    };
+    let (content, oddity) = match (result.list("content"), result.raw("content")) {
+        (Some(blocks), Some(json)) => {
+            let oddity = "a result has a block of an unknown type, which is passed on as it is";
+            (json.into(), (!blocks.iter().all(|block| is_known(block.get()))).then_some(oddity))
+        }
+        (_, None) => ("[]".into(), None),
+        (_, Some(json)) => {
+            let block = match json.as_bytes() {
+                [b'{', ..] => json.into(),
+                [b'"', ..] => format!(r#"{{"type":"text","text":{json}}}"#),
+                _ => format!(r#"{{"type":"text","text":{}}}"#, Value::from(json)),
+            };
+            (format!("[{block}]"), Some("a result's content is not a list, so it is put in one"))
+        }
+    };
+    let others = result.0.keys().map(String::as_str).filter(|key| *key != "resultType" && !KNOWN_MEMBERS.contains(key));
+    let mut json = format!("{{\"content\":{content}");
+    for (key, value) in KNOWN_MEMBERS.into_iter().skip(1).chain(others).filter_map(|key| Some((key, result.raw(key)?)))
+    {
+        let value = if key == "isError" && matches!(value, "1" | "\"true\"" | "\"True\"") { "true" } else { value };
+        json.extend([",", &Value::from(key).to_string(), ":", value]);
+    }
+    (json + "}", oddity)
+}
+
+/// A call that has been sent is never sent again, because it may have been carried out.
+pub fn of_fault(server: &str, fault: Fault, time_limit: Limit) -> CallResult {
+    CallResult::Error(match fault {
+        Fault::Error { code, message, data } => {
+            let fields = format!(r#"{{"code":{},"data":{}}}"#, Value::from(code), data.as_deref().unwrap_or("null"));
+            let code = code.map(|code| format!(" {code}")).unwrap_or_default();
+            return CallResult::DetailedError { message: format!("MCP error{code}: {message}"), fields };
+        }
+        Fault::Status { status, words } => {
+            format!(
+                "the MCP server {server} refused the call: HTTP {status}{}",
+                words.map(|words| format!(": {words}")).unwrap_or_default()
+            )
+        }
+        Fault::Damaged(problem) => {
+            format!("the MCP server {server} gave no usable result: {problem}; the call may have had its effect")
+        }
+        Fault::TooLarge(limit) => format!("the result is larger than {limit} allows; the call may have had its effect"),
+        Fault::TooManyRounds(rounds) => {
+            format!("the call was given up: the questions of {server} pass {}", Limit::McpRounds(rounds))
+        }
+        Fault::TimedOut => format!("the call was cancelled: {server} did not answer within {time_limit}"),
+        Fault::SessionGone => format!("the MCP server {server} refused the call: HTTP 404"),
+        Fault::NotSent(failure) => format!("the MCP server {server} is not available: {}", failure.for_callers()),
+        Fault::Lost(_) => {
+            format!("the connection to the MCP server {server} was lost; the call may have had its effect")
+        }
+    })
+}

@@ -1,0 +1,124 @@
+//! Makes an HTTP request of a script's input. No input can change the host, climb the path, or add a header or a parameter.
+
+use hyper::header::{ACCEPT, COOKIE, HeaderMap, HeaderName, HeaderValue};
+use serde_json::{Map, Value};
+use url::Url;
+
+use super::{
+    body::Payload,
+    operation::Operation,
+    parameter::{Parameter, Place, Style, check_nested_keys, encode, join, text_of},
+    schemas::check_plain,
+};
+use cellhost_frames::text::quote;
+
+pub struct Request {
+    pub url: Url,
+    pub headers: HeaderMap,
+    pub payload: Option<Payload>,
+}
+
+impl Request {
+    /// The cell has checked the input against its schema, but the cell is not trusted.
+    pub fn of(operation: &Operation, input: Option<&str>) -> Result<Self, String> {
+        let input = input
+            .map(serde_json::from_str::<Option<Map<_, _>>>)
+            .transpose()
+            .map_err(|_| "its input must be one object")?;
+        let mut input = input.flatten().unwrap_or_default();
+        let (mut path, fixed_query) = operation
+            .path
+            .split_once('?')
+            .map_or((operation.path.clone(), None), |(path, query)| (path.into(), Some(query)));
+        let mut query: Vec<_> = operation.server.query().into_iter().chain(fixed_query).map(String::from).collect();
+        let (mut headers, mut cookies) = (HeaderMap::new(), Vec::new());
+        for parameter in &operation.parameters {
+            let Parameter { key, name, encoding, .. } = parameter;
+            let Some(value) = input.remove(key).filter(|value| !value.is_null()) else {
+                if parameter.is_required {
+                    return Err(format!("{key} is required"));
+                }
+                continue;
+            };
+            if parameter.is_plain {
+                check_plain(key, &value)?;
+            }
+            match parameter.place {
+                Place::Path => {
+                    let text = encoding.inline(name, &value, encode);
+                    if text.is_empty() || matches!(&*text_of(&value), "" | "." | "..") {
+                        return Err(format!("{key} must not be empty, \".\" or \"..\""));
+                    }
+                    path = path.replace(&format!("{{{name}}}"), &text);
+                }
+                Place::Query => query.push(join(pairs(operation, parameter, &value)?, "&")),
+                Place::Cookie => cookies.extend(pairs(operation, parameter, &value)?),
+                Place::Header => {
+                    let header =
+                        name.parse::<HeaderName>().ok().zip(encoding.inline(name, &value, str::to_owned).parse().ok());
+                    headers.extend(
+                        [header.ok_or_else(|| format!("{key} must be one line of text"))?] as [(_, HeaderValue); 1]
+                    );
+                }
+            }
+        }
+        if path.split('/').any(|segment| matches!(segment, "." | "..")) {
+            return Err("a part of its path would be \".\" or \"..\"".into());
+        }
+        let payload = match operation.body.as_ref().map(|body| (body, input.remove("body"))) {
+            Some((body, Some(value))) => Some(body.write(&value)?),
+            Some((body, None)) if body.is_required => return Err("body is required".into()),
+            _ => None,
+        };
+        if let Some(key) = input.keys().next() {
+            return Err(format!("it has no parameter {}", quote(key)));
+        }
+        headers.extend(
+            join(cookies, "; ").parse::<HeaderValue>().ok().filter(|line| !line.is_empty()).map(|line| (COOKIE, line)),
+        );
+        headers.extend(
+            operation
+                .accepts
+                .as_ref()
+                .and_then(|kind| format!("{kind}, */*;q=0.5").parse::<HeaderValue>().ok())
+                .map(|kinds| (ACCEPT, kinds)),
+        );
+        if payload.is_none() && matches!(operation.method.as_str(), "POST" | "PUT" | "PATCH") {
+            headers.insert(hyper::header::CONTENT_LENGTH, 0.into());
+        }
+        let mut url = operation.server.clone();
+        url.set_path(&format!(
+            "{}/{}",
+            operation.server.path().trim_end_matches('/'),
+            path.strip_prefix('/').unwrap_or(&path)
+        ));
+        query.retain(|part| !part.is_empty());
+        url.set_query(Some(&*query.join("&")).filter(|query| !query.is_empty()));
+        Ok(Self { url, headers, payload })
+    }
+}
+
+fn pairs(operation: &Operation, parameter: &Parameter, value: &Value) -> Result<Vec<(String, String)>, String> {
+    if parameter.encoding.style == Style::DeepObject {
+        check_nested_keys(value)?;
+    }
+    let is_spread = matches!(parameter.encoding.style, Style::Form(_)) && parameter.encoding.explodes;
+    let is_anothers = |key: &String| {
+        let fixed = operation
+            .path
+            .split_once('?')
+            .into_iter()
+            .flat_map(|(_, query)| url::form_urlencoded::parse(query.as_bytes()));
+        operation
+            .parameters
+            .iter()
+            .any(|other| other.name == *key && other.key != parameter.key && other.place == parameter.place)
+            || operation.server.query_pairs().chain(fixed).any(|(name, _)| name == *key)
+    };
+    let is_allowed =
+        |key: &&String| parameter.object_keys.as_ref().is_none_or(|known| known.contains(key)) && !is_anothers(key);
+    match value.as_object().filter(|_| is_spread).and_then(|members| members.keys().find(|key| !is_allowed(key))) {
+        Some(key) => Err(format!("{} cannot have the key {}", parameter.key, quote(key))),
+        None => Ok(parameter.encoding.pairs(&parameter.name, value)),
+    }
+}

@@ -1,0 +1,39 @@
+//! The part of a server's tools that one caller gets.
+
+use std::sync::Arc;
+
+use cellhost_catalog::Definition;
+
+use super::{
+    config::{Grant, Spec},
+    source::{Listed, Screen},
+};
+
+pub struct View {
+    pub server: String,
+    pub spec: Arc<Spec>,
+    pub caller: String,
+    pub grants: Vec<Grant>,
+    pub screen: Arc<dyn Screen>,
+}
+
+impl View {
+    pub fn allows(&self, tool: &str) -> bool {
+        self.spec.guard.admits(tool) && self.grants.iter().any(|grant| grant.covers(&self.server, tool))
+    }
+
+    /// Takes all that a server has listed, and picks what the caller is offered.
+    pub fn narrow(&self, all: Arc<[Definition]>, instructions: String) -> Listed {
+        self.screen.note_listed(&self.server, &all);
+        self.spec.guard.warn_if_idle(&self.server, &all);
+        self.grants.iter().for_each(|grant| grant.warn_if_idle(&self.server, &all));
+        let is_offered =
+            |listed: &&Definition| self.allows(&listed.tool.name) && !self.screen.hides(&self.caller, listed);
+        let offered = if all.iter().all(|listed| is_offered(&listed)) {
+            all.clone()
+        } else {
+            all.iter().filter(is_offered).cloned().collect()
+        };
+        Listed { all, offered, instructions, ..Listed::default() }
+    }
+}

@@ -1,0 +1,147 @@
+//! Rules, approvals and the audit log.
+
+use std::fs;
+
+use cellhost::client::{Decision, Execute, Observation, Run, State};
+use serde_json::{Value, json};
+
+use crate::{
+    mcp::{host_of, listing, open},
+    runs::{KEEP_NONE, calls, resume},
+    support::{Files, Server, assert_has, cellhost, eventually, finish, mcp::FakeMcp, said},
+};
+
+pub const ECHOES: &str = r#""name":"echo""#;
+const RULES: &str = "mcp_config = 'mcp.json'\nask = ['writes']\ndeny = ['fake/die', 'fake/typo']
+[[rules]]\ntools = 'fake/ec*'\nwhen = 'input.n > 100'\nthen = 'deny'
+[[rules]]\ntools = 'fake/echo'\nwhen = 'input.n < 50'\nthen = 'allow'
+[[rules]]\ntools = 'fake/di*'\nthen = 'allow'";
+
+#[tokio::test]
+async fn the_first_rule_that_matches_decides_and_doubt_is_strict() {
+    let (fake, files) = (FakeMcp::start().await, Files::new());
+    listing(&files, &json!({ "fake": fake.stdio() }));
+    let config = files.write("c.toml", RULES);
+    let (server, mut log) = Server::start_logged(&["--config", &config]).await;
+    let session = open(&server.client().await).await;
+    for (call, expected) in [
+        ("whoami()", "connection"),
+        ("echo({ n: 49 })", "49"),
+        ("echo({ n: 50 })", "cannot be asked"),
+        ("echo({ n: 101 })", "rules deny"),
+        ("echo({})", "rules deny"),
+        ("die()", "not a function"),
+    ] {
+        assert_has(said(&session, &format!("text(await tools.fake__{call})")).await, expected);
+    }
+    assert_eq!(fake.count(ECHOES), 1);
+    log.find("fake/typo").await;
+    assert_has(log.find("c.toml:12").await, "comes before it");
+
+    let report = finish(cellhost().args(["doctor", "--config", &config]), "").await.1;
+    assert_has(
+        report,
+        "fake/echo: deny when input.n > 100 (c.toml:4), else allow when input.n < 50 (c.toml:8), else ask (--ask writes)",
+    );
+    let broken = files.write("c.toml", RULES.replace("input.n < 50", "input.n <"));
+    assert_has(finish(cellhost().args(["serve", "--config", &broken]), "").await.2, "line 10: when: it is not CEL");
+}
+
+#[tokio::test]
+async fn the_lists_of_the_flag_the_variable_and_the_file_add_up() {
+    let (fake, files) = (FakeMcp::start().await, Files::new());
+    listing(&files, &json!({ "fake": fake.stdio() }));
+    let flags = ["doctor", "--config", &files.write("c.toml", RULES), "--deny=fake/hang"];
+    let report = finish(cellhost().args(flags).env("CELLHOST_DENY", "fake/grow"), "").await.1;
+    ["die", "hang", "grow"].iter().for_each(|tool| assert_has(&report, &format!("fake/{tool}: deny")));
+}
+
+#[tokio::test]
+async fn an_approval_is_good_for_one_call_unless_it_covers_the_rest_of_the_cell() {
+    let fake = FakeMcp::start().await;
+    let server = host_of(&fake, &["--ask=writes"]).await;
+    let session = server.client().await.session().mcp_server("fake").can_approve().open().await.unwrap();
+    let source = "for (let n = 0; n < 5; n++) text(await tools.fake__echo({ n }).then(r => r.structuredContent.n, e => e.message))";
+    let mut cell =
+        session.execute(Execute::new(source).observation(Observation::default().until_pending())).await.unwrap();
+    let mut printed = String::new();
+    for (n, decision) in
+        [Decision::Approve, Decision::Decline("not today".into()), Decision::ApproveRestOfCell].into_iter().enumerate()
+    {
+        let outcome = cell.wait().await.unwrap();
+        let State::Pending(calls) = &outcome.state else { panic!("{outcome:?}") };
+        assert!(calls[0].needs_approval && calls[0].input_json == Some(format!("{{\"n\":{n}}}")));
+        printed += &outcome.text();
+        cell.decide(&calls[0].invocation_id, decision).await.unwrap();
+    }
+    assert_eq!(cell.finish().await.unwrap().text(), "2\n3\n4");
+    assert_has(printed, "declined: not today");
+    assert_eq!(fake.count(ECHOES), 4);
+
+    let session = server.client().await.session().edition(2).mcp_server("fake").can_approve().open().await.unwrap();
+    let failure = said(&session, "await tools.fake__whoami(); tools.fake__echo(); null.x").await;
+    assert!(failure.contains("tools.fake__whoami(): succeeded") && !failure.contains("fake__echo"), "{failure}");
+}
+
+#[tokio::test]
+async fn thinking_time_is_not_the_scripts_and_no_approval_passes_a_deny() {
+    let fake = FakeMcp::start().await;
+    let (asking, other) =
+        (host_of(&fake, &["--ask=writes"]).await, host_of(&fake, &["--ask=writes", KEEP_NONE[0], KEEP_NONE[1]]).await);
+    let source = "const timeout = new Promise(resolve => setTimeout(resolve, 1500, 'timed out'));
+        text(await Promise.race([tools.fake__echo({ n: 1 }).then(() => 'paid', e => e.message), timeout]))";
+    let paused = asking.client().await.run(Run::new(source).edition(2).mcp_server("fake").can_approve()).await.unwrap();
+    // The time itself is what is tested.
+    tokio::time::sleep(std::time::Duration::from_millis(1600)).await;
+    assert_eq!(calls(&other.client().await.resume(resume(&paused)).await.unwrap()), calls(&paused));
+    let approval = resume(&paused).approve(&calls(&paused)[0].invocation_id);
+    assert_has(
+        host_of(&fake, &["--deny=fake/echo"])
+            .await
+            .client()
+            .await
+            .resume(approval.clone())
+            .await
+            .unwrap()
+            .outcome
+            .text(),
+        "rules deny",
+    );
+    assert_eq!(fake.count(ECHOES), 0);
+    for server in [&asking, &other] {
+        assert_eq!(server.client().await.resume(approval.clone()).await.unwrap().outcome.text(), "paid");
+    }
+}
+
+#[tokio::test]
+async fn the_audit_log_has_every_call_survives_rotation_and_is_required() {
+    let (fake, files) = (FakeMcp::start().await, Files::new());
+    fs::create_dir(files.path("logs")).unwrap();
+    let path = files.path("logs/audit");
+    let server = host_of(&fake, &["--audit-log", &path, "--ask=fake/grow"]).await;
+    let session = open(&server.client().await).await;
+    said(&session, "await tools.fake__echo({ n: 1, s: 'PRIVATE' }); await tools.fake__grow()").await;
+    let read = || fs::read_to_string(&path).unwrap_or_default();
+    eventually(async || read().lines().count() == 3).await;
+    let lines: Vec<Value> = read().lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    let brief: Value = lines.iter().map(|line| json!([line["event"], line["tool"], line["outcome"]])).collect();
+    assert_eq!(
+        brief,
+        json!([
+            ["decision", "fake/echo", "allowed"],
+            ["call", "fake/echo", "completed"],
+            ["refusal", "fake/grow", "cannot_ask"]
+        ])
+    );
+    assert!(
+        lines[1]["duration_ms"].is_number() && lines[1]["session"].is_string() && lines[1]["input_sha256"].is_string()
+    );
+    assert!(lines[2]["rule"] == "--ask fake/grow" && !read().contains("PRIVATE"));
+
+    fs::rename(&path, files.path("rotated")).unwrap();
+    said(&session, "await tools.fake__echo()").await;
+    eventually(async || read().lines().count() == 2).await;
+    fs::remove_dir_all(files.path("logs")).unwrap();
+    assert_has(said(&session, "await tools.fake__echo()").await, "cannot write its audit log");
+    assert_eq!(fake.count(ECHOES), 2);
+}

@@ -1,0 +1,258 @@
+//! MCP over HTTP, and JWTs on both fronts.
+
+use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD as BASE64};
+use ring::signature::{Ed25519KeyPair, KeyPair};
+use serde_json::{Value, json};
+
+use crate::{
+    mcp::listing,
+    support::{
+        Files, Server, assert_has, eventually,
+        mcp::FakeMcp,
+        try_cell,
+        web::{FakeWeb, http_client, json_response},
+    },
+};
+
+/// Returns the status, the session's id and the body.
+async fn post(url: &str, headers: &[(&str, &str)], method: &str, params: Value) -> (u16, String, String) {
+    let request = http_client()
+        .post(url)
+        .header("accept", "application/json, text/event-stream")
+        .header("content-type", "application/json");
+    let request = headers.iter().fold(request, |request, (name, value)| request.header(*name, *value));
+    let response = request
+        .body(json!({ "jsonrpc": "2.0", "id": 1, "method": method, "params": params }).to_string())
+        .send()
+        .await
+        .unwrap();
+    let header = ["mcp-session-id", "www-authenticate"]
+        .iter()
+        .find_map(|name| response.headers().get(*name))
+        .map(|value| value.to_str().unwrap().to_owned());
+    (response.status().as_u16(), header.unwrap_or_default(), response.text().await.unwrap())
+}
+
+async fn initialize(url: &str, headers: &[(&str, &str)]) -> (u16, String, String) {
+    post(
+        url,
+        headers,
+        "initialize",
+        json!({ "protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": { "name": "t", "version": "1" } }),
+    )
+    .await
+}
+
+/// As a client of the newest revision.
+async fn exec(url: &str, headers: &[(&str, &str)], mut params: Value) -> String {
+    params["name"] = "exec".into();
+    params["_meta"] = json!({ "io.modelcontextprotocol/protocolVersion": "2026-07-28", "io.modelcontextprotocol/clientCapabilities": { "elicitation": {} } });
+    post(
+        url,
+        &[headers, &[("mcp-protocol-version", "2026-07-28"), ("mcp-method", "tools/call"), ("mcp-name", "exec")]]
+            .concat(),
+        "tools/call",
+        params,
+    )
+    .await
+    .2
+}
+
+fn script(source: &str) -> Value {
+    json!({ "arguments": { "source": source } })
+}
+
+#[tokio::test]
+async fn a_session_belongs_to_its_caller_is_bounded_and_expires() {
+    let files = Files::new();
+    let flags = [
+        "--mcp-listen=127.0.0.1:0",
+        "--token-file",
+        &files.write("tokens", "ann a\nbob b"),
+        "--max-mcp-sessions=1",
+        "--mcp-session-idle-time=3s",
+    ];
+    let (_server, mut log) = Server::start_logged(&flags).await;
+    let (url, ann, bob) =
+        (log.url_of("mcp").await + "/mcp", ("authorization", "Bearer a"), ("authorization", "Bearer b"));
+    assert_eq!(initialize(&url, &[]).await.0, 401);
+    assert_eq!(initialize(&url, &[ann, ("origin", "https://other.example")]).await.0, 403);
+    assert_eq!(initialize(&url, &[ann, ("host", "other.example")]).await.0, 403);
+
+    let (_, id, _) = initialize(&url, &[ann]).await;
+    let call = async |who| {
+        post(
+            &url,
+            &[who, ("mcp-session-id", &id)],
+            "tools/call",
+            json!({ "name": "exec", "arguments": { "source": "6 * 7" } }),
+        )
+        .await
+    };
+    assert_has(call(ann).await.2, "42");
+    assert_eq!(call(bob).await.0, 404);
+    assert_has(initialize(&url, &[ann]).await.2, "caller's MCP sessions limit of 1");
+    eventually(async || initialize(&url, &[ann]).await.0 == 200).await;
+    assert_eq!(call(ann).await.0, 404);
+}
+
+#[tokio::test]
+async fn an_answer_is_good_once_and_only_from_whoever_was_asked() {
+    let (fake, files) = (FakeMcp::start().await, Files::new());
+    let servers = listing(
+        &files,
+        &json!({ "fake": { "url": fake.url, "headers": { "Authorization": "Bearer ${credential:word}" } } }),
+    );
+    let (_server, mut log) =
+        Server::start_logged(&["--mcp-listen=127.0.0.1:0", "--mcp-config", &servers, "--ask=writes"]).await;
+    let (url, word, wrong) = (
+        log.url_of("mcp").await + "/mcp",
+        [("X-Cellhost-Credential-Word", "sesame")],
+        [("X-Cellhost-Credential-Word", "barley")],
+    );
+    let source = "store('k', 'mine'); await tools.fake__echo({ s: 'sesame' })";
+    assert_has(exec(&url, &[], script(source)).await, "needs the credential");
+    let asked = exec(&url, &word, script(source)).await;
+    assert_has(exec(&url, &wrong, script(source)).await, "is down");
+
+    let mut answer = script(source);
+    answer["requestState"] =
+        asked.split(r#""requestState":""#).nth(1).unwrap_or_else(|| panic!("{asked}"))[..36].into();
+    answer["inputResponses"] = json!({ "question": { "action": "accept" } });
+    for (headers, expected) in [(&wrong, "not open"), (&word, "[redacted]"), (&word, "not open")] {
+        assert_has(exec(&url, headers, answer.clone()).await, expected);
+    }
+    assert_eq!(fake.count(crate::approvals::ECHOES), 1);
+    assert!(
+        exec(&url, &word, script("load('k')")).await.contains("mine")
+            && !exec(&url, &wrong, script("load('k')")).await.contains("mine")
+    );
+}
+
+#[tokio::test]
+async fn only_a_sound_jwt_names_a_caller() {
+    let [key, other] = [1, 2].map(|seed| Ed25519KeyPair::from_seed_unchecked(&[seed; 32]).unwrap());
+    let public = json!({ "kty": "OKP", "crv": "Ed25519", "kid": "k", "x": BASE64.encode(key.public_key()) });
+    let provider = FakeWeb::start(move |seen| {
+        json_response(
+            200,
+            json!({ "jwks_uri": format!("http://{}/keys", seen.header("host")), "keys": [{ "kty": "odd" }, public] }),
+        )
+    })
+    .await;
+    let (server, mut log) =
+        Server::start_logged(&["--mcp-listen=127.0.0.1:0", "--jwt-issuer", &provider.origin, "--jwt-audience=cells"])
+            .await;
+    let url = log.url_of("mcp").await + "/mcp";
+    let token = |key: &Ed25519KeyPair, algorithm, (claim, value): (&str, Value)| {
+        let mut claims = json!({ "iss": provider.origin, "aud": ["cells"], "sub": "ann", "exp": 1_u64 << 33 });
+        claims[claim] = value;
+        let signed =
+            [json!({ "alg": algorithm, "kid": "k" }), claims].map(|part| BASE64.encode(part.to_string())).join(".");
+        format!("{signed}.{}", BASE64.encode(key.sign(signed.as_bytes())))
+    };
+    let mut tokens = vec![
+        token(&key, "EdDSA", ("x", json!(0))),
+        token(&other, "EdDSA", ("x", json!(0))),
+        token(&key, "none", ("x", json!(0))),
+        token(&key, "HS256", ("x", json!(0))),
+    ];
+    let faults = [
+        ("exp", json!(1)),
+        ("exp", json!(null)),
+        ("nbf", json!(1_u64 << 33)),
+        ("iss", json!("x")),
+        ("aud", json!("x")),
+        ("aud", json!(null)),
+        ("sub", json!("")),
+    ];
+    tokens.extend(faults.map(|fault| token(&key, "EdDSA", fault)));
+    for (index, token) in tokens.iter().enumerate() {
+        assert_eq!(try_cell(&server.client_with(token).await, "").await.is_ok(), index == 0, "{index}");
+        assert_eq!(
+            initialize(&url, &[("authorization", &format!("Bearer {token}"))]).await.0,
+            if index == 0 { 200 } else { 401 },
+            "{index}"
+        );
+    }
+    let challenge = initialize(&url, &[]).await.1;
+    let metadata = http_client().get(challenge.split('"').nth(1).unwrap()).send().await.unwrap().text().await.unwrap();
+    assert!(metadata.contains(&provider.origin) && metadata.contains(&url), "{metadata}");
+}
+
+#[tokio::test]
+async fn a_host_on_a_unix_socket_ends_with_its_parent() {
+    let files = Files::new();
+    std::fs::create_dir(files.path("private")).unwrap();
+    let mut shell = tokio::process::Command::new("sh");
+    shell.args([
+        "-c",
+        r#""$0" serve --listen "grpc+unix://$1" --parent-pid $$ & wait"#,
+        crate::support::BINARY,
+        &files.path("private/socket"),
+    ]);
+    let mut parent = Server::spawn(shell.kill_on_drop(true)).await;
+    assert_eq!(parent.run("text(1)").await.text(), "1");
+    parent.process.kill().await.unwrap();
+    eventually(async || !std::fs::exists(files.path("private")).unwrap()).await;
+}
+
+#[tokio::test]
+#[ignore = "needs HAProxy"]
+async fn behind_the_proxy_each_user_stays_with_one_of_three_replicas() {
+    // The proxy's config has fixed ports, so each member takes a loopback address of its own.
+    let (files, address) =
+        (Files::new(), |member: usize| format!("127.19.{}.{}", std::process::id() % 256, member + 1));
+    let tokens = files.write("tokens", (0..12).map(|user| format!("u{user} t{user}\n")).collect::<String>());
+    let (mut proxy, mut replicas, url) =
+        (tokio::process::Command::new("haproxy"), Vec::new(), format!("http://{}:8080/mcp", address(9)));
+    for member in 0..3 {
+        replicas.push(
+            Server::start(&[
+                "--token-file",
+                &tokens,
+                "--mcp-url",
+                &url,
+                &format!("--mcp-listen={}:8080", address(member)),
+            ])
+            .await,
+        );
+        proxy.env(format!("SHARD_{member}"), address(member));
+    }
+    proxy
+        .args(["-db", "-q", "-f", concat!(env!("CARGO_MANIFEST_DIR"), "/deploy/haproxy.cfg")])
+        .envs([("BIND", &*address(9)), ("MCP_PORT", "8080")]);
+    let _proxy = proxy.stderr(std::process::Stdio::null()).kill_on_drop(true).spawn().unwrap();
+    eventually(async || tokio::net::TcpStream::connect((address(9), 8080)).await.is_ok()).await;
+    let mut homes = std::collections::BTreeMap::new();
+    for user in 0..12 {
+        let token = ("authorization", &*format!("Bearer t{user}"));
+        let (_, id, _) = initialize(&url, &[token]).await;
+        exec(&url, &[token], script("store('k', 'kept')")).await;
+        for member in 0..3 {
+            assert_has(exec(&url, &[token], script("load('k')")).await, "kept");
+            assert_eq!(post(&url, &[token, ("mcp-session-id", &id)], "ping", json!({})).await.0, 200);
+            if exec(&format!("http://{}:8080/mcp", address(member)), &[token], script("load('k')"))
+                .await
+                .contains("kept")
+            {
+                homes.insert(member, (user, id.clone()));
+            }
+        }
+    }
+    assert!(homes.len() > 1);
+
+    // While a replica drains, new work goes elsewhere, and a running script can still be reached.
+    let (member, (user, id)) = homes.pop_first().unwrap();
+    let token = ("authorization", &*format!("Bearer t{user}"));
+    let call = async |name: &str, arguments: Value| {
+        post(&url, &[token, ("mcp-session-id", &id)], "tools/call", json!({ "name": name, "arguments": arguments }))
+            .await
+            .2
+    };
+    let source = "await new Promise(go => setTimeout(go, 1e6))";
+    assert_has(call("exec", json!({ "source": source, "yield_time_ms": 1 })).await, "cell_id");
+    replicas[member].signal(replicas[member].pid, rustix::process::Signal::TERM);
+    eventually(async || exec(&url, &[token], script("text(load('k') ?? 'moved')")).await.contains("moved")).await;
+    assert_has(call("wait", json!({ "cell_id": "1", "terminate": true })).await, "was stopped");
+}
