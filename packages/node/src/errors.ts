@@ -1,0 +1,101 @@
+/** The base of the package's errors. */
+export class CellhostError extends Error {
+  override readonly name = this.constructor.name;
+}
+
+/** The private host could not be started. */
+export class StartError extends CellhostError {}
+
+/** A request failed. `code` names the gRPC status, and `reason` is the host's stable name for the cause. */
+export class HostError extends CellhostError {
+  constructor(
+    message: string,
+    readonly code: string,
+    readonly reason = "",
+    readonly metadata: Record<string, string> = {},
+  ) {
+    super(message);
+  }
+}
+
+/** The request is wrong, and would fail again. */
+export class InvalidRequest extends HostError {}
+
+/** The token or certificate is missing or wrong, or does not allow this. */
+export class NotAllowed extends HostError {}
+
+/** The host has no such turn or conversation. */
+export class NotFound extends HostError {}
+
+/** A limit was reached. `metadata.limit` names it. */
+export class LimitExceeded extends HostError {}
+
+/** The host, or something that it needs, cannot take the request now. */
+export class Unavailable extends HostError {}
+
+/** The host could not be reached, or the connection broke. The request may have been carried out in part. */
+export class ConnectionLost extends Unavailable {}
+
+/** Why a script failed. It is returned in `Result.error`, and not thrown. */
+export class ScriptError extends CellhostError {
+  constructor(
+    message: string,
+    /** Such as "syntax", "exception", "memory_limit", "cpu_limit" or "wall_time_limit". */
+    readonly kind: string,
+  ) {
+    super(message);
+  }
+}
+
+/** A turn failed or was interrupted. `kind` is the cause, such as "rate_limit", "invalid_output" or "canceled". */
+export class TurnError extends CellhostError {
+  constructor(
+    message: string,
+    readonly kind: string,
+    readonly code = "",
+    readonly retryable = false,
+    readonly outcomeUnknown = false,
+  ) {
+    super(message);
+  }
+}
+
+/** Throw it in a tool to give the script's Error further properties: `new ToolError("slow down", {retryAfter: 30})`. */
+export class ToolError extends Error {
+  constructor(
+    message: string,
+    readonly properties: Record<string, unknown> = {},
+  ) {
+    super(message);
+  }
+}
+
+const BY_CODE: Record<string, typeof HostError> = {
+  ALREADY_EXISTS: InvalidRequest,
+  FAILED_PRECONDITION: InvalidRequest,
+  INVALID_ARGUMENT: InvalidRequest,
+  PERMISSION_DENIED: NotAllowed,
+  UNAUTHENTICATED: NotAllowed,
+  NOT_FOUND: NotFound,
+  OUT_OF_RANGE: LimitExceeded,
+  RESOURCE_EXHAUSTED: LimitExceeded,
+  ABORTED: Unavailable,
+  UNAVAILABLE: Unavailable,
+};
+
+export function hostError(
+  message: string,
+  code: string,
+  reason = "",
+  metadata: Record<string, string> = {},
+): HostError {
+  let Kind = BY_CODE[code] ?? HostError;
+  if (reason === "LIMIT_EXCEEDED") Kind = LimitExceeded;
+  // The host gives a reason with every status of its own, so this one comes from the transport.
+  if (!reason && ["UNAVAILABLE", "CANCELLED", "INTERNAL", "UNKNOWN"].includes(code)) Kind = ConnectionLost;
+  return new Kind(message, code, reason, metadata);
+}
+
+export function warn(message: string): void {
+  process.emitWarning(message, "CellhostWarning");
+}

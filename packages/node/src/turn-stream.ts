@@ -1,0 +1,103 @@
+// A turn's events, each once and in order, over as many connections as it takes.
+
+import { setTimeout as sleep } from "node:timers/promises";
+
+import type { DescMessage, MessageInitShape } from "@bufbuild/protobuf";
+
+import { typed, type Connection, type Method } from "./connection.js";
+import { ConnectionLost, NotFound, TurnError, Unavailable } from "./errors.js";
+import { AgentService } from "./generated/cellhost/v1/agent_service_pb.js";
+import type { RunTurnRequestSchema, RunTurnResponse } from "./generated/cellhost/v1/agent_service_pb.js";
+
+const RECONNECT_MS = 60_000;
+
+export type Origin = { request: MessageInitShape<typeof RunTurnRequestSchema> } | { turnId: string; after: number };
+
+export class TurnStream {
+  turnId = "";
+  readonly #request?: MessageInitShape<typeof RunTurnRequestSchema>;
+  #sequence = 0n;
+  #call?: { cancel(): void };
+  #responses?: AsyncIterator<RunTurnResponse>;
+  #hasConnected = false;
+  #needsHistory = false;
+  #isClosed = false;
+
+  constructor(
+    readonly connection: Connection,
+    origin: Origin,
+  ) {
+    if ("request" in origin) this.#request = origin.request;
+    else [this.turnId, this.#sequence] = [origin.turnId, BigInt(origin.after)];
+  }
+
+  async next(): Promise<RunTurnResponse> {
+    for (;;) {
+      const response = await this.#persist(() => this.#receive());
+      const { event, sequence } = response;
+      if (event.case === "started") this.turnId = event.value.turnId;
+      // A host that has restarted numbers the events anew, and has nothing new but the result.
+      if (event.case === "result") return response;
+      if (this.#needsHistory || (sequence > 0n && sequence <= this.#sequence)) continue;
+      if (sequence > 0n) this.#sequence = sequence;
+      return response;
+    }
+  }
+
+  async #receive(): Promise<RunTurnResponse> {
+    const responses = (this.#responses ??= await this.#open());
+    if (this.#isClosed) this.#call?.cancel();
+    const next = await responses.next().catch((error: unknown) => typed(error));
+    if (!(next instanceof Error) && !next.done) {
+      this.#hasConnected = true;
+      return next.value;
+    }
+    this.#responses = undefined;
+    if (this.#isClosed) throw new TurnError("the turn is no longer followed", "canceled");
+    // Only a conversation remembers a request's id. Without one, repeating the request would run it again.
+    if (next instanceof NotFound && this.turnId && this.#request?.conversation && !this.#needsHistory) {
+      this.#needsHistory = true;
+      return this.#receive();
+    }
+    throw next instanceof Error
+      ? next
+      : new ConnectionLost("the host ended the stream before the turn's result", "UNAVAILABLE");
+  }
+
+  async #open(): Promise<AsyncIterator<RunTurnResponse>> {
+    const { runTurn, watchTurn } = AgentService.method;
+    const call =
+      this.#request && (!this.turnId || this.#needsHistory)
+        ? await this.connection.follow(runTurn, this.#request)
+        : await this.connection.follow(watchTurn, { turnId: this.turnId, afterSequence: this.#sequence });
+    // A cancelled call ends with an error, when nobody may be reading.
+    this.#call = call.on("error", () => {});
+    return call[Symbol.asyncIterator]();
+  }
+
+  /** Makes a request that is safe to repeat. */
+  async send<I extends DescMessage>(method: Method<I, DescMessage>, request: MessageInitShape<I>): Promise<void> {
+    await this.#persist(() => this.connection.call(method, request));
+  }
+
+  #persist<T>(attempt: () => Promise<T>): Promise<T> {
+    return this.connection.during(async () => {
+      for (let giveUp, pause = 20; ; pause = Math.min(2 * pause, 2000)) {
+        try {
+          return await attempt();
+        } catch (error) {
+          giveUp ??= performance.now() + RECONNECT_MS;
+          // A host that has never answered is more likely a wrong address, which should fail at once.
+          if (!(error instanceof Unavailable) || !this.#hasConnected || this.#isClosed || performance.now() > giveUp)
+            throw error;
+        }
+        await sleep(pause);
+      }
+    });
+  }
+
+  close(): void {
+    this.#isClosed = true;
+    this.#call?.cancel();
+  }
+}

@@ -1,0 +1,291 @@
+import assert from "node:assert/strict";
+import { once } from "node:events";
+import { test } from "node:test";
+
+import { generateText, simulateReadableStream, stepCountIs, streamText, tool, ToolLoopAgent } from "ai";
+import { MockLanguageModelV4 } from "ai/test";
+import { codeMode } from "cellhost/ai";
+import { z } from "zod";
+
+import { PIXEL, SHOW_IMAGE } from "./support.mjs";
+
+let ids = 0;
+
+/** A model that runs each script, and then stops. */
+function writes(...sources) {
+  const usage = { inputTokens: { total: 1 }, outputTokens: { total: 1 } };
+  const next = () => {
+    const source = sources.shift();
+    const content = source
+      ? [{ type: "tool-call", toolCallId: `call${++ids}`, toolName: "exec", input: JSON.stringify({ source }) }]
+      : [];
+    return { content, finishReason: { unified: source ? "tool-calls" : "stop" }, usage, warnings: [] };
+  };
+  return new MockLanguageModelV4({
+    doGenerate: async () => next(),
+    doStream: async () => {
+      const { content, finishReason } = next();
+      return { stream: simulateReadableStream({ chunks: [...content, { type: "finish", finishReason, usage }] }) };
+    },
+  });
+}
+
+function shop(done, needsApproval = true) {
+  return {
+    stock: tool({
+      inputSchema: z.object({
+        item: z
+          .string()
+          .trim()
+          .regex(/^[A-Z ]+$/i),
+      }),
+      execute: async function* ({ item }, { context }) {
+        done.push(context ? `${context.user}: ${item}` : item);
+        yield* ["counting", 3];
+      },
+    }),
+    refund: tool({
+      inputSchema: z.object({ amount: z.number() }),
+      needsApproval,
+      execute: ({ amount }) => (done.push(amount), "refunded"),
+    }),
+  };
+}
+
+for (const generate of [generateText, streamText]) {
+  const converse = async (options) => {
+    const result = await generate({ stopWhen: stepCountIs(9), ...options });
+    return JSON.parse(JSON.stringify([...options.messages, ...(await result.responseMessages)]));
+  };
+  const parts = (messages, wanted) => messages.flatMap(({ content }) => content).filter(({ type }) => type === wanted);
+  const go = [{ role: "user", content: "go" }];
+
+  test(`${generate.name}: the context and the hooks see each call, and images reach the model`, async () => {
+    const [done, hooked] = [[], []];
+    const tools = await codeMode(shop(done));
+    const settings = tools.exec.settings({
+      onToolExecutionEnd: ({ toolCall, toolOutput }) => toolCall.toolName === "stock" && hooked.push(toolOutput.output),
+    });
+    assert.match(tools.exec.description, /stock\(input: \{ item: string \}\)/);
+    const model = writes("store('n', await tools.stock({item: ' cable '}))", `text(load('n')); ${SHOW_IMAGE}`);
+    const toolsContext = { exec: { stock: { user: "ann" } } };
+    const messages = await converse({ model, messages: go, toolsContext, ...settings });
+    const [text, image] = parts(messages, "tool-result")[1].output.value;
+    assert.deepEqual([text.text, image.data.data, done, hooked], ["3", PIXEL, ["ann: cable"], [3]]);
+    const other = await converse({ model: writes("text(load('n'))"), tools, messages: go });
+    assert.equal(parts(other, "tool-result")[0].output.value, "undefined");
+  });
+
+  test(`${generate.name}: approvals are the SDK's own, and outlive the process`, async () => {
+    const [done, pauses] = [[], new Map()];
+    const source =
+      "text(await tools.stock({item: 'a'})); await tools.refund({amount: 1}); text(await tools.refund({amount: 2}))";
+    let messages = await converse({
+      model: writes(source),
+      tools: await codeMode(shop(done), { pauses }),
+      messages: go,
+    });
+    const marker = `// continue call${ids}`;
+    for (const amount of [1, 2]) {
+      const tools = await codeMode(shop(done), { pauses });
+      const { approvalId, toolCallId } = parts(messages, "tool-approval-request").at(-1);
+      assert.deepEqual(
+        (await tools.exec.pending(toolCallId)).map(({ input }) => input),
+        [{ amount }],
+      );
+      messages.push({ role: "tool", content: [{ type: "tool-approval-response", approvalId, approved: true }] });
+      messages = await converse({ model: amount === 1 ? writes(marker) : writes(), tools, messages });
+    }
+    const [first, second] = parts(messages, "tool-result").map(({ output }) => output.value);
+    assert.ok(first.includes(marker));
+    assert.deepEqual([second, done, pauses.size], ["3\nrefunded", ["a", 1, 2], 0]);
+  });
+
+  test(`${generate.name}: a denied or replayed approval runs nothing`, async () => {
+    const done = [];
+    const tools = await codeMode(shop(done));
+    const asking = await converse({
+      model: writes("await tools.stock({item: 'a'}); await tools.refund({amount: 1})"),
+      tools,
+      messages: go,
+    });
+    const [{ approvalId }] = parts(asking, "tool-approval-request");
+    for (const [approved, expected] of [
+      [false, ["a"]],
+      [true, ["a", 1]],
+      [true, ["a", 1]],
+    ]) {
+      const answer = { role: "tool", content: [{ type: "tool-approval-response", approvalId, approved }] };
+      await converse({ model: writes(), tools, messages: [...asking, answer] });
+      assert.deepEqual(done, expected);
+    }
+  });
+
+  const answered = (messages, approved) => {
+    const { approvalId } = parts(messages, "tool-approval-request").at(-1);
+    return [...messages, { role: "tool", content: [{ type: "tool-approval-response", approvalId, approved }] }];
+  };
+  const lastOutput = (messages) => parts(messages, "tool-result").at(-1).output.value;
+  const promptsOf = (model) => [...model.doGenerateCalls, ...model.doStreamCalls].map(({ prompt }) => prompt);
+  const byAmount = ({ amount }, { runtimeContext: { most } }) =>
+    amount > most ? { type: "denied", reason: "too much" } : amount > 1 ? "user-approval" : "approved";
+
+  for (const [form, toolApproval] of Object.entries({
+    object: { refund: byAmount },
+    function: ({ toolCall, ...rest }) => (toolCall.toolName === "refund" ? byAmount(toolCall.input, rest) : undefined),
+  })) {
+    test(`${generate.name}: toolApproval as ${form} decides about each call, with no model between pauses`, async () => {
+      const done = [];
+      const { exec } = await codeMode(shop(done, false));
+      const model = writes(
+        "for (const amount of [1, 99, 2, 3]) text(await tools.refund({amount}).catch(e => e.message))",
+      );
+      const options = { model, ...exec.settings({ toolApproval }), runtimeContext: { most: 50 } };
+      let messages = await converse({ ...options, messages: go });
+      assert.deepEqual(done, [1]);
+      messages = await converse({ ...options, messages: answered(messages, true) });
+      const [{ input }] = await exec.pending(parts(messages, "tool-approval-request").at(-1).toolCallId);
+      assert.deepEqual([input, done, promptsOf(model).length], [{ amount: 3 }, [1, 2], 1]);
+      // The limit is lowered while the last call waits.
+      messages = await converse({ ...options, runtimeContext: { most: 2 }, messages: answered(messages, true) });
+      const denied = "the tool was not called, because the approval was declined: too much";
+      assert.deepEqual(
+        [lastOutput(messages).split("\n"), done],
+        [
+          ["refunded", denied, "refunded", denied],
+          [1, 2],
+        ],
+      );
+    });
+  }
+
+  test(`${generate.name}: an approval sent twice at once runs once, and is not reported as never carried out`, async () => {
+    const done = [];
+    const options = { model: writes("await tools.refund({amount: 1})"), tools: await codeMode(shop(done)) };
+    const asking = await converse({ ...options, messages: go });
+    const both = await Promise.all([1, 2].map(() => converse({ ...options, messages: answered(asking, true) })));
+    const [lost, refunded] = both.map(lastOutput).sort();
+    assert.match(lost, /nothing was run now.*sent before/);
+    assert.deepEqual([refunded, done], ["refunded", [1]]);
+  });
+
+  test(`${generate.name}: an answer does not reach another conversation's script with the same id`, async () => {
+    const done = [];
+    const settings = (await codeMode(shop(done))).exec.settings();
+    const ask = (content) => {
+      const model = writes("await tools.refund({amount: 1})");
+      return converse({ model, ...settings, messages: [{ role: "user", content }] });
+    };
+    const ann = await ask("I am Ann");
+    const warned = once(process, "warning");
+    ids--;
+    const bob = await ask("I am Bob");
+    for (const approved of [true, false])
+      await converse({ model: writes(), ...settings, messages: answered(ann, approved) });
+    assert.deepEqual(done, []);
+    await converse({ model: writes(), ...settings, messages: answered(bob, true) });
+    assert.deepEqual(done, [1]);
+    assert.match((await warned)[0].message, /two paused scripts/);
+  });
+
+  test(`${generate.name}: toolApproval can ask about exec itself, before its script begins`, async () => {
+    const done = [];
+    const settings = (await codeMode(shop(done))).exec.settings({ toolApproval: { exec: "user-approval" } });
+    const options = { model: writes("await tools.stock({item: 'a'})"), ...settings };
+    const asking = await converse({ ...options, messages: go });
+    assert.deepEqual(done, []);
+    assert.equal(lastOutput(await converse({ ...options, messages: answered(asking, true) })), "3");
+  });
+
+  test(`${generate.name}: a toolApproval that would miss a script's calls stops the script`, async () => {
+    const done = [];
+    const tools = await codeMode(shop(done, false));
+    for (const options of [
+      { tools, toolApproval: ({ toolCall }) => (toolCall.toolName === "refund" ? "denied" : undefined) },
+      { ...tools.exec.settings(), toolApproval: { refund: "denied" } },
+    ]) {
+      const warned = once(process, "warning");
+      const messages = await converse({ ...options, model: writes("await tools.refund({amount: 1})"), messages: go });
+      assert.match(lastOutput(messages), /was not run.*exec\.settings/);
+      assert.match((await warned)[0].message, /exec\.settings/);
+    }
+    assert.deepEqual(done, []);
+  });
+
+  test(`${generate.name}: telemetry sees each call as part of its generation, before and after a pause`, async () => {
+    const seen = [];
+    let generation;
+    const integrations = {
+      onStart: ({ callId }) => (generation = callId),
+      executeTool: ({ toolCall, execute }) => (toolCall.toolName === "exec" || seen.push("wrapped"), execute()),
+      onToolExecutionEnd: ({ callId, toolCall: { toolName }, toolContext, functionId }) =>
+        toolName === "exec" || seen.push([toolName, callId === generation, toolContext, functionId]),
+    };
+    const telemetry = { integrations, functionId: "shop", includeToolsContext: { stock: { user: true } } };
+    const options = {
+      model: writes("await tools.stock({item: 'a'}); await tools.refund({amount: 1})"),
+      toolsContext: { exec: { stock: { user: "ann", key: "secret" } } },
+      ...(await codeMode(shop([]))).exec.settings({ telemetry }),
+    };
+    await converse({ ...options, messages: answered(await converse({ ...options, messages: go }), true) });
+    assert.deepEqual(seen, [
+      "wrapped",
+      ["stock", true, { user: "ann" }, "shop"],
+      "wrapped",
+      ["refund", true, {}, "shop"],
+    ]);
+  });
+
+  const twoCalls = "text(await tools.stock({item: 'a'})); await tools.refund({amount: 1})";
+  const listing = /not made:\nrefund\({"amount":1}\)\n.*not repeat them:\nstock\({"item":"a"}\)\nIt had printed:\n3$/;
+
+  test(`${generate.name}: with settings, a denial tells the model what the script had done`, async () => {
+    const done = [];
+    const options = { model: writes(twoCalls, "1"), ...(await codeMode(shop(done))).exec.settings() };
+    const asking = await converse({ ...options, messages: go });
+    assert.equal(lastOutput(await converse({ ...options, messages: answered(asking, false) })), "1");
+    const [, first, second] = promptsOf(options.model).map((prompt) => parts(prompt, "tool-result")[0]?.output.reason);
+    assert.match(first, listing);
+    await converse({ ...options, messages: answered(asking, true) });
+    assert.deepEqual([second, done], [first, ["a"]]);
+  });
+
+  test(`${generate.name}: without settings, the next script after a denial gets that news in place of running`, async () => {
+    const done = [];
+    const options = { model: writes(twoCalls, twoCalls, "1"), tools: await codeMode(shop(done)) };
+    const messages = await converse({
+      ...options,
+      messages: answered(await converse({ ...options, messages: go }), false),
+    });
+    const [, refused, next] = parts(messages, "tool-result").map(({ output }) => output.value);
+    assert.match(refused, listing);
+    assert.deepEqual([next, done], ["1", ["a"]]);
+  });
+}
+
+test("aborting the generation aborts a script's tools", async () => {
+  const controller = new AbortController();
+  let stopped;
+  const execute = (_, { abortSignal }) => ((stopped = once(abortSignal, "abort")), controller.abort(), stopped);
+  const tools = await codeMode({ ...shop([]), hang: tool({ inputSchema: z.object({}), execute }) });
+  const options = {
+    model: writes("await tools.hang({})"),
+    tools,
+    prompt: "go",
+    abortSignal: controller.signal,
+    stopWhen: stepCountIs(9),
+  };
+  await assert.rejects(generateText(options), { name: "AbortError" });
+  await stopped;
+});
+
+test("an agent takes the settings, with tools of the model's own and a timeout for a script's tool", async () => {
+  const execute = async (_, { abortSignal }) => (abortSignal.aborted || (await once(abortSignal, "abort")), "gave up");
+  const { exec } = await codeMode({ hang: tool({ inputSchema: z.object({}), execute }) });
+  const settings = exec.settings({ tools: shop([]), timeout: { tools: { hangMs: 1 } } });
+  const model = writes("await tools.hang({})");
+  const { steps } = await new ToolLoopAgent({ model, ...settings }).generate({ prompt: "go" });
+  assert.equal(steps[0].toolResults[0].output.text, "gave up");
+  assert.deepEqual(model.doGenerateCalls[0].tools.map(({ name }) => name).sort(), ["exec", "refund", "stock"]);
+  assert.throws(() => exec.settings({ toolApproval: { billing__refund: "denied" } }), /for MCP tools, use rules/);
+});

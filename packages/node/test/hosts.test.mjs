@@ -1,0 +1,74 @@
+import assert from "node:assert/strict";
+import { execFileSync, spawn } from "node:child_process";
+import { once } from "node:events";
+import { readdirSync, statSync, watch, writeFileSync } from "node:fs";
+import { join } from "node:path";
+import { test } from "node:test";
+
+import { CodeMode, ConnectionLost, NotAllowed, StartError } from "cellhost";
+
+import { firstLine, hostOf, peer, scratch, serve } from "./support.mjs";
+
+const PROGRAM = `import { CodeMode } from "cellhost";
+  const code = await CodeMode.start();
+  console.log((await code.run("await new Promise(done => setTimeout(done, 50, 1))")).text);
+  process.stdin.resume();`;
+
+for (const ending of ["ends by itself", "is killed"]) {
+  test(`the private host ends with a program that does not close it and ${ending}`, async (t) => {
+    const folder = scratch(t);
+    const program = spawn(process.execPath, ["--input-type=module", "--eval", PROGRAM], {
+      env: { ...process.env, TMPDIR: folder },
+    });
+    assert.equal(await firstLine(program), "1");
+    assert.equal(statSync(join(folder, readdirSync(folder)[0])).mode & 0o777, 0o700);
+    const watcher = watch(folder);
+    if (ending === "is killed") program.kill("SIGKILL");
+    program.stdin.end();
+    await Promise.all([once(program, "exit"), once(watcher, "change")]);
+    watcher.close();
+    assert.deepEqual(readdirSync(folder), []);
+  });
+}
+
+test("a host that dies is started again with the store", async () => {
+  const kill = () => process.kill(hostOf(process.pid), "SIGKILL");
+  const crash = { execute: (_, { signal }) => (kill(), once(signal, "abort")) };
+  const code = await CodeMode.start({ tools: { crash }, store: { n: 1 } });
+  for (const expected of ["2", "3", "4"]) {
+    assert.equal((await code.run("store('n', load('n') + 1); load('n')")).text, expected);
+    kill();
+  }
+  await assert.rejects(code.run("await tools.crash()"), ConnectionLost);
+  assert.equal((await code.run("load('n')")).text, "4");
+  await code.close();
+  await assert.rejects(code.run("1"), /closed/);
+});
+
+test("a host that cannot start says why", async () => {
+  await assert.rejects(CodeMode.start({ rules: [{ tools: "*", when: "((", then: "allow" }] }), {
+    constructor: StartError,
+    message: /when/,
+  });
+});
+
+test("a server with TLS takes a token or a certificate", async (t) => {
+  const folder = scratch(t);
+  const [token, file] = ["a".repeat(32), (name) => join(folder, name)];
+  execFileSync(peer("make-certificates"), [folder]);
+  writeFileSync(file("tokens"), `me ${token}`);
+  const files = {
+    "token-file": "tokens",
+    "tls-cert": "server.pem",
+    "tls-key": "server.key",
+    "tls-client-ca": "ca.pem",
+  };
+  const { port, stop } = await serve(...Object.entries(files).map(([flag, name]) => `--${flag}=${file(name)}`));
+  t.after(stop);
+  const [server, ca] = [`https://localhost:${port}`, file("ca.pem")];
+  for (const identity of [{ tls: { ca }, token }, { tls: { ca, cert: file("client.pem"), key: file("client.key") } }]) {
+    assert.equal((await (await CodeMode.start({ server, ...identity })).run("1")).text, "1");
+  }
+  await assert.rejects(CodeMode.start({ server, tls: { ca }, token: "b" }), { constructor: NotAllowed, reason: /\w/ });
+  await assert.rejects(CodeMode.start({ server, token }), ConnectionLost);
+});

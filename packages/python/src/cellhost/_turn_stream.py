@@ -1,0 +1,92 @@
+"""A turn's events, each once and in order, over as many connections as it takes."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import grpc
+from google.protobuf.message import Message
+
+from ._connection import Connection, typed
+from ._errors import ConnectionLost, NotFound, TurnError, Unavailable
+from ._wire import agents
+
+_RECONNECT_SECONDS = 60
+_T = TypeVar("_T")
+
+
+class TurnStream:
+    def __init__(self, connection: Connection, request: "agents.RunTurnRequest | agents.WatchTurnRequest"):
+        self._connection, self._request = connection, request
+        self._closed = threading.Event()
+        self._responses: Any = None
+        self._has_connected = False
+        self._needs_history = False
+        is_watch = isinstance(request, agents.WatchTurnRequest)
+        self.turn_id: str = getattr(request, "turn_id") if is_watch else ""  # noqa: B009
+        self._sequence: int = getattr(request, "after_sequence", 0)
+
+    def __iter__(self) -> "Iterator[agents.RunTurnResponse]":
+        while True:
+            response = self._persist(self._receive)
+            if response.HasField("started"):
+                self.turn_id = response.started.turn_id
+            # A host that has restarted numbers the events anew, and has nothing new but the result.
+            if response.HasField("result"):
+                yield response
+                return
+            if not self._needs_history and not 0 < response.sequence <= self._sequence:
+                self._sequence = max(self._sequence, response.sequence)
+                yield response
+
+    def _receive(self) -> "agents.RunTurnResponse":
+        self._responses = self._responses or self._open()
+        if self._closed.is_set():
+            self._responses.cancel()
+        try:
+            response: agents.RunTurnResponse | None = next(self._responses, None)
+        except grpc.RpcError as error:
+            self._responses, failure = None, typed(error)
+            if self._closed.is_set():
+                raise TurnError("the turn is no longer followed", "canceled") from None
+            if isinstance(failure, NotFound) and self._may_ask_history():
+                self._needs_history = True
+                return self._receive()
+            raise failure from None
+        if response is None:
+            self._responses = None
+            raise ConnectionLost("the host ended the stream before the turn's result", "UNAVAILABLE")
+        self._has_connected = True
+        return response
+
+    def _may_ask_history(self) -> bool:
+        """Only a conversation remembers a request's id. Without one, repeating the request would run it again."""
+        return bool(self.turn_id and getattr(self._request, "conversation", "")) and not self._needs_history
+
+    def _open(self) -> Any:
+        if self.turn_id and not self._needs_history:
+            request = agents.WatchTurnRequest(turn_id=self.turn_id, after_sequence=self._sequence)
+            return self._connection.call("AgentService.WatchTurn", request)
+        return self._connection.call("AgentService.RunTurn", self._request)
+
+    def send(self, name: str, request: Message) -> None:
+        """Makes a request that is safe to repeat."""
+        self._persist(lambda: self._connection.call(f"AgentService.{name}", request))
+
+    def _persist(self, attempt: Callable[[], _T]) -> _T:
+        give_up, pause = None, 0.02
+        while True:
+            try:
+                return attempt()
+            except Unavailable:
+                give_up = give_up or time.monotonic() + _RECONNECT_SECONDS
+                # A host that has never answered is more likely a wrong address, which should fail at once.
+                if not self._has_connected or time.monotonic() > give_up or self._closed.wait(pause):
+                    raise
+                pause = min(2 * pause, 2)
+
+    def close(self) -> None:
+        self._closed.set()
+        if responses := self._responses:
+            responses.cancel()

@@ -1,0 +1,186 @@
+from dataclasses import replace
+from typing import Any
+
+import pytest
+from pydantic_ai import (
+    Agent,
+    BinaryContent,
+    DeferredToolRequests,
+    FunctionToolset,
+    ModelRetry,
+    RunContext,
+    ToolApproved,
+    ToolDenied,
+    UsageLimitExceeded,
+    UsageLimits,
+)
+from pydantic_ai.capabilities import AbstractCapability
+from pydantic_ai.messages import ModelMessage, ModelResponse, TextPart, ToolCallPart, ToolReturnPart
+from pydantic_ai.models.function import AgentInfo, FunctionModel
+
+from cellhost.pydantic_ai import CodeModeToolset
+from conftest import PIXEL, Billing
+
+
+def writes(source: str) -> FunctionModel:
+    """A model that runs the script, and then says what it printed."""
+
+    def answer(messages: list[ModelMessage], info: AgentInfo) -> ModelResponse:
+        assert [each.name for each in info.function_tools] == ["exec"]
+        assert "stock(input: { item: string }): Promise<number>" in (info.function_tools[0].description or "")
+        for part in messages[-1].parts:
+            if isinstance(part, ToolReturnPart):
+                return ModelResponse([TextPart(str(part.content))])
+        return ModelResponse([ToolCallPart("exec", {"source": source})])
+
+    return FunctionModel(answer)
+
+
+def shop() -> FunctionToolset[list[Any]]:
+    tools = FunctionToolset[list[Any]]()
+
+    @tools.tool
+    def stock(ctx: RunContext[list[Any]], item: str) -> int:
+        if item == "sofa":
+            raise ModelRetry("we sell no sofas")
+        ctx.deps.append(item)
+        return 3
+
+    @tools.tool(requires_approval=True)
+    async def refund(ctx: RunContext[list[Any]], amount: int) -> str:
+        ctx.deps.append(amount)
+        return "refunded"
+
+    @tools.tool_plain
+    def photo() -> BinaryContent:
+        return BinaryContent.from_data_uri(f"data:image/png;base64,{PIXEL}")
+
+    return tools
+
+
+def agent(source: str, **options: Any) -> Agent[list[Any], Any]:
+    toolsets = [CodeModeToolset(shop())]
+    return Agent(writes(source), deps_type=list, toolsets=toolsets, output_type=[str, DeferredToolRequests], **options)
+
+
+def test_the_context_and_the_hooks_see_each_call_and_images_reach_the_model() -> None:
+    hooked, done = list[str](), list[Any]()
+
+    class Hook(AbstractCapability[Any]):
+        async def before_tool_execute(self, ctx: Any, *, call: ToolCallPart, tool_def: Any, args: Any) -> Any:
+            hooked.append(call.tool_name)
+            return args
+
+    source = """text(await tools.stock({item: 'cable'}), await tools.stock({item: 'sofa'}).catch(e => e.message));
+        image(await tools.photo())"""
+    result = agent(source, capabilities=[Hook()]).run_sync("go", deps=done)
+    assert (result.output, done, hooked) == ("3 we sell no sofas", ["cable"], ["exec", "stock", "stock", "photo"])
+    assert PIXEL.replace("+", "-") in result.all_messages_json().decode()
+
+
+@pytest.mark.parametrize("is_new_process", [False, True])
+def test_each_approval_is_a_deferred_request(is_new_process: bool) -> None:
+    source = (
+        "text(await tools.stock({item: 'a'})); await tools.refund({amount: 1}); text(await tools.refund({amount: 2}))"
+    )
+    runner, done = agent(source), list[Any]()
+    result = runner.run_sync("go", deps=done)
+    for amount in (1, 2):
+        requests = result.output
+        assert [call["input"] for each in requests.metadata.values() for call in each["calls"]] == [{"amount": amount}]
+        runner = agent(source) if is_new_process else runner
+        answers = requests.build_results(approve_all=True, metadata=requests.metadata if is_new_process else None)
+        result = runner.run_sync(message_history=result.all_messages(), deferred_tool_results=answers, deps=done)
+    assert (result.output, done) == ("3\nrefunded", ["a", 1, 2])
+
+
+def test_a_script_whose_pause_is_lost_does_not_run_again() -> None:
+    source, done = "await tools.stock({item: 'a'}); await tools.refund({amount: 1})", list[Any]()
+    first = agent(source).run_sync("go", deps=done)
+    answers = first.output.build_results(approve_all=True)
+    result = agent(source).run_sync(message_history=first.all_messages(), deferred_tool_results=answers, deps=done)
+    assert "no longer stored" in result.output and done == ["a"]
+
+
+@pytest.mark.parametrize("has_metadata", [False, True])
+def test_an_approval_sent_again_does_not_answer_the_next_pause(has_metadata: bool) -> None:
+    runner, done = agent("await tools.refund({amount: 1}); await tools.refund({amount: 2})"), list[Any]()
+
+    def approve(asking: Any, history: Any) -> Any:
+        metadata = asking.output.metadata if has_metadata else None
+        answers = asking.output.build_results(approve_all=True, metadata=metadata)
+        return runner.run_sync(message_history=history.all_messages(), deferred_tool_results=answers, deps=done)
+
+    first = runner.run_sync("go", deps=done)
+    second = approve(first, first)
+    assert "sent before" in approve(first, second if has_metadata else first).output and done == [1]
+    assert (approve(second, second).output, done) == ("refunded", [1, 2])
+
+
+def test_an_approval_that_changes_the_source_runs_nothing() -> None:
+    runner, done = agent("await tools.refund({amount: 100})"), list[Any]()
+    first = runner.run_sync("go", deps=done)
+    edit = ToolApproved(override_args={"source": "await tools.refund({amount: 1})"})
+    answers = first.output.build_results(approvals=dict.fromkeys(first.output.metadata, edit))
+    result = runner.run_sync(message_history=first.all_messages(), deferred_tool_results=answers, deps=done)
+    assert "cannot be changed" in result.output and done == []
+
+
+@pytest.mark.parametrize("process", ["same", "new", "new, with the message"])
+def test_after_a_denial_the_model_is_told_what_the_script_had_done(process: str) -> None:
+    source = "text(await tools.stock({item: 'a'})); await tools.refund({amount: 1}); await tools.refund({amount: 2})"
+    runner, done = agent(source), list[Any]()
+    result = runner.run_sync("go", deps=done)
+    answers = result.output.build_results(approve_all=True)
+    result = runner.run_sync(message_history=result.all_messages(), deferred_tool_results=answers, deps=done)
+    [(key, script)] = result.output.metadata.items()
+    answers = result.output.build_results(approvals={key: "message" in process and ToolDenied(script["denial"])})
+    runner = runner if process == "same" else agent(source)
+    result = runner.run_sync(message_history=result.all_messages(), deferred_tool_results=answers, deps=done)
+    listing = """not made:
+refund({"amount":2})
+It had already made these calls, so do not repeat them:
+stock({"item":"a"})
+refund({"amount":1})
+It had printed:
+3"""
+    assert result.output.endswith("have taken effect, so do not repeat them." if process == "new" else listing)
+    assert done == ["a", 1] and result.all_messages()[-2].parts[0].content == result.output  # type: ignore[union-attr]
+
+
+def test_prepare_tools_can_hide_a_scripts_tool_or_make_it_ask() -> None:
+    class Policy(AbstractCapability[Any]):
+        async def prepare_tools(self, ctx: Any, tool_defs: Any) -> Any:
+            kept = [each for each in tool_defs if each.name != "photo"]
+            return [replace(each, kind="unapproved") if each.name == "stock" else each for each in kept]
+
+    done = list[Any]()
+    source = "if (!('photo' in tools)) await tools.stock({item: 'a'})"
+    requests = agent(source, capabilities=[Policy()]).run_sync("go", deps=done).output
+    assert ([call["name"] for each in requests.metadata.values() for call in each["calls"]], done) == (["stock"], [])
+
+
+def test_each_conversation_has_its_own_store() -> None:
+    counter = agent("store('n', (load('n') ?? 0) + 1); load('n')")
+    first = counter.run_sync("go", deps=[])
+    assert counter.run_sync("go", deps=[]).output == "1"
+    assert counter.run_sync("again", deps=[], message_history=first.all_messages()).output == "2"
+
+
+def test_the_limit_on_tool_calls_covers_a_scripts() -> None:
+    done = list[Any]()
+    with pytest.raises(UsageLimitExceeded):
+        looping = agent("for (;;) await tools.stock({item: 'a'}).catch(() => {})")
+        looping.run_sync("go", deps=done, usage_limits=UsageLimits(tool_calls_limit=3))
+    assert len(done) == 3
+
+
+def test_a_rule_on_an_mcp_tool_asks_in_the_same_way(billing: Billing) -> None:
+    toolset = CodeModeToolset(shop(), mcp_servers=billing.servers, rules=[{"tools": "writes", "then": "ask"}])
+    model = writes("content((await tools.billing__refund({amount: 1})).content)")
+    runner: Any = Agent(model, deps_type=list, toolsets=[toolset], output_type=[str, DeferredToolRequests])
+    first = runner.run_sync("go", deps=[])
+    assert billing.calls() == []
+    answers = first.output.build_results(approve_all=True)
+    result = runner.run_sync(message_history=first.all_messages(), deferred_tool_results=answers, deps=[])
+    assert result.output == "refund done"
