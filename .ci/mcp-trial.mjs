@@ -10,6 +10,8 @@ import { join } from "node:path";
 import { Client } from "@modelcontextprotocol/sdk/client/index.js";
 import { StdioClientTransport } from "@modelcontextprotocol/sdk/client/stdio.js";
 
+import { toolsOnceStarted } from "./peers/starting.mjs";
+
 const folder = realpathSync(mkdtempSync(join(tmpdir(), "mcp-trial-")));
 const paths = ["north", "south"].map((region, index) => {
   const order = (id) => ({ id, region, customer: `customer-${id % 17}`, status: "shipped", total: 20 * (id + index) });
@@ -31,7 +33,7 @@ async function measure(servers, job) {
   for (const [server, parameters] of Object.entries(servers)) {
     clients[server] = new Client({ name: "mcp-trial", version: "1" });
     await clients[server].connect(new StdioClientTransport(parameters));
-    for (const { name, description, inputSchema } of (await clients[server].listTools()).tools) {
+    for (const { name, description, inputSchema } of await toolsOnceStarted(clients[server])) {
       report.tools++;
       report.definitionBytes += bytes({ name, description, inputSchema });
     }

@@ -16,6 +16,7 @@ import yaml
 from mcp import Client, StdioServerParameters
 from openapi_core import Config, OpenAPI
 from openapi_core.testing import MockRequest
+from starting import wait_for_servers
 from werkzeug.datastructures import MultiDict
 
 MODULES = Path(__file__).parent.parent / "node_modules"
@@ -95,7 +96,7 @@ async def main(config):
             assert not result.is_error, (source, result.content)
             return result.content[0].text
 
-        # A script waits for each server that it names.
+        await wait_for_servers(client)
         counts = f"{json.dumps([name + '__' for name in FILES])}.map(start => Object.keys(tools).filter(name => name.startsWith(start)).length)"
         for (name, description), count in zip(descriptions.items(), json.loads(await run(counts)), strict=True):
             operations = sum(len(METHODS & item.keys()) for item in description.get("paths", {}).values())

@@ -4,6 +4,8 @@
 import { Client, StreamableHTTPClientTransport } from "@modelcontextprotocol/client";
 import { StdioClientTransport } from "@modelcontextprotocol/client/stdio";
 
+import { toolsOnceStarted } from "./starting.mjs";
+
 const job = JSON.parse(process.argv[2]);
 const report = { questions: [], progress: [] };
 const options = { capabilities: { elicitation: { form: {} } }, versionNegotiation: { mode: job.modern ? "auto" : "legacy" } };
@@ -17,7 +19,7 @@ await client.connect(
     ? new StreamableHTTPClientTransport(new URL(job.url), { requestInit: { headers: job.headers } })
     : new StdioClientTransport({ command: job.command[0], args: job.command.slice(1) }),
 );
-await client.listTools();
+await toolsOnceStarted(client);
 const onprogress = ({ message }) => report.progress.push(message);
 const { content } = await client.callTool({ name: "exec", arguments: { source: job.source } }, { onprogress });
 console.log(JSON.stringify({ ...report, text: content.map((block) => block.text).join("\n"), version: client.getNegotiatedProtocolVersion() }));

@@ -7,6 +7,7 @@ import sys
 import httpx2
 from mcp import Client, StdioServerParameters, types
 from mcp.client.streamable_http import streamable_http_client
+from starting import wait_for_servers
 
 
 async def main(job):
@@ -24,7 +25,7 @@ async def main(job):
     else:
         server = StdioServerParameters(command=job["command"][0], args=job["command"][1:])
     async with Client(server, mode="auto" if job["modern"] else "legacy", elicitation_callback=answer) as client:
-        await client.list_tools()
+        await wait_for_servers(client)
         result = await client.call_tool("exec", {"source": job["source"]}, progress_callback=note)
         report.update(text="\n".join(block.text for block in result.content), version=client.protocol_version)
     print(json.dumps(report))

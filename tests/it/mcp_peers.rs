@@ -62,7 +62,10 @@ async fn one_job_runs_across_both_sdks_on_both_transports_with_progress_and_ques
         .await;
         assert_eq!(report["text"], ["accept"; 4].join("\n"), "{report}");
         assert_has(&report["questions"][0], "The server python_stdio asks: Go on?");
-        assert_eq!([&report["progress"][0], &report["progress"][1]], ["begun", "Asking (1 of 2)"]);
+        // The TypeScript client reports each round of questions as progress of its own, in no fixed place among ours.
+        let mut progress: Vec<String> = serde_json::from_value(report["progress"].clone()).unwrap();
+        progress.retain(|message| !message.starts_with("Fulfilling input required"));
+        assert_eq!(progress, ["begun", "Asking (1 of 2)", "Asking (1 of 2)"]);
     }
 }
 
