@@ -158,6 +158,24 @@ async fn parallel_calls_make_one_question_and_a_client_that_cannot_ask_gets_a_re
 }
 
 #[tokio::test]
+async fn progress_is_not_overtaken_by_a_question_or_the_result() {
+    let (fake, files) = (FakeMcp::start().await, Files::new());
+    let flags = ["--mcp-config", &listing(&files, &json!({ "fake": fake.stdio() })), "--ask=writes"];
+    let mut mcp = Conversation::open_with(&flags, json!({ "elicitation": {} })).await;
+    let source = "notify('one'); notify('two'); await tools.fake__echo(); notify('three'); text('done')";
+    let exec = json!({ "name": "exec", "arguments": { "source": source }, "_meta": { "progressToken": "p" } });
+    let progress = |count: f64, message| json!({ "progressToken": "p", "progress": count, "message": message });
+    mcp.send(json!({ "id": 1, "method": "tools/call", "params": exec })).await;
+    assert_eq!(mcp.next().await["params"], progress(1.0, "one"));
+    assert_eq!(mcp.next().await["params"], progress(2.0, "two"));
+    let question = mcp.next().await;
+    assert_eq!(question["method"], "elicitation/create");
+    mcp.send(json!({ "id": question["id"], "result": { "action": "accept", "content": {} } })).await;
+    assert_eq!(mcp.next().await["params"], progress(3.0, "three"));
+    assert_eq!(mcp.next().await["result"]["content"][0]["text"], "done");
+}
+
+#[tokio::test]
 async fn a_cancelled_call_withdraws_its_question() {
     let (fake, files) = (FakeMcp::start().await, Files::new());
     let flags = ["--mcp-config", &listing(&files, &json!({ "fake": fake.stdio() })), "--ask=writes"];
