@@ -84,9 +84,9 @@ impl<O> Driver<O> {
         self.session.resume(Instant::now(), cell, resume, &|call| self.dispatcher.judge(call));
     }
 
-    /// Whether every process has stayed silent and alive since the driver last advanced.
-    pub fn is_undisturbed(&self) -> bool {
-        self.signals.is_empty()
+    /// Whether a cell's process has stayed silent and alive since the driver last advanced.
+    pub fn is_undisturbed(&self, cell: CellId) -> bool {
+        self.signals.is_empty() && self.session.meter(cell).is_some_and(|meter| self.host.sandbox.is_alive(meter))
     }
 
     /// Waits for a process or a deadline and applies what happened. It is safe to cancel.

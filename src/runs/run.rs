@@ -106,7 +106,7 @@ impl Run {
     pub fn take_kept(host: &Host, caller: &Caller, key: KeptRunKey) -> Result<Option<Self>, Refusal> {
         // Take the kept run out first, so that it is not evicted to make room for the request that resumes it.
         let kept = host.kept_runs.take::<Self>(key);
-        let kept = kept.filter(|run| run.driver.is_undisturbed() && host.admit_work(caller).is_ok());
+        let kept = kept.filter(|run| run.driver.is_undisturbed(run.cell) && host.admit_work(caller).is_ok());
         host.admit_work(caller)?;
         Ok(kept)
     }

@@ -233,6 +233,29 @@ async fn kept_processes_are_few_brief_and_dispensable() {
     eventually(async || live(&server) <= SPARES).await;
 }
 
+#[tokio::test]
+async fn a_resume_replays_if_the_kept_process_died_before_the_host_noticed() {
+    let server = Server::start(&["--kept-run-time=1h"]).await;
+    let client = server.client().await;
+    for round in 0..20 {
+        let paused = client.run(run_of("text(await tools.t())")).await.unwrap();
+        // The host is frozen, so that it learns of the death and of the request in the same moment.
+        server.signal(server.pid, Signal::STOP);
+        let killed = server.cells();
+        killed.iter().for_each(|&pid| server.signal(pid, Signal::KILL));
+        eventually(async || !killed.iter().any(|&pid| is_alive(pid))).await;
+        let (resumed, ()) = tokio::join!(client.resume(answer(&paused, round)), async {
+            // The client's tasks share this thread, and need a few turns to write the request.
+            for _ in 0..16 {
+                tokio::task::yield_now().await;
+            }
+            server.signal(server.pid, Signal::CONT);
+        });
+        let outcome = resumed.unwrap().outcome;
+        assert_eq!((outcome.text(), outcome.state), (round.to_string(), State::Completed));
+    }
+}
+
 /// The fixture was paused under another zone and locale, after using every kind of record.
 #[tokio::test]
 async fn a_version_1_continuation_finishes_its_run() {

@@ -60,6 +60,7 @@ pub struct Sample {
 
 impl Account {
     pub fn new(pid: Pid, limits: CellLimits, meter: Arc<Meter>, cpu_before: Duration, inherited_bytes: usize) -> Self {
+        *meter.pid.lock() = Some(pid);
         meter.peak_bytes.store(PROCESS_BYTES, Relaxed);
         let (demoted, verdict) = Default::default();
         static CELLS: AtomicU64 = AtomicU64::new(1);

@@ -137,6 +137,11 @@ impl Sandbox {
         self.monitor.dismiss(meter);
     }
 
+    /// Whether the cell with this meter has a process that can still run it.
+    pub fn is_alive(&self, meter: &Arc<Meter>) -> bool {
+        self.monitor.is_alive(meter)
+    }
+
     /// Runs one cell, in `used` if that is still alive and else in a new process.
     pub async fn run(
         &self,

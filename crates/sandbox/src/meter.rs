@@ -9,6 +9,7 @@ use std::{
 };
 
 use parking_lot::Mutex;
+use rustix::process::Pid;
 use tokio_util::sync::CancellationToken;
 
 use crate::allowance::Allowance;
@@ -22,6 +23,8 @@ pub struct Meter {
     pub label: Mutex<Label>,
     /// Cancelled once the cell no longer runs in its process.
     pub ended: CancellationToken,
+    /// The process that the cell was given. Once the cell has ended, the number may name another process.
+    pub(super) pid: Mutex<Option<Pid>>,
     pub(super) cpu_nanos: AtomicU64,
     pub(super) peak_bytes: AtomicUsize,
     /// The cell is paused, so its process can be killed at no cost except a replay.

@@ -14,7 +14,7 @@ use std::{
 
 use cellhost_frames::Limit;
 use parking_lot::{Condvar, Mutex};
-use rustix::process::{Pid, WaitOptions, getpid, waitpid};
+use rustix::process::{Pid, WaitId, WaitIdOptions, WaitOptions, getpid, waitid, waitpid};
 use tracing::{debug, info, warn};
 
 use crate::{
@@ -83,6 +83,18 @@ impl Monitor {
         if let Some(account) = cells.by_pid.values().find(|account| Arc::ptr_eq(&account.meter, meter)).cloned() {
             cells.end(&account, Failure::new(FailureKind::Stopped, "the host needed the room"));
         }
+    }
+
+    /// Whether a cell's process has neither died nor been told to. It asks the kernel, because the cell's task reports
+    /// a death only some time after it.
+    pub fn is_alive(&self, meter: &Arc<Meter>) -> bool {
+        let Some(pid) = *meter.pid.lock() else { return false };
+        let only_look = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+        self.tables.lock().cells.by_pid.get(&key(pid)).is_some_and(|account| {
+            Arc::ptr_eq(&account.meter, meter)
+                && account.verdict().is_none()
+                && matches!(waitid(WaitId::Pid(pid), only_look), Ok(None))
+        })
     }
 
     /// Hands a killed child to the monitor, which reaps it.
