@@ -1,9 +1,12 @@
 //! A process that has run other cells acts like a new one.
 
+use std::time::Duration;
+
 use cellhost::client::{Session, State};
 use rand::{Rng, SeedableRng, rngs::ChaCha20Rng};
+use tokio::time::timeout;
 
-use crate::support::{Server, Stream, eventually, try_outcome, v1};
+use crate::support::{Server, Stream, eventually, soon, try_outcome, v1};
 
 /// Each leaves something behind, or looks for what another has left.
 const SCRIPTS: &[&str] = &[
@@ -66,7 +69,7 @@ async fn a_dozing_cell_wakes_with_its_heap_whole() {
     let mut stream = Stream::open(&server).await;
     let source = "const kept = new Map(Array.from({ length: 50 }, (_, i) => [i, `value ${i}`])); let sum = 0;
         Array.prototype.mine = 7;
-        for (let round = 0; round < 3; round++) {
+        while (sum < 6) {
             // This garbage leaves pages that only dozing gives back.
             for (let i = 0; i < 2; i++) Array.from({ length: 100 }, () => new Uint8Array(1000));
             sum += await tools.t();
@@ -74,11 +77,18 @@ async fn a_dozing_cell_wakes_with_its_heap_whole() {
         text([sum, kept.get(49), [].mine])";
     stream.execute(source, v1::ExecuteRequest::default()).await;
     let kibibytes = |pid| server.status_of(pid, "RssAnon").trim_end_matches(" kB").parse::<usize>().unwrap_or(0);
-    for answer in ["1", "2", "3"] {
+    let mut answer_once_dozing = async |answer| loop {
         let call = stream.call().await;
         let awake: Vec<_> = server.cells().into_iter().map(|pid| (pid, kibibytes(pid))).collect();
-        eventually(async || awake.iter().any(|&(pid, before)| kibibytes(pid) + 100 < before)).await;
-        stream.answer(&call, answer).await;
+        let shrinks = eventually(async || awake.iter().any(|&(pid, before)| kibibytes(pid) + 100 < before));
+        if timeout(Duration::from_secs(2), shrinks).await.is_ok() {
+            return stream.answer(&call, answer).await;
+        }
+        // On a busy machine the cell may have dozed before it was first measured, so it gets another round.
+        stream.answer(&call, "0").await;
+    };
+    for answer in ["1", "2", "3"] {
+        soon(answer_once_dozing(answer)).await;
     }
     assert_eq!(stream.outcome().await.summary(), r#"COMPLETED [6,"value 49",7]"#);
 }

@@ -204,12 +204,13 @@ async fn replies_that_nobody_reads_end_the_stream() {
     deaf.opened().await;
     deaf.execute(&format!("notify(1); {PARK}"), plain()).await;
     deaf.notification().await;
-    let processes = server.cells();
+    // The cell has one process, and two spares are forked in the background.
+    eventually(async || server.cells().len() == 3).await;
     for _ in 0..40 {
         deaf.send_as("", Some(Request::ExportStore(v1::ExportStoreRequest {}))).await;
     }
     // The cell's process goes when the session ends.
-    eventually(async || server.cells().len() < processes.len()).await;
+    eventually(async || server.cells().len() == 2).await;
     let status = loop {
         match soon(deaf.responses.message()).await {
             Ok(response) => assert!(response.is_some()),
