@@ -108,6 +108,12 @@ async fn work_that_is_lost_is_reported() {
     let misspelt = try_outcome(&session, "await tools.echo(1); await tools.ecko(2)").await.unwrap();
     assert_eq!(misspelt.usage.tool_calls, 0);
     assert_has(format!("{:?}", misspelt.state), "Did you mean tools.echo?");
+    for test in ["tools.ecko", "'ecko' in tools"] {
+        let guarded = format!("text(await tools.echo({test} ? await tools.ecko() : 7))");
+        assert_eq!(said(&session, &guarded).await, "7");
+    }
+    let as_data = try_outcome(&session, "await tools.echo('ecko'); await tools.ecko(2)").await.unwrap();
+    assert_eq!(as_data.usage.tool_calls, 0);
 }
 
 #[tokio::test]

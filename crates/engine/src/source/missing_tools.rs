@@ -3,7 +3,9 @@
 use std::collections::HashSet;
 
 use oxc::{
-    ast::ast::{BindingIdentifier, CallExpression, Expression, MemberExpression, Program, StringLiteral},
+    ast::ast::{
+        BinaryExpression, BindingIdentifier, CallExpression, Expression, MemberExpression, Program, StringLiteral,
+    },
     ast_visit::{Visit, walk},
 };
 
@@ -18,8 +20,14 @@ pub fn first(program: &Program<'_>, tools: &str) -> Option<(String, usize)> {
     let mut uses = Uses::default();
     uses.visit_program(program);
     let mut doubtful: HashSet<_> = uses.calls.iter().map(|call| call.name).collect();
-    doubtful.retain(|name| !uses.is_shadowed && !uses.mentioned.contains(name) && !INHERITED.contains(name));
-    tools.lines().for_each(|tool| _ = doubtful.remove(tool));
+    let is_tested_for = |name: &str| uses.members.contains(name) || uses.strings.contains(name);
+    doubtful.retain(|name| !uses.is_shadowed && !is_tested_for(name) && !INHERITED.contains(name));
+    for tool in tools.lines() {
+        if doubtful.is_empty() {
+            return None;
+        }
+        doubtful.remove(tool);
+    }
     let Call { name, method, offset } = uses.calls.into_iter().find(|call| doubtful.contains(call.name))?;
     let name = method.map_or_else(|| name.into(), |method| format!("{name}.{method}"));
     Some((name[..name.floor_char_boundary(NAME_BYTES)].into(), offset))
@@ -35,8 +43,10 @@ struct Call<'a> {
 #[derive(Default)]
 struct Uses<'a> {
     calls: Vec<Call<'a>>,
-    /// Members of `tools` that are used in some other way, and all strings, as in `"name" in tools`.
-    mentioned: HashSet<&'a str>,
+    /// Members of `tools` that are used in some other way.
+    members: HashSet<&'a str>,
+    /// A string may be a test too, as in `Object.keys(tools).includes("name")`.
+    strings: HashSet<&'a str>,
     is_shadowed: bool,
 }
 
@@ -57,18 +67,28 @@ impl<'a> Visit<'a> for Uses<'a> {
         let Some((name, method)) = called else { return walk::walk_call_expression(self, call) };
         self.calls.push(Call { name, method, offset: call.span.start as usize });
         // A string in a tool's input is data, and no test for a tool.
-        let mentioned = std::mem::take(&mut self.mentioned);
+        let strings = std::mem::take(&mut self.strings);
         self.visit_arguments(&call.arguments);
-        self.mentioned = mentioned;
+        self.strings = strings;
     }
 
     fn visit_member_expression(&mut self, member: &MemberExpression<'a>) {
-        self.mentioned.extend(tool_name(member));
+        self.members.extend(tool_name(member));
         walk::walk_member_expression(self, member);
     }
 
+    fn visit_binary_expression(&mut self, binary: &BinaryExpression<'a>) {
+        if let Expression::StringLiteral(name) = &binary.left
+            && binary.operator.is_in()
+            && binary.right.is_specific_id("tools")
+        {
+            self.members.insert(name.value.as_str());
+        }
+        walk::walk_binary_expression(self, binary);
+    }
+
     fn visit_string_literal(&mut self, literal: &StringLiteral<'a>) {
-        self.mentioned.insert(literal.value.as_str());
+        self.strings.insert(literal.value.as_str());
     }
 
     fn visit_binding_identifier(&mut self, binding: &BindingIdentifier<'a>) {
