@@ -15,6 +15,8 @@ import type { HostOptions, Tls } from "./options.js";
 
 export type Method<I extends DescMessage, O extends DescMessage> = DescMethod & { input: I; output: O };
 
+const TLS_NEEDS_HTTPS = "tls needs a server whose URL starts with https://";
+
 const CHANNEL_OPTIONS = {
   "grpc.max_receive_message_length": -1,
   "grpc.keepalive_time_ms": 30_000,
@@ -40,6 +42,7 @@ export class Connection {
   constructor(options: HostOptions) {
     this.#options = options;
     this.mcpServers = serverNames(options);
+    if (options.tls && !options.server) throw new TypeError(TLS_NEEDS_HTTPS);
     for (const [name, value] of Object.entries(options.headers ?? {})) this.#metadata.set(name, value);
     if (options.token) this.#metadata.set("authorization", `Bearer ${options.token.trim()}`);
   }
@@ -132,7 +135,7 @@ function route(url: string, tls?: Tls): [string, grpc.ChannelCredentials] {
     const [ca, key, cert] = [tls?.ca, tls?.key, tls?.cert].map((file) => (file ? readFileSync(file) : null));
     return [address, grpc.credentials.createSsl(ca, key, cert)];
   }
-  if (tls) throw new TypeError("tls needs a server whose URL starts with https://");
+  if (tls) throw new TypeError(TLS_NEEDS_HTTPS);
   if (scheme === "grpc+unix" || scheme === "unix") return [`unix:${address}`, grpc.credentials.createInsecure()];
   if (scheme === "http" || scheme === "grpc") return [address, grpc.credentials.createInsecure()];
   throw new TypeError(`server must start with http://, https://, grpc:// or grpc+unix://, and is "${url}"`);

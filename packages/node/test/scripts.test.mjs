@@ -4,7 +4,7 @@ import { once } from "node:events";
 import { test } from "node:test";
 import { setTimeout as sleep } from "node:timers/promises";
 
-import { CodeMode, InvalidRequest, LimitExceeded, ToolError } from "cellhost";
+import { AgentClient, CodeMode, InvalidRequest, LimitExceeded, ToolError } from "cellhost";
 import { z } from "zod";
 
 import { billing, latch, SHOW_IMAGE } from "./support.mjs";
@@ -148,6 +148,7 @@ test("rules decide about MCP tools", async (t) => {
   assert.equal((await code.resume(first.paused.token, { approve: ids(first) })).text, "refund done");
   assert.equal(calls().length, 2);
   await assert.rejects(CodeMode.start({ server: "http://127.0.0.1:1", rules }), /set up a private host/);
+  assert.throws(() => new AgentClient({ tls: {} }), /tls needs a server/);
 });
 
 test("a tool's field or schema that would be ignored is refused", async () => {

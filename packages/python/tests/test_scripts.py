@@ -254,3 +254,5 @@ def test_mistakes_in_the_arguments_are_named() -> None:
         tool(order, ask=is_large)  # type: ignore[arg-type]
     with pytest.raises(ValueError, match="set up a private host"):
         CodeMode(server="http://127.0.0.1:1", rules=[{"tools": "*", "then": "deny"}])
+    with pytest.raises(ValueError, match="tls needs a server"):
+        CodeMode(tls={})

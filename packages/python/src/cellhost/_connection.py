@@ -17,6 +17,7 @@ from ._errors import CellhostError, HostError, host_error
 from ._host import PrivateHost
 from ._options import HostOptions, Tls
 
+_TLS_NEEDS_HTTPS = "tls needs a server whose URL starts with https://"
 _CHANNEL_OPTIONS = [
     ("grpc.max_receive_message_length", -1),
     ("grpc.keepalive_time_ms", 30_000),
@@ -35,6 +36,8 @@ class Connection:
         self._link: _Link | None = None
         self._is_closed = False
         self.mcp_servers = _server_names(options)
+        if options.get("tls") is not None and not options.get("server"):
+            raise ValueError(_TLS_NEEDS_HTTPS)
         headers = {name.lower(): value for name, value in options.get("headers", {}).items()}
         if token := options.get("token"):
             headers["authorization"] = f"Bearer {token.strip()}"
@@ -107,7 +110,7 @@ def _open(url: str, tls: Tls | None) -> grpc.Channel:
         pem = (Path(files[name]).read_bytes() if name in files else None for name in ("ca", "key", "cert"))
         return grpc.secure_channel(parts.netloc, grpc.ssl_channel_credentials(*pem), _CHANNEL_OPTIONS)
     if tls is not None:
-        raise ValueError("tls needs a server whose URL starts with https://")
+        raise ValueError(_TLS_NEEDS_HTTPS)
     if parts.scheme in ("grpc+unix", "unix"):
         # The default authority is the socket's escaped path, which is not a valid one.
         return grpc.insecure_channel(f"unix:{parts.path}", [*_CHANNEL_OPTIONS, ("grpc.default_authority", "localhost")])

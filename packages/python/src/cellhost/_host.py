@@ -24,7 +24,7 @@ _STOP_SECONDS = 5
 
 def find_binary() -> str:
     binary = os.environ.get("CELLHOST_BINARY") or str(Path(__file__).with_name("cellhost"))
-    if "CELLHOST_BINARY" not in os.environ and not os.path.exists(binary):
+    if not os.environ.get("CELLHOST_BINARY") and not os.path.exists(binary):
         raise StartError(
             "This package has no cellhost binary for your system, so start the container with "
             '`docker compose -f deploy/compose.yaml up` and pass server="http://127.0.0.1:50051" and its token.'
