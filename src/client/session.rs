@@ -146,6 +146,9 @@ impl Session {
     }
 
     /// Continues a suspended cell or a paused run in this session. Its calls go to this session's tools.
+    ///
+    /// Only the continuation, the results and the output budget of `resume` are used. Credentials come from the
+    /// session, and a durable run is resumed with [`Client::resume`](super::Client::resume).
     pub async fn resume(&self, resume: super::Resume, observation: super::Observation) -> Result<Cell, Error> {
         let execution_id = Uuid::new_v4().to_string();
         let request = Request::Resume(pb::ResumeCellRequest {

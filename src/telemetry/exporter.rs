@@ -109,12 +109,16 @@ fn endpoint_in_variables(is_wanted: bool) -> anyhow::Result<Option<Url>> {
     let base = variable("OTEL_EXPORTER_OTLP_ENDPOINT").or_else(|| is_wanted.then(|| DEFAULT_ENDPOINT.into()));
     let url = variable("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
         .or_else(|| Some(format!("{}/v1/traces", base?.trim_end_matches('/'))));
-    url.as_deref().map(trace_endpoint).transpose().context("OTEL_EXPORTER_OTLP_ENDPOINT")
+    url.as_deref()
+        .map(trace_endpoint)
+        .transpose()
+        .context("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT or OTEL_EXPORTER_OTLP_ENDPOINT")
 }
 
 fn client(url: &Url) -> anyhow::Result<reqwest::blocking::Client> {
     let timeout = otlp_variable("TIMEOUT").map(|millis| millis.parse().map(Duration::from_millis)).transpose();
-    let timeout = timeout.context("OTEL_EXPORTER_OTLP_TIMEOUT")?.unwrap_or(EXPORT_TIME);
+    let timeout =
+        timeout.context("OTEL_EXPORTER_OTLP_TRACES_TIMEOUT or OTEL_EXPORTER_OTLP_TIMEOUT")?.unwrap_or(EXPORT_TIME);
     let ca = otlp_variable("CERTIFICATE").map(|file| text_file::read(Path::new(&file))).transpose()?;
     let tls = http_client::tls(url.scheme() == "https", ca.as_deref())?;
     Ok(reqwest::blocking::Client::builder().tls_backend_preconfigured(tls).timeout(timeout).build()?)

@@ -32,7 +32,9 @@ pub fn relocated_tables() -> io::Result<usize> {
 
 /// The mapping is private and the file is closed, so no process can change what another reads.
 ///
-/// # Safety The caller must ensure that it is safe to replace any memory that the new mapping covers.
+/// # Safety
+///
+/// The caller must ensure that it is safe to replace any memory that the new mapping covers.
 unsafe fn map_copy(bytes: &[u8], address: *mut u8, flags: MapFlags) -> io::Result<&'static [u8]> {
     let mut file = File::from(memfd_create(c"cellhost", MemfdFlags::CLOEXEC)?);
     file.write_all(bytes)?;
