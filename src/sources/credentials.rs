@@ -58,7 +58,7 @@ fn digest<'a>(texts: impl Iterator<Item = &'a String>) -> [u8; 32] {
 #[derive(Default)]
 pub struct Headers(pub Vec<(HeaderName, String)>);
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct FilledHeaders {
     pub map: HeaderMap,
     pub secrets: Secrets,

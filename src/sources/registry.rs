@@ -115,12 +115,11 @@ impl Sources {
         name: &str,
         spec: &Arc<Spec>,
     ) -> Result<Arc<dyn Source>, Refusal> {
-        let identity = match &spec.kind {
-            Kind::Stdio(_) => Ok(None),
-            Kind::Http(_, access) | Kind::Api(_, access) => {
-                access.headers.fill(credentials).map(|FilledHeaders { identity, .. }| identity)
-            }
+        let headers = match &spec.kind {
+            Kind::Stdio(_) => Ok(FilledHeaders::default()),
+            Kind::Http(_, access) | Kind::Api(_, access) => access.headers.fill(credentials),
         };
+        let identity = headers.as_ref().map(|headers| headers.identity).map_err(Clone::clone);
         let (mut table, key) =
             (self.connected.lock(), Key { caller: caller.name().into(), server: name.into(), identity });
         if let Some(connected) = table.get_mut(&key) {
@@ -135,11 +134,12 @@ impl Sources {
             caller: key.caller.clone(),
             grants,
             screen: self.screen.clone(),
+            headers,
         };
-        let (credentials, missing, config) = (credentials.clone(), key.identity.clone().err(), self.config.clone());
+        let config = self.config.clone();
         let source: Arc<dyn Source> = match self.apis.get(name) {
-            Some(api) => ApiSource::new(api.clone(), view, (credentials, missing), config),
-            None => Peer::new(view, (credentials, missing), config, self.lifetime.clone()),
+            Some(api) => ApiSource::new(api.clone(), view, config),
+            None => Peer::new(view, config, self.lifetime.clone()),
         };
         table.insert(key, Connected { source: source.clone(), last_used: Instant::now(), _slot: slot });
         Ok(source)

@@ -54,7 +54,8 @@ impl Secrets {
 
     /// The JSON stays valid, and a secret is found however its characters are escaped.
     pub fn hide_in_json<'a>(&self, json: &'a str) -> Cow<'a, str> {
-        if !self.0.iter().any(|secret| json.contains(secret) || json.contains("\\u") || json.contains("\\/")) {
+        let has_escapes = || json.contains("\\u") || json.contains("\\/");
+        if self.0.is_empty() || !(has_escapes() || self.0.iter().any(|secret| json.contains(secret))) {
             return json.into();
         }
         let hidden = tokens(json).map(|token| {

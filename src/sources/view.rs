@@ -6,7 +6,8 @@ use cellhost_catalog::Definition;
 
 use super::{
     config::{Grant, Spec},
-    source::{Listed, Screen},
+    credentials::FilledHeaders,
+    source::{Listed, Screen, Unavailable},
 };
 
 pub struct View {
@@ -15,11 +16,21 @@ pub struct View {
     pub caller: String,
     pub grants: Vec<Grant>,
     pub screen: Arc<dyn Screen>,
+    /// The entry's headers with the caller's credentials in them, or the name of a credential that is missing.
+    pub headers: Result<FilledHeaders, String>,
 }
 
 impl View {
     pub fn allows(&self, tool: &str) -> bool {
         self.spec.guard.admits(tool) && self.grants.iter().any(|grant| grant.covers(&self.server, tool))
+    }
+
+    pub fn missing_credential(&self) -> Option<&str> {
+        self.headers.as_ref().err().map(String::as_str)
+    }
+
+    pub fn headers(&self) -> Result<FilledHeaders, Unavailable> {
+        self.headers.clone().map_err(|name| Unavailable::for_want_of(&name))
     }
 
     /// Takes all that a server has listed, and picks what the caller is offered.

@@ -24,7 +24,6 @@ use crate::{
     plumbing::{clock::sleep_until, heavy, loose_json::Members},
     sources::{
         config::{Kind, SourcesConfig},
-        credentials::Credentials,
         oauth::Login,
         source::{Listed, Source, SourceCall, Unavailable},
         view::View,
@@ -40,8 +39,6 @@ const MOST_WARNINGS: usize = 32;
 
 pub struct Peer {
     view: View,
-    credentials: Credentials,
-    missing_credential: Option<String>,
     config: Arc<SourcesConfig>,
     lifetime: Lifetime,
     listed: watch::Sender<Arc<Listed>>,
@@ -71,21 +68,14 @@ struct Freshness {
 }
 
 impl Peer {
-    pub(in crate::sources) fn new(
-        view: View,
-        (credentials, missing_credential): (Credentials, Option<String>),
-        config: Arc<SourcesConfig>,
-        lifetime: Lifetime,
-    ) -> Arc<Self> {
-        let listed = match &missing_credential {
+    pub(in crate::sources) fn new(view: View, config: Arc<SourcesConfig>, lifetime: Lifetime) -> Arc<Self> {
+        let listed = match view.missing_credential() {
             Some(name) => Listed::default().after_failure(&view.server, &Unavailable::for_want_of(name)),
             None => Listed::starting(&view.server),
         };
         Arc::new_cyclic(|this| Self {
             listed: watch::Sender::new(Arc::new(listed)),
             view,
-            credentials,
-            missing_credential,
             config,
             lifetime,
             state: watch::Sender::new(State::Down),
@@ -97,7 +87,7 @@ impl Peer {
 
     /// After a failed start, it waits for the new attempt only if `is_needed`, because the server may hang at every start.
     async fn connection(&self, is_needed: bool) -> Result<Arc<Connection>, Unavailable> {
-        if let Some(name) = &self.missing_credential {
+        if let Some(name) = self.view.missing_credential() {
             return Err(Unavailable::for_want_of(name));
         }
         self.start_unless_up();
@@ -167,7 +157,7 @@ impl Peer {
         match &spec.kind {
             Kind::Stdio(program) => Ok(Target::Program(program)),
             Kind::Http(url, access) => {
-                let headers = access.headers.fill(&self.credentials).map_err(|name| Unavailable::for_want_of(&name))?;
+                let headers = self.view.headers()?;
                 let login = Login::new(
                     server,
                     url,
@@ -322,7 +312,7 @@ impl Source for Peer {
     }
 
     fn missing_credential(&self) -> Option<&str> {
-        self.missing_credential.as_deref()
+        self.view.missing_credential()
     }
 
     fn call<'a>(&'a self, call: SourceCall<'a>) -> BoxFuture<'a, CallResult> {

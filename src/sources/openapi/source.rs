@@ -22,7 +22,6 @@ use crate::{
     },
     sources::{
         config::{Kind, SourcesConfig},
-        credentials::Credentials,
         oauth::Login,
         source::{Listed, Source, SourceCall, Unavailable},
         view::View,
@@ -38,8 +37,6 @@ const MOST_RETRIES: usize = 5;
 pub struct ApiSource {
     shared: Arc<SharedApi>,
     view: View,
-    credentials: Credentials,
-    missing_credential: Option<String>,
     config: Arc<SourcesConfig>,
     listed: watch::Sender<Arc<Listed>>,
     api: OnceLock<Arc<Api>>,
@@ -49,18 +46,11 @@ pub struct ApiSource {
 }
 
 impl ApiSource {
-    pub(in crate::sources) fn new(
-        shared: Arc<SharedApi>,
-        view: View,
-        (credentials, missing_credential): (Credentials, Option<String>),
-        config: Arc<SourcesConfig>,
-    ) -> Arc<Self> {
+    pub(in crate::sources) fn new(shared: Arc<SharedApi>, view: View, config: Arc<SourcesConfig>) -> Arc<Self> {
         Arc::new_cyclic(|this| Self {
             listed: watch::Sender::new(Arc::new(Listed::starting(&view.server))),
             shared,
             view,
-            credentials,
-            missing_credential,
             config,
             api: OnceLock::new(),
             web: OnceLock::new(),
@@ -90,7 +80,7 @@ impl ApiSource {
         let View { server, caller, spec, .. } = &self.view;
         let make = || {
             let Kind::Api(_, access) = &spec.kind else { return Err(Unavailable::because("it is no API")) };
-            let headers = access.headers.fill(&self.credentials).map_err(|name| Unavailable::for_want_of(&name))?;
+            let headers = self.view.headers()?;
             let login = access
                 .oauth
                 .clone()
@@ -184,7 +174,7 @@ impl Source for ApiSource {
     }
 
     fn missing_credential(&self) -> Option<&str> {
-        self.missing_credential.as_deref()
+        self.view.missing_credential()
     }
 
     fn call<'a>(&'a self, call: SourceCall<'a>) -> BoxFuture<'a, CallResult> {
