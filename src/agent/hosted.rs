@@ -67,9 +67,12 @@ impl HostedTools {
         Self { catalog, places, mark: HostedMark { fingerprint, namespaces: namespaces.into_values().collect() } }
     }
 
-    pub fn find(&self, name: &ToolName) -> Option<(Arc<Tool>, Arc<Schemas>)> {
-        let place = *self.places.get(name)?;
-        self.catalog.get(place).zip(self.define(place).map(|(_, schemas)| schemas))
+    pub fn tool(&self, name: &ToolName) -> Option<Arc<Tool>> {
+        self.catalog.get(*self.places.get(name)?)
+    }
+
+    pub fn schemas(&self, name: &ToolName) -> Option<Arc<Schemas>> {
+        self.define(*self.places.get(name)?).map(|(_, schemas)| schemas)
     }
 
     fn define(&self, place: usize) -> Option<(String, Arc<Schemas>)> {

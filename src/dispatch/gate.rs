@@ -2,7 +2,6 @@
 
 use std::{sync::Arc, time::Duration};
 
-use cellhost_catalog::Route;
 use cellhost_frames::{CallResult, Limit, Marks, NOT_CALLED, OUTCOME_UNKNOWN};
 
 use super::{
@@ -130,6 +129,10 @@ impl Gate {
         self.note(call, |entry| Entry { event, outcome: ending.name(), duration_ms, ..entry });
     }
 
+    pub fn note_bad_input(&self, call: &Call) {
+        self.note(call, |entry| Entry { event: "refusal", outcome: "invalid_input", ..entry });
+    }
+
     fn note<'a>(&'a self, call: &'a Call, complete: impl FnOnce(Entry<'a>) -> Entry<'a>) {
         if let Some(audit) = &self.oversight.audit {
             audit.note(&self.caller, &complete(self.entry(call)));
@@ -137,13 +140,11 @@ impl Gate {
     }
 
     fn entry<'a>(&'a self, call: &'a Call) -> Entry<'a> {
-        let separator = if call.tool.route == Route::Source { "/" } else { "__" };
-        let namespace = call.tool.namespace.as_ref().map(|namespace| format!("{namespace}{separator}"));
         Entry {
             scope: Some(&self.scope),
             execution: Some(&call.execution.id),
             invocation: Some(call.invocation.to_string()),
-            tool: Some(namespace.unwrap_or_default() + &call.tool.name),
+            tool: Some(call.tool.listed_name()),
             rule: call.rule.as_deref(),
             input: call.input(),
             ..Entry::default()

@@ -24,7 +24,11 @@ pub struct Access {
 
 impl Access {
     pub fn has_credentials(&self) -> bool {
-        self.token_file.is_some() || self.jwt.is_some() || self.tls.as_ref().is_some_and(|tls| tls.client_ca.is_some())
+        self.token_file.is_some() || self.jwt.is_some() || self.takes_certificates()
+    }
+
+    pub(super) fn takes_certificates(&self) -> bool {
+        self.tls.as_ref().is_some_and(|tls| tls.client_ca.is_some())
     }
 
     /// Checks the settings without starting a server. Fails if a server would not start with them. Otherwise returns

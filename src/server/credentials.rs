@@ -59,7 +59,7 @@ impl Credentials {
     }
 
     pub fn admits_nobody(&self, access: &Access) -> bool {
-        let takes_certificates = access.tls.as_ref().is_some_and(|tls| tls.client_ca.is_some());
+        let takes_certificates = access.takes_certificates();
         !takes_certificates
             && self.jwts.is_none()
             && self.tokens.as_ref().is_some_and(|tokens| tokens.current().names().next().is_none())
@@ -70,7 +70,7 @@ impl Credentials {
             warn!("the --caller-max-* settings have no effect without --token-file or --tls-client-ca");
         }
         // A client certificate or a JWT can carry any name, so the configured names cannot be checked.
-        if self.jwts.is_some() || access.tls.as_ref().is_some_and(|tls| tls.client_ca.is_some()) {
+        if self.jwts.is_some() || access.takes_certificates() {
             return;
         }
         let tokens = self.tokens.as_ref().map(Reloading::current);

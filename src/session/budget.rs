@@ -43,7 +43,7 @@ impl Unread {
     }
 }
 
-fn text_of(item: &Content) -> Option<&str> {
+pub(super) fn text_of(item: &Content) -> Option<&str> {
     if let Content::Text(text) = item { Some(text) } else { None }
 }
 

@@ -2,7 +2,10 @@
 
 use cellhost_frames::{BYTES_PER_TOKEN, Content};
 
-use super::{budget::TokenBudget, output::Unread};
+use super::{
+    budget::{TokenBudget, text_of},
+    output::Unread,
+};
 
 /// What an image or a clip counts for, besides its size. A model is charged for pixels, and a client for bytes.
 const MEDIA_TOKENS: usize = 500;
@@ -81,10 +84,6 @@ fn without(items: Vec<Content>, gap: std::ops::Range<usize>, notice: String) -> 
         start = end + 1;
     }
     kept
-}
-
-fn text_of(item: &Content) -> Option<&str> {
-    if let Content::Text(text) = item { Some(text) } else { None }
 }
 
 fn cost(item: &Content) -> usize {

@@ -30,6 +30,16 @@ pub struct Tool {
     pub route: Route,
 }
 
+impl Tool {
+    /// The name that rules and the audit log use.
+    pub fn listed_name(&self) -> String {
+        let separator = if self.route == Route::Source { "/" } else { "__" };
+        self.namespace
+            .as_ref()
+            .map_or_else(|| self.name.clone(), |namespace| format!("{namespace}{separator}{}", self.name))
+    }
+}
+
 #[derive(Clone, PartialEq)]
 pub struct Definition {
     /// The script's name for the tool, which need not be an identifier yet.

@@ -80,7 +80,7 @@ impl Monitor {
     /// Ends the process of a kept run, and stops charging for it at once.
     pub fn dismiss(&self, meter: &Arc<Meter>) {
         let cells = &mut self.tables.lock().cells;
-        if let Some(account) = cells.by_pid.values().find(|account| Arc::ptr_eq(&account.meter, meter)).cloned() {
+        if let Some(account) = cells.account_of(meter).cloned() {
             cells.end(&account, Failure::new(FailureKind::Stopped, "the host needed the room"));
         }
     }
@@ -88,12 +88,9 @@ impl Monitor {
     /// Whether a cell's process has neither died nor been told to. It asks the kernel, because the cell's task reports
     /// a death only some time after it.
     pub fn is_alive(&self, meter: &Arc<Meter>) -> bool {
-        let Some(pid) = *meter.pid.lock() else { return false };
         let only_look = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
-        self.tables.lock().cells.by_pid.get(&key(pid)).is_some_and(|account| {
-            Arc::ptr_eq(&account.meter, meter)
-                && account.verdict().is_none()
-                && matches!(waitid(WaitId::Pid(pid), only_look), Ok(None))
+        self.tables.lock().cells.account_of(meter).is_some_and(|account| {
+            account.verdict().is_none() && matches!(waitid(WaitId::Pid(account.pid), only_look), Ok(None))
         })
     }
 

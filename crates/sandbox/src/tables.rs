@@ -47,6 +47,11 @@ impl Cells {
         Self { by_pid, process_bytes, active, allowances, just_ended, note_limit }
     }
 
+    pub fn account_of(&self, meter: &Arc<Meter>) -> Option<&Arc<Account>> {
+        let pid = (*meter.pid.lock())?;
+        self.by_pid.get(&key(pid)).filter(|account| Arc::ptr_eq(&account.meter, meter))
+    }
+
     pub fn insert(&mut self, account: Arc<Account>) {
         let caller = &account.meter.caller;
         if let Some(id) = caller.id() {

@@ -85,7 +85,7 @@ impl Calls {
     pub fn accept(&mut self, id: Uuid, item: String, name: ToolName, input: Option<String>, notes: &Notes) {
         let Setup { gate, kit, hosted_namespaces, span, .. } = &self.setup;
         let tool = if hosted_namespaces.contains(&name.0) {
-            let Some((tool, _)) = kit.hosted.find(&name) else {
+            let Some(tool) = kit.hosted.tool(&name) else {
                 let reason = format!("{NOT_CALLED}: its server is not available to this turn");
                 return self.for_codex.push_back((id, Err(reason)));
             };
@@ -156,7 +156,7 @@ impl Calls {
         let tool = open.call.tool.clone();
         self.route(id, notes);
         if decision == Decision::RestOfConversation {
-            notes.approve(vec![consents::of_tool(&listed_name(&tool))]);
+            notes.approve(vec![consents::of_tool(&tool.listed_name())]);
             let alike = self.open.iter().filter(|(_, open)| open.stage == Stage::Asking && open.call.tool == tool);
             let mut alike: Vec<_> = alike.map(|(&id, open)| (open.began, id)).collect();
             alike.sort();
@@ -198,9 +198,7 @@ impl Calls {
         let (Setup { host, gate, kit, .. }, Some(open)) = (&self.setup, self.open.get_mut(&id)) else { return };
         let schema = match open.call.tool.route {
             Route::Caller => kit.schemas.get(&open.name).cloned(),
-            Route::Source => {
-                kit.hosted.find(&open.name).and_then(|(_, schemas)| schemas.checked_input().map(Into::into))
-            }
+            Route::Source => kit.hosted.schemas(&open.name).and_then(|schemas| schemas.checked_input().map(Into::into)),
         };
         let is_object = open.call.input().is_none_or(|input| input.starts_with('{'));
         let Some(schema) = schema.filter(|schema| schema != ANY_OBJECT || !is_object) else {
@@ -226,7 +224,7 @@ impl Calls {
             let (namespace, name) = open.name.clone();
             return log.append(Event::ToolCall { id, item, sequence: self.announced, name, namespace, input });
         }
-        let tool = listed_name(&open.call.tool);
+        let tool = open.call.tool.listed_name();
         if notes.has_approved(&[consents::of_tool(&tool)]) {
             open.call.approval = Approval::Given;
         }
@@ -256,7 +254,7 @@ impl Calls {
 
     fn refuse(&mut self, id: Uuid, problem: &str) {
         if let Some(open) = self.open.get(&id) {
-            super::record::note_bad_input(&self.setup.gate, &open.call, listed_name(&open.call.tool));
+            self.setup.gate.note_bad_input(&open.call);
         }
         self.fail(id, CallEnding::Refused, format!("{NOT_CALLED}: {problem}"));
     }
@@ -270,7 +268,7 @@ impl Calls {
         let Some(Open { call, began, task, .. }) = self.open.remove(&id) else { return };
         task.inspect(AbortHandle::abort);
         self.setup.gate.note_ending(&call, ending, began.elapsed());
-        telemetry::count_callers_call(self.setup.gate.caller.name(), &listed_name(&call.tool), ending.name());
+        telemetry::count_callers_call(self.setup.gate.caller.name(), &call.tool.listed_name(), ending.name());
     }
 }
 
@@ -279,12 +277,4 @@ impl Open {
         self.stage = stage;
         self.task.replace(task).inspect(AbortHandle::abort);
     }
-}
-
-/// The name that rules and the audit log use.
-fn listed_name(tool: &Tool) -> String {
-    let separator = if tool.route == Route::Source { "/" } else { "__" };
-    tool.namespace
-        .as_ref()
-        .map_or_else(|| tool.name.clone(), |namespace| format!("{namespace}{separator}{}", tool.name))
 }

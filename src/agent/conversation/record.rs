@@ -9,7 +9,6 @@ use crate::{
         turn_log::TurnLog,
     },
     dispatch::{Entry, Gate},
-    session::Call,
     telemetry,
 };
 
@@ -95,12 +94,6 @@ pub fn note_item(gate: &Gate, id: &str, kind: &str, json: &str) {
 pub fn note_decision(gate: &Gate, approval: uuid::Uuid, item: Option<&str>, outcome: &'static str) {
     let invocation = Some(approval.to_string());
     note(gate, Entry { event: "decision", execution: item, invocation, outcome, ..Entry::default() });
-}
-
-pub fn note_bad_input(gate: &Gate, call: &Call, tool: String) {
-    let (execution, invocation, input) = (Some(&*call.execution.id), Some(call.invocation.to_string()), call.input());
-    let entry = Entry { execution, invocation, tool: Some(tool), input, ..Entry::default() };
-    note(gate, Entry { event: "refusal", outcome: "invalid_input", ..entry });
 }
 
 fn note(gate: &Gate, entry: Entry<'_>) {

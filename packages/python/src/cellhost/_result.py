@@ -22,11 +22,15 @@ class Call:
 
 def call_of(call: "cells.ToolCall") -> Call:
     name = f"{call.namespace}/{call.name}" if call.namespace else call.name
+    return Call(call.invocation_id, name, parse_leniently(call.input_json))
+
+
+def parse_leniently(text: str) -> Any:
     try:
-        value = json.loads(call.input_json) if call.input_json else None
+        return json.loads(text) if text else None
     except (RecursionError, ValueError):
-        value = call.input_json  # It is too deep for Python's parser, or has too long a number.
-    return Call(call.invocation_id, name, value)
+        # A model's arguments are not always JSON, and JSON can be too deep or have too long a number for Python.
+        return text
 
 
 @dataclass(frozen=True)

@@ -23,8 +23,7 @@ class TurnStream:
         self._responses: Any = None
         self._has_connected = False
         self._needs_history = False
-        is_watch = isinstance(request, agents.WatchTurnRequest)
-        self.turn_id: str = getattr(request, "turn_id") if is_watch else ""  # noqa: B009
+        self.turn_id: str = getattr(request, "turn_id", "")
         self._sequence: int = getattr(request, "after_sequence", 0)
 
     def __iter__(self) -> "Iterator[agents.RunTurnResponse]":

@@ -1,6 +1,5 @@
 """What goes into a turn and what comes out of it."""
 
-import json
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from datetime import timezone
@@ -8,7 +7,7 @@ from typing import Any, Generic, Literal, TypedDict
 
 from typing_extensions import TypeVar
 
-from ._result import Call
+from ._result import Call, parse_leniently
 from ._tools import Tools
 
 Output = TypeVar("Output", default=str)
@@ -105,13 +104,6 @@ def plain(message: Any) -> dict[str, Any]:
         else:
             values[field.name] = _plain_value(field, value)
     return values
-
-
-def parse_leniently(text: str) -> Any:
-    try:
-        return json.loads(text) if text else None
-    except (RecursionError, ValueError):
-        return text  # A model's arguments are not always JSON.
 
 
 def _plain_value(field: Any, value: Any) -> Any:
