@@ -188,13 +188,13 @@ impl Connection {
     }
 
     pub async fn request<T: DeserializeOwned>(&self, method: &str, params: Value) -> Result<T, RpcError> {
-        self.request_in_trace(method, params, None).await
+        self.request_in_trace(method, &params, None).await
     }
 
     pub async fn request_in_trace<T: DeserializeOwned>(
         &self,
         method: &str,
-        params: Value,
+        params: &Value,
         traceparent: Option<&str>,
     ) -> Result<T, RpcError> {
         let trace = traceparent.map(|header| format!(r#""trace":{},"#, json!({ "traceparent": header })));
@@ -202,7 +202,7 @@ impl Connection {
         let deadline = tokio::time::Instant::now() + self.request_timeout;
         let mut backoff = Duration::from_millis(20);
         loop {
-            match self.request_once(&head, &params, deadline).await {
+            match self.request_once(&head, params, deadline).await {
                 Err(RpcError::Rejected(Rejection { code: OVERLOADED, .. }))
                     if tokio::time::Instant::now() + backoff < deadline =>
                 {

@@ -130,8 +130,8 @@ impl HttpFront {
     async fn read(&self, caller: &Caller, mut body: Incoming) -> Result<(Bytes, Charge), Refusal> {
         let (most, charge, mut bytes) = (self.host.limits.session.message_bytes, caller.memory().charge(0), Vec::new());
         while let Some(frame) = body.frame().await {
-            bytes.extend(
-                frame.map_err(|_| Refusal::invalid("the request", "broke off"))?.into_data().unwrap_or_default(),
+            bytes.extend_from_slice(
+                &frame.map_err(|_| Refusal::invalid("the request", "broke off"))?.into_data().unwrap_or_default(),
             );
             if bytes.len() > most {
                 return Err(Refusal::TooLarge { field: "the request".into(), limit: Limit::MessageSize(most) });

@@ -90,7 +90,7 @@ impl Run {
         let (toolbox, _) = host.connect_sources(&caller, &credentials, mcp_servers).await?;
         let own = catalogs::share(super::plan::catalog(plan.tools.clone(), Vec::new(), &[])?, &caller);
         let catalog = Offer::new(own, toolbox.as_ref()).catalog(&caller)?;
-        if keeps_journal {
+        if keeps_journal && toolbox.is_some() {
             plan.source_tools = catalog
                 .definitions()
                 .filter(|listed| listed.tool.route == cellhost_catalog::Route::Source)

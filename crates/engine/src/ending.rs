@@ -171,6 +171,9 @@ fn open_calls_note() -> Option<String> {
         cell.calls.open().for_each(|call| *counts.entry(call.tool).or_default() += 1);
         cell.tools.clone()
     });
+    if counts.is_empty() {
+        return None;
+    }
     let named = counts
         .iter()
         .take(NAMED_TOOLS)
@@ -180,12 +183,10 @@ fn open_calls_note() -> Option<String> {
     let is_raced = cell::with(|cell| may_race(&cell.source.code));
     let advice = " You must await every call. In place of forEach, write `await Promise.all(list.map(async …))`.";
     let advice = if is_raced && cell::with(|cell| !cell.source.code.contains("forEach")) { "" } else { advice };
-    (!counts.is_empty()).then(|| {
-        format!(
-            "The script ended while these calls were still open, so they were cancelled and may or may not have \
-             taken effect: {list}.{advice}"
-        )
-    })
+    Some(format!(
+        "The script ended while these calls were still open, so they were cancelled and may or may not have taken \
+         effect: {list}.{advice}"
+    ))
 }
 
 /// A timer that only guards other work, as the loser of a race does, is dropped without a word.

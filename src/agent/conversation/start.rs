@@ -232,13 +232,13 @@ impl ConversationTask {
             "cwd": thread.settings.cwd.as_ref().map(|cwd| cwd.to_string_lossy()),
             "outputSchema": request.output_schema.as_ref().map(OutputSchema::json),
         });
-        let mut begun = codex.request_in_trace::<Begun>("turn/start", params.clone(), trace.as_deref()).await;
+        let mut begun = codex.request_in_trace::<Begun>("turn/start", &params, trace.as_deref()).await;
         // Somebody else has unloaded the thread.
         if matches!(&begun, Err(RpcError::Rejected(rejection)) if rejection.message.starts_with("thread not found"))
             && let Ok(loading) = load_params(&codex, &agent.config.policies, &caller, &thread.settings).await
             && thread.resume(&codex, loading).await.is_ok()
         {
-            begun = codex.request_in_trace("turn/start", params, trace.as_deref()).await;
+            begun = codex.request_in_trace("turn/start", &params, trace.as_deref()).await;
         }
         if let Err(RpcError::Rejected(_) | RpcError::NotSent(_)) = begun {
             // Nothing ran, so erase the record to allow a retry. If the record cannot be erased, the retry is refused.
