@@ -10,7 +10,7 @@ export default [
   // The engine's `Date` stands in for the built-in one.
   { rules: { "no-redeclare": ["error", { builtinGlobals: false }] } },
   { files: ["crates/engine/js/**"], languageOptions: { globals: { DOMException: "readonly" } } },
-  { files: ["tests/**", ".ci/*.mjs", "packages/**/*.mjs"], languageOptions: { globals: globals.node } },
+  { files: ["tests/**", ".ci/**/*.mjs", "packages/**/*.mjs"], languageOptions: { globals: globals.node } },
   { files: ["examples/*.js"], languageOptions: { globals: cellGlobals } },
   ...typescript.configs.recommended.map((config) => ({ ...config, files: ["{examples,packages}/**/*.ts"] })),
   { files: ["benches/load/jobs/*.js"], languageOptions: { globals: cellGlobals } },

@@ -1,5 +1,4 @@
 // Runs one script with the official TypeScript client, and prints what came of it. The argument is the job, as JSON.
-/* global console, process, URL */
 
 import { Client, StreamableHTTPClientTransport } from "@modelcontextprotocol/client";
 import { StdioClientTransport } from "@modelcontextprotocol/client/stdio";

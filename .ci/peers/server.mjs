@@ -1,5 +1,4 @@
 // An MCP server on the official TypeScript SDK: on stdio, or on the port that its argument names.
-/* global process */
 
 import { randomUUID } from "node:crypto";
 import { createServer } from "node:http";

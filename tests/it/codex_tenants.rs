@@ -2,18 +2,21 @@
 
 use std::fs;
 
-use axum::{Router, routing::post};
 use cellhost::client::{Client, Code, Prompt, Sandbox, Tool, TurnErrorKind, TurnEvent, TurnStatus};
 use serde_json::{Value, json};
-use tokio::{net::TcpListener, sync::mpsc, task::JoinSet};
+use tokio::task::JoinSet;
 
-use crate::support::{
-    Files, Log, PARK, Server, assert_has, assert_refused, cellhost,
-    codex::Codex,
-    eventually, finish, http_get,
-    mcp::FakeMcp,
-    soon,
-    turns::{result_of, script},
+use crate::{
+    mcp::listing,
+    support::{
+        Files, Log, PARK, Server, assert_has, assert_refused, cellhost,
+        codex::Codex,
+        eventually, finish, http_get,
+        mcp::FakeMcp,
+        soon,
+        turns::{result_of, script},
+        web::FakeWeb,
+    },
 };
 
 /// Each caller's token is its name.
@@ -160,14 +163,11 @@ async fn a_turns_cells_are_its_callers_and_the_operator_sees_and_ends_both() {
 #[tokio::test]
 #[ignore = "needs Codex"]
 async fn the_audit_log_the_metrics_and_one_trace_say_who_ran_what() {
-    let (collector, (collect, mut batches)) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), mpsc::channel(99));
-    let endpoint = format!("http://{}", collector.local_addr().unwrap());
-    let routes = Router::new().route("/v1/traces", post(async move |body: String| collect.send(body).await.unwrap()));
-    tokio::spawn(axum::serve(collector, routes).into_future());
+    let collector = FakeWeb::start(|_| Default::default()).await;
     let (tenants, mcp) =
         (Tenants::new("audit_log = 'audit'\nallow_mcp = '*'\nallow_tool = 'shell'").await, FakeMcp::start().await);
-    let servers = tenants.files.write("mcp.json", json!({ "mcpServers": { "fake": mcp.stdio() } }).to_string());
-    let flags = ["--metrics-listen=127.0.0.1:0", "--otel-trace-exporter", &endpoint, "--mcp-config", &servers];
+    let servers = listing(&tenants.files, &json!({ "fake": mcp.stdio() }));
+    let flags = ["--metrics-listen=127.0.0.1:0", "--otel-trace-exporter", &collector.origin, "--mcp-config", &servers];
     let (host, mut log) = tenants.host(&flags).await;
 
     let source = "await tools.mine({v: 'PRIVATE'}); await tools.fake__echo({n: 1}); await tools.exec_command({cmd: 'true', login: false})";
@@ -209,8 +209,8 @@ async fn the_audit_log_the_metrics_and_one_trace_say_who_ran_what() {
     assert_eq!((&lines[4]["tokens"]["total"], &lines[4]["model"]), (&json!(50), &json!("mock")));
 
     let mut spans = Vec::new();
-    while let Ok(batch) = batches.try_recv() {
-        let batch: Value = serde_json::from_str(&batch).unwrap();
+    for batch in collector.seen.lock().iter().filter(|seen| seen.line == "POST /v1/traces") {
+        let batch: Value = serde_json::from_str(&batch.body).unwrap();
         spans.extend(batch["resourceSpans"][0]["scopeSpans"][0]["spans"].as_array().unwrap().clone());
     }
     let children = |parent: &Value| {

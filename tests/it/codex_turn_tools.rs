@@ -11,11 +11,14 @@ use std::{
 use cellhost::client::{Code, Consent, Prompt, Run, Sandbox, Tool};
 use serde_json::{Value, json};
 
-use crate::support::{
-    Files, assert_has, assert_refused,
-    codex::Codex,
-    mcp::FakeMcp,
-    turns::{result_of, script},
+use crate::{
+    mcp::listing,
+    support::{
+        Files, assert_has, assert_refused,
+        codex::Codex,
+        mcp::FakeMcp,
+        turns::{result_of, script},
+    },
 };
 
 /// Answers every request in the same way, and counts them.
@@ -84,8 +87,7 @@ async fn a_tool_that_codex_would_refuse_is_refused_by_its_field() {
 async fn a_turn_uses_the_hosts_servers_under_its_rules_and_with_its_credentials() {
     let (codex, mcp, files) = (Codex::set_up().await, FakeMcp::start().await, Files::new());
     let guarded = json!({ "url": mcp.url, "headers": { "Authorization": "Bearer ${credential:key}" } });
-    let servers =
-        files.write("mcp.json", json!({ "mcpServers": { "fake": mcp.stdio(), "guarded": guarded } }).to_string());
+    let servers = listing(&files, &json!({ "fake": mcp.stdio(), "guarded": guarded }));
     let rules = "[[rules]]\ntools = 'fake/echo'\nwhen = 'input.n > 99'\nthen = 'deny'\n\
                  [[rules]]\ntools = 'fake/echo'\nwhen = 'input.n > 9'\nthen = 'ask'";
     let flags = ["--mcp-config", &servers, "--allow-mcp=*", "--config", &files.write("host.toml", rules)];
@@ -145,7 +147,7 @@ async fn a_turn_uses_the_hosts_servers_under_its_rules_and_with_its_credentials(
 #[ignore = "needs Codex"]
 async fn a_scripts_timers_stand_still_while_its_turn_waits_for_an_approval() {
     let (codex, mcp, files) = (Codex::set_up().await, FakeMcp::start().await, Files::new());
-    let servers = files.write("mcp.json", json!({ "mcpServers": { "fake": mcp.stdio() } }).to_string());
+    let servers = listing(&files, &json!({ "fake": mcp.stdio() }));
     let host = codex.host(&["--mcp-config", &servers, "--allow-mcp=*", "--ask=writes"]).await;
     let client = host.client().await;
     let source = "const late = new Promise(go => setTimeout(go, 4000, { structuredContent: 'late' }));
@@ -171,7 +173,7 @@ async fn a_servers_odd_schema_costs_no_turn() {
         (request["method"] == "tools/list")
             .then(|| json!({ "jsonrpc": "2.0", "id": request["id"], "result": { "tools": tools } }).to_string().into())
     });
-    let servers = files.write("mcp.json", json!({ "mcpServers": { "fake": mcp.stdio() } }).to_string());
+    let servers = listing(&files, &json!({ "fake": mcp.stdio() }));
     let host = codex.host(&["--mcp-config", &servers, "--allow-mcp=*"]).await;
     let prompt = script(json!([{ "exec": "text(await tools.fake__echo({ pair: [1, 2] }))" }])).mcp_server("fake");
     assert_has(result_of(&host.client().await, prompt).await.text, r#"{"pair":[1,2]}"#);

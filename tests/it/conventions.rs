@@ -1,22 +1,18 @@
 //! What gRPC's and OpenTelemetry's conventions ask of a server.
 
-use std::collections::BTreeMap;
-
-use axum::{Router, body::Bytes, http::HeaderMap, routing::post};
+use axum::{body::Bytes, http::HeaderMap};
 use http_body_util::{BodyExt, Full};
 use hyper::body::Incoming;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use prost::Message;
-use tokio::{
-    net::{TcpListener, TcpStream},
-    sync::mpsc,
-};
+use tokio::net::TcpStream;
 use tonic::{Code, codec::CompressionEncoding::Gzip};
 use tonic_health::pb::{HealthCheckRequest, health_check_response::ServingStatus, health_client::HealthClient};
 
 use crate::support::{
     PARK, Server, assert_has, cellhost, eventually, run_request, soon, try_cell,
     v1::{self, session_request::Request, session_response::Response},
+    web::FakeWeb,
 };
 
 #[tokio::test]
@@ -92,14 +88,9 @@ async fn watching_the_health_of_an_unknown_service_says_so() {
 
 /// What a collector gets from a host with these variables, for one traced run.
 async fn exported(variables: &[(&str, &str)]) -> Option<(HeaderMap, String)> {
-    let (collector, (collect, mut batches)) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), mpsc::channel(9));
+    let collector = FakeWeb::start(|_| Default::default()).await;
     let mut command = cellhost();
-    command.env("OTEL_EXPORTER_OTLP_ENDPOINT", format!("http://{}", collector.local_addr().unwrap()));
-    let receive = async move |headers: HeaderMap, body: Bytes| {
-        collect.send((headers, String::from_utf8_lossy(&body).into_owned())).await.unwrap();
-    };
-    tokio::spawn(axum::serve(collector, Router::new().route("/v1/traces", post(receive))).into_future());
-    command.envs(variables.iter().copied().collect::<BTreeMap<_, _>>());
+    command.env("OTEL_EXPORTER_OTLP_ENDPOINT", &collector.origin).envs(variables.iter().copied());
     let server = Server::spawn(command.args(["serve", "--listen=grpc://127.0.0.1:0"])).await;
     let mut request = tonic::Request::new(run_request(""));
     let headers = request.metadata_mut();
@@ -107,7 +98,8 @@ async fn exported(variables: &[(&str, &str)]) -> Option<(HeaderMap, String)> {
     headers.insert("tracestate", "vendor=its-state".parse().unwrap());
     server.service().await.run(request).await.unwrap();
     server.stop().await;
-    batches.try_recv().ok()
+    let first = collector.seen.lock().iter().find(|seen| seen.line == "POST /v1/traces").cloned();
+    first.map(|seen| (seen.headers, seen.body))
 }
 
 #[tokio::test]
