@@ -131,10 +131,9 @@ async fn api() {
     );
     let server = Server::start(&["--mcp-config", &servers]).await;
     let client = server.client().await;
-    let describe = async |tokens| {
-        client.describe_tools(Describe::default().mcp_server("gh").edition(2).max_tokens(tokens)).await.unwrap()
-    };
-    let session = client.session().edition(2).mcp_server("gh").open().await.unwrap();
+    let describe =
+        async |tokens| client.describe_tools(Describe::default().mcp_server("gh").max_tokens(tokens)).await.unwrap();
+    let session = client.session().mcp_server("gh").open().await.unwrap();
     println!(
         "the start with GitHub's API: {:.0} ms of CPU, and {:.0} MiB at the peak",
         meter::cpu_millis(&server),
@@ -155,7 +154,7 @@ async fn api() {
         printed.len() / 4
     );
 
-    let plain = client.session().edition(2).open().await.unwrap();
+    let plain = client.session().open().await.unwrap();
     let mut costs = Vec::new();
     for session in [&plain, &session] {
         costs.push(cpu_of(&server, 3000, async || assert_eq!(said(session, "text(1)").await, "1")).await);

@@ -37,11 +37,11 @@ async fn main() -> anyhow::Result<()> {
     let prompt = env::args().nth(1).context("give a prompt")?;
     let client =
         Client::connect(&env::var("CELLHOST_SERVER").unwrap_or_else(|_| "http://127.0.0.1:50051".into())).await?;
-    let described = client.describe_tools(Describe::default().edition(2).tool(stock()).mcp_server("*")).await?;
+    let described = client.describe_tools(Describe::default().tool(stock()).mcp_server("*")).await?;
     let function =
         json!({ "name": "exec", "description": described.description, "parameters": described.input_schema });
     let exec = json!({ "type": "function", "function": function });
-    let session = client.session().edition(2).tool(stock()).mcp_server("*").open().await?;
+    let session = client.session().tool(stock()).mcp_server("*").open().await?;
 
     #[allow(deprecated, reason = "this crate builds reqwest with no other provider")]
     let _ = tokio_rustls::rustls::crypto::ring::default_provider().install_default();

@@ -88,7 +88,7 @@ def validator(description):
 async def main(config):
     descriptions = {name: read(file) for name, file in FILES.items()}
     async with Client(
-        StdioServerParameters(command=sys.argv[1], args=["mcp", "--edition=2", "--mcp-config", config])
+        StdioServerParameters(command=sys.argv[1], args=["mcp", "--mcp-config", config])
     ) as client:
 
         async def run(source):

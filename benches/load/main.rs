@@ -29,8 +29,7 @@ use wires::{Session, Wire};
 /// Long enough for a host to reap its processes and give back its memory.
 const REST: Duration = Duration::from_secs(3);
 
-const PARTS: [&str; 10] =
-    ["compare", "jobs", "latency", "throughput", "editions", "scale", "growth", "resumes", "paused", "soak"];
+const PARTS: [&str; 9] = ["compare", "jobs", "latency", "throughput", "scale", "growth", "resumes", "paused", "soak"];
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() {
@@ -43,7 +42,6 @@ async fn main() {
         match part {
             "compare" => compare::all().await,
             "jobs" => compare::jobs().await,
-            "editions" => editions().await,
             "latency" => latency().await,
             "throughput" => throughput().await,
             "scale" => scale().await,
@@ -117,29 +115,6 @@ async fn throughput() {
             let cpu = (meter::cpu_millis(&server) - before) / f64::from(total);
             println!("{name}, {count} sessions: {rate:.0} cells/s, {cpu:.3} ms of CPU each");
         }
-    }
-}
-
-/// The editions take turns, so that a change in the machine's speed affects both.
-async fn editions() {
-    const ROUNDS: u32 = 10;
-    const CELLS: u32 = 1000;
-    let servers = [Server::start(&[]).await, Server::start(&[]).await];
-    let before = servers.each_ref().map(meter::cpu_millis);
-    for _ in 0..ROUNDS {
-        for (edition, server) in (1..).zip(&servers) {
-            let mut session = Session::in_edition(edition, server.channel().await).await;
-            for _ in 0..CELLS {
-                trivial(&mut session).await;
-            }
-        }
-    }
-    tokio::time::sleep(REST).await;
-    for ((edition, server), before) in (1..).zip(&servers).zip(before) {
-        println!(
-            "edition {edition}: {:.3} ms of CPU",
-            (meter::cpu_millis(server) - before) / f64::from(ROUNDS * CELLS)
-        );
     }
 }
 

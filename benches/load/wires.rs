@@ -47,13 +47,6 @@ impl Session {
         }
     }
 
-    /// A session on the `Session` stream, in the given edition.
-    pub async fn in_edition(edition: u32, channel: Channel) -> Self {
-        let mut session = Self::open(Wire::Session, channel).await;
-        session.send(Request::Open(v1::OpenRequest { edition, ..Default::default() })).await;
-        session
-    }
-
     /// On Codex's wire, answers each call of this session with `result`, until the handle is dropped.
     pub async fn answer_calls(&mut self, result: Vec<u8>) -> AbortOnDropHandle<()> {
         let Self::Codex { rpc, id, .. } = self else { panic!("only on Codex's wire") };

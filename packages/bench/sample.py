@@ -32,7 +32,7 @@ def start_host() -> tuple[Any, Any, Any, Any]:
     output = subprocess.Popen(command, stdout=subprocess.PIPE).stdout
     assert output and output.readline()
     schema = json.dumps({"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]})
-    opening = pb.SessionRequest(open={"edition": 2, "tools": [{"name": "add", "input_schema_json": schema}]})
+    opening = pb.SessionRequest(open={"tools": [{"name": "add", "input_schema_json": schema}]})
     return pb, rpc.CellServiceStub, (f"unix:{socket}", [("grpc.default_authority", "localhost")]), opening
 
 

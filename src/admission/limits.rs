@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use cellhost_frames::{Edition, MIB};
+use cellhost_frames::{MIB, ScriptRules};
 use cellhost_sandbox::CellLimits;
 
 use super::refusal::Refusal;
@@ -48,14 +48,14 @@ pub struct SessionLimits {
 }
 
 impl SessionLimits {
-    pub fn with_defaults_of(self, edition: Edition) -> Self {
-        match edition {
-            Edition::One => self,
-            Edition::Two => Self {
-                concurrent_calls: self.concurrent_calls.or(Some(128)),
-                tool_calls: self.tool_calls.or(Some(10_000)),
-                ..self
-            },
+    pub fn with_defaults_of(self, rules: ScriptRules) -> Self {
+        if !rules.are_own() {
+            return self;
+        }
+        Self {
+            concurrent_calls: self.concurrent_calls.or(Some(128)),
+            tool_calls: self.tool_calls.or(Some(10_000)),
+            ..self
         }
     }
 }

@@ -52,6 +52,8 @@ pub enum Refusal {
     LedgerDown,
     #[error("another request is driving this run; send the same request again")]
     RunBusy,
+    #[error("the credential of this request {0}; send a new request with a valid one")]
+    CredentialLapsed(&'static str),
 }
 
 impl Refusal {

@@ -45,9 +45,6 @@ pub struct Params {
     pub token_usage: Option<TokenUsage>,
     #[serde(deserialize_with = "lenient")]
     pub error: Option<Failure>,
-    /// Where older releases put an error's text.
-    #[serde(deserialize_with = "lenient")]
-    pub message: Option<String>,
     #[serde(deserialize_with = "lenient")]
     pub will_retry: Option<bool>,
     #[serde(deserialize_with = "lenient")]
@@ -64,8 +61,6 @@ pub struct Params {
     #[serde(deserialize_with = "lenient")]
     pub namespace: Option<String>,
     pub arguments: Option<Box<RawValue>>,
-    #[serde(deserialize_with = "lenient")]
-    pub supported_result_format: Value,
     #[serde(deserialize_with = "lenient")]
     pub command: Value,
     #[serde(deserialize_with = "lenient")]
@@ -158,9 +153,6 @@ pub struct Failure {
     pub message: Option<String>,
     #[serde(deserialize_with = "lenient")]
     pub codex_error_info: Value,
-    /// Where older releases put a short code.
-    #[serde(deserialize_with = "lenient")]
-    pub code: Value,
 }
 
 impl Failure {

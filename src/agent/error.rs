@@ -134,12 +134,7 @@ impl TurnError {
         let info = &failure.codex_error_info;
         let (name, details) =
             info.as_object().and_then(|object| object.iter().next()).map(|(name, details)| (&**name, details)).unzip();
-        let code = info
-            .as_str()
-            .or(name)
-            .or(failure.code.as_str())
-            .filter(|code| code.len() <= LONGEST_CODE)
-            .unwrap_or_default();
+        let code = info.as_str().or(name).filter(|code| code.len() <= LONGEST_CODE).unwrap_or_default();
         let words = code.to_lowercase().replace(['_', '-', ' '], "");
         let mentions = |parts: &[&str]| parts.iter().any(|part| words.contains(part));
         let http_status = details.and_then(|details| details["httpStatusCode"].as_u64());
@@ -148,9 +143,6 @@ impl TurnError {
                 (ErrorKind::Unauthorized, false, "needs a key, and Codex has none; the host's log names the variable")
             }
             ("cyberPolicy" | "bioPolicy" | "misalignmentPolicyViolation", _) => {
-                (ErrorKind::SafetyRefusal, false, "refused on grounds of policy")
-            }
-            _ if mentions(&["safety", "contentpolicy", "moderation", "refusal"]) => {
                 (ErrorKind::SafetyRefusal, false, "refused on grounds of policy")
             }
             ("rateLimitExceeded", _) | (_, Some(429)) => {

@@ -133,7 +133,7 @@ impl Status {
     pub(super) fn of(turn: &TurnInfo, cause: Option<TurnError>, shows_text: bool) -> Self {
         match turn.status.as_str() {
             Some("completed") => Self::Completed,
-            Some("interrupted" | "canceled") => Self::Canceled,
+            Some("interrupted") => Self::Canceled,
             Some("failed") => Self::Failed(match (&turn.error, cause) {
                 (Some(failure), None) => TurnError::of_upstream(failure, shows_text),
                 (Some(failure), Some(_)) if !failure.codex_error_info.is_null() => {

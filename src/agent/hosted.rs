@@ -1,15 +1,15 @@
 //! The tools of the host's MCP servers and APIs, as Codex is told of them. Each server is one namespace.
 
 use std::{
-    collections::{BTreeMap, HashMap, HashSet},
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
     sync::Arc,
 };
 
 use cellhost_catalog::{Tool, identifier};
-use cellhost_frames::{Answer, CallResult, Limit, MIB, Schemas};
+use cellhost_frames::{Answer, Limit, MIB, Schemas};
 use cellhost_sandbox::Charge;
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json, value::RawValue};
+use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
 use super::tools::{NAME_CHARACTERS, NAMESPACE_CHARACTERS, ToolName, is_like_mcp, is_reserved_namespace};
@@ -23,8 +23,6 @@ use crate::{
 const SHOWN_TOOLS: usize = 64;
 /// The declarations must fit one of Codex's messages.
 const DECLARATION_BYTES: usize = 24 * MIB;
-/// Codex echoes a result in an item, escaped once more, and that must fit one of its messages.
-pub const RESULT_BYTES: usize = 16 * MIB;
 
 #[derive(Default)]
 pub struct HostedTools {
@@ -67,6 +65,12 @@ impl HostedTools {
         Self { catalog, places, mark: HostedMark { fingerprint, namespaces: namespaces.into_values().collect() } }
     }
 
+    /// The namespaces whose tools give MCP results, and not plain values.
+    pub fn mcp_namespaces(&self) -> BTreeSet<&str> {
+        let of_mcp = self.places.iter().filter(|(_, place)| self.catalog.gives_mcp_results(**place));
+        of_mcp.map(|((namespace, _), _)| &**namespace).collect()
+    }
+
     pub fn tool(&self, name: &ToolName) -> Option<Arc<Tool>> {
         self.catalog.get(*self.places.get(name)?)
     }
@@ -77,7 +81,7 @@ impl HostedTools {
 
     fn define(&self, place: usize) -> Option<(String, Arc<Schemas>)> {
         let Answer::Defined { description, schemas } = self.catalog.define(place)? else { return None };
-        Some((description, schemas))
+        Some((description, schemas?))
     }
 
     /// Codex's `dynamicTools`, and the charge for their memory.
@@ -140,44 +144,6 @@ fn name_for_codex(listed: &str, longest: usize, mut is_free: impl FnMut(&str) ->
     format!("{}_{ending}", &plain[..plain.len().min(longest - ending.len() - 1)])
 }
 
-/// Codex wraps an answer in an MCP result of its own, so only the substance of a server's result is passed on.
-pub fn answer_of(result: CallResult) -> Result<String, String> {
-    if result.bytes() > RESULT_BYTES {
-        return Err(format!("the tool was called, but its result is larger than {}", Limit::ToolResult(RESULT_BYTES)));
-    }
-    match result {
-        CallResult::Json(json) => Ok(json),
-        CallResult::McpJson(json) => substance_of(&json).unwrap_or(Ok(json)),
-        CallResult::Error(message) => Err(message),
-        CallResult::DetailedError { message, fields } => Err(format!("{message} {fields}")),
-        CallResult::TooManyPending => Err(String::new()),
-    }
-}
-
-/// `None` for a successful result that has more than text, such as an image.
-fn substance_of(json: &str) -> Option<Result<String, String>> {
-    #[derive(Deserialize)]
-    #[serde(rename_all = "camelCase")]
-    struct McpResult<'a> {
-        #[serde(default)]
-        content: Vec<Part>,
-        #[serde(borrow)]
-        structured_content: Option<&'a RawValue>,
-    }
-    #[derive(Deserialize)]
-    struct Part {
-        text: Option<String>,
-    }
-    let result = serde_json::from_str::<McpResult<'_>>(json).ok();
-    let (structured, parts) = result.map(|result| (result.structured_content, result.content)).unzip();
-    let texts = parts.and_then(|parts| parts.into_iter().map(|part| part.text).collect::<Option<Vec<_>>>());
-    let text = texts.map(|texts| texts.join("\n"));
-    if json::is_mcp_failure(json) {
-        return Some(Err(text.unwrap_or_else(|| json.into())));
-    }
-    structured.flatten().map(|json| json.get().to_owned()).or(text.map(|text| Value::from(text).to_string())).map(Ok)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -188,15 +154,5 @@ mod tests {
         assert_eq!(["issues/create", "mcp", "a$b"].map(name), ["issues_create", "_mcp", "a_b"]);
         let [reserved, long, longer] = ["browser", "a-name-that-is-too-long", "a-name-that-is-too-long-2"].map(name);
         assert!(reserved.starts_with("browser_") && long.len() == 16 && long != longer, "{reserved} {long} {longer}");
-    }
-
-    #[test]
-    fn a_result_is_not_wrapped_twice() {
-        let answer = |json: &str| answer_of(CallResult::McpJson(json.into()));
-        assert_eq!(answer(r#"{"content":[{"text":"x"}],"structuredContent":{"a":1}}"#), Ok(r#"{"a":1}"#.into()));
-        assert_eq!(answer(r#"{"content":[{"text":"a"},{"text":"b"}]}"#), Ok(r#""a\nb""#.into()));
-        assert_eq!(answer(r#"{"content":[{"text":"no"}],"isError":true}"#), Err("no".into()));
-        let image = r#"{"content":[{"type":"image"}]}"#;
-        assert_eq!(answer(image), Ok(image.into()));
     }
 }

@@ -18,6 +18,9 @@ mod patrons;
 mod policy;
 mod request;
 mod rollout;
+mod script_host;
+mod thread_config;
+pub mod tool_results;
 mod tools;
 mod turn;
 mod turn_log;
@@ -25,6 +28,7 @@ mod workspace;
 
 use std::{
     collections::HashMap,
+    path::PathBuf,
     sync::Arc,
     time::{Duration, Instant, SystemTime},
 };
@@ -43,7 +47,7 @@ use self::{
     turn_log::TurnLogs,
 };
 use crate::{
-    admission::{Caller, Quota, Refusal, Slot},
+    admission::{Acceptance, Caller, Quota, Refusal, Slot},
     app_server::{CodexLink, Connection},
     host::Host,
 };
@@ -55,7 +59,6 @@ pub use self::{
     directory::ListedConversation,
     error::{AgentError, ErrorKind, TurnError, is_passing},
     events::{ApprovalKind, Arrival, Event, Status, TurnResult},
-    hosted::RESULT_BYTES,
     models::Model,
     output_schema::OutputSchema,
     patrons::{Patron, Patrons},
@@ -77,6 +80,12 @@ pub struct AgentConfig {
     pub times: Times,
     pub conversations: usize,
     pub shows_upstream_text: bool,
+    /// Turns get the `AGENTS.md` and the skills in Codex's home.
+    pub shares_instructions: bool,
+    /// The host's own files, which no turn may read.
+    pub private_paths: Vec<PathBuf>,
+    /// Codex's executable, if this host starts it.
+    pub program: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -265,7 +274,15 @@ impl Agent {
         Ok(self.logs.get(turn).filter(|log| log.caller == caller.name()).ok_or(Refusal::Unknown("turn_id"))?)
     }
 
-    pub async fn steer(&self, caller: &Caller, turn: Uuid, input: Input) -> Result<bool, AgentError> {
+    pub async fn steer(
+        &self,
+        caller: &Caller,
+        turn: Uuid,
+        input: Input,
+        acceptance: &Acceptance,
+    ) -> Result<bool, AgentError> {
+        self.log(caller, turn)?;
+        acceptance.accept().await;
         let (reply, delivered) = oneshot::channel();
         self.tell_turn(caller, turn, |turn| Command::Steer { turn, input, reply })?;
         delivered.await.unwrap_or(Ok(false))
@@ -277,7 +294,7 @@ impl Agent {
 
     pub fn answer(&self, caller: &Caller, turn: Uuid, question: Uuid, answer: Answer) -> Result<(), AgentError> {
         self.log(caller, turn)?.check_asked(question, &answer)?;
-        let bytes = if let Answer::Tool(Ok(text) | Err(text)) = &answer { text.len() } else { 0 };
+        let bytes = if let Answer::Tool(result) = &answer { result.bytes() } else { 0 };
         let answer = caller.memory().hold(answer, bytes);
         self.tell_turn(caller, turn, |turn| Command::Answer { turn, question, answer })
     }
@@ -315,18 +332,25 @@ impl Agent {
         caller: &Caller,
         (source, last_turn): (&str, Option<Uuid>),
         target: &str,
+        acceptance: &Acceptance,
     ) -> Result<(), AgentError> {
         self.host.admit_work(caller)?;
         let source = Address::of(caller, source);
         let draft = self.ask(&source, |reply| Command::DraftFork(last_turn, reply)).await?;
+        acceptance.accept().await;
         let forked = self.ask(&Address::of(caller, target), |reply| Command::BecomeFork(draft, reply)).await;
         // If this fails, the source tries again when it is next looked up.
         _ = self.ask(&source, Command::Tidy).await;
         forked
     }
 
-    pub async fn compact(self: &Arc<Self>, caller: &Caller, conversation: &str) -> Result<TurnResult, AgentError> {
-        let reader = self.ask(&Address::of(caller, conversation), Command::Compact).await?;
+    pub async fn compact(
+        self: &Arc<Self>,
+        caller: &Caller,
+        conversation: &str,
+        acceptance: Acceptance,
+    ) -> Result<TurnResult, AgentError> {
+        let reader = self.ask(&Address::of(caller, conversation), |reply| Command::Compact(acceptance, reply)).await?;
         reader.result().await.ok_or(AgentError::Unavailable)
     }
 
@@ -334,8 +358,13 @@ impl Agent {
         self.ask(&Address::of(caller, conversation), Command::Close).await
     }
 
-    pub async fn delete(self: &Arc<Self>, caller: &Caller, conversation: &str) -> Result<(), AgentError> {
-        self.ask(&Address::of(caller, conversation), Command::Delete).await
+    pub async fn delete(
+        self: &Arc<Self>,
+        caller: &Caller,
+        conversation: &str,
+        acceptance: Acceptance,
+    ) -> Result<(), AgentError> {
+        self.ask(&Address::of(caller, conversation), |reply| Command::Delete(acceptance, reply)).await
     }
 
     async fn expire(self: &Arc<Self>, key: ConversationKey, cutoff: SystemTime) -> Result<bool, AgentError> {

@@ -34,7 +34,7 @@ impl OutputSchema {
     /// Refuses a schema that cannot be used, before a turn is spent on it.
     pub(super) async fn compile(&self, host: &Host, caller: &Caller) -> Result<(), Refusal> {
         let _slot = host.admit_cell(caller)?;
-        self.check(host, caller, None).await.map_err(|Failure { kind, message }| match kind {
+        self.check(host, caller, None).await.map_err(|Failure { kind, message, .. }| match kind {
             FailureKind::Exception => Refusal::invalid(FIELD, message),
             FailureKind::Unavailable | FailureKind::Stopped => Refusal::Starved(message),
             _ => Refusal::invalid(FIELD, format_args!("is too costly to compile ({message})")),
@@ -46,7 +46,7 @@ impl OutputSchema {
         if result.status != Status::Completed {
             return;
         }
-        let Err(Failure { kind, message }) = self.check(host, caller, Some(result.text.clone())).await else {
+        let Err(Failure { kind, message, .. }) = self.check(host, caller, Some(result.text.clone())).await else {
             result.output_json = Some(result.text.trim().into());
             return;
         };

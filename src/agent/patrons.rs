@@ -3,7 +3,13 @@
 //! Codex's requests to a code-mode host name neither the thread nor the turn, but they repeat the trace id that came
 //! with `turn/start`. So each conversation gets a random trace id, which only Codex learns, as its ticket.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::HashMap,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+};
 
 use cellhost_frames::text::abridge;
 use parking_lot::Mutex;
@@ -17,7 +23,11 @@ use crate::{admission::Caller, telemetry::Parent};
 const SHOWN_BYTES: usize = 256 << 10;
 
 #[derive(Default)]
-pub struct Patrons(Mutex<HashMap<Uuid, Arc<Patron>>>);
+pub struct Patrons {
+    by_ticket: Mutex<HashMap<Uuid, Arc<Patron>>>,
+    /// Changes when a session opens without a ticket, as one does that Codex opens ahead of its first cell.
+    pub sessions_without_ticket: watch::Sender<()>,
+}
 
 /// The conversation for which a cell runs.
 pub struct Patron {
@@ -26,27 +36,31 @@ pub struct Patron {
     turn: Mutex<Option<(Arc<TurnLog>, Parent)>>,
     /// Whether the turn waits for an approval. The timers of its scripts stand still meanwhile.
     pub is_asking: watch::Sender<bool>,
+    has_cells_here: AtomicBool,
 }
 
 /// Keeps a patron findable.
 pub(super) struct Ticket {
     id: Uuid,
-    patron: Arc<Patron>,
+    pub patron: Arc<Patron>,
     patrons: Arc<Patrons>,
 }
 
 impl Patrons {
-    pub(super) fn enrol(self: &Arc<Self>, caller: &Caller) -> Ticket {
-        let (id, patron) = (
-            Uuid::new_v4(),
-            Arc::new(Patron { caller: caller.in_turns(), turn: Mutex::default(), is_asking: watch::Sender::default() }),
-        );
-        self.0.lock().insert(id, patron.clone());
+    pub(super) fn enrol(self: &Arc<Self>, caller: &Caller, has_cells_here: bool) -> Ticket {
+        let patron = Arc::new(Patron {
+            caller: caller.in_turns(),
+            turn: Mutex::default(),
+            is_asking: watch::Sender::default(),
+            has_cells_here: has_cells_here.into(),
+        });
+        let id = Uuid::new_v4();
+        self.by_ticket.lock().insert(id, patron.clone());
         Ticket { id, patron, patrons: self.clone() }
     }
 
     pub fn find(&self, traceparent: &str) -> Option<Arc<Patron>> {
-        self.0.lock().get(&traceparent.split('-').nth(1)?.parse().ok()?).cloned()
+        self.by_ticket.lock().get(&traceparent.split('-').nth(1)?.parse().ok()?).cloned()
     }
 }
 
@@ -67,7 +81,7 @@ impl Ticket {
 
 impl Drop for Ticket {
     fn drop(&mut self) {
-        self.patrons.0.lock().remove(&self.id);
+        self.patrons.by_ticket.lock().remove(&self.id);
     }
 }
 
@@ -77,7 +91,13 @@ impl Patron {
         self.turn.lock().as_ref().map(|(_, span)| span.clone()).unwrap_or_default()
     }
 
+    /// Whether Codex is known to run the conversation's cells on this host.
+    pub fn has_cells_here(&self) -> bool {
+        self.has_cells_here.load(Relaxed)
+    }
+
     pub fn note_script(&self, id: &str, source: &str) {
+        self.has_cells_here.store(true, Relaxed);
         self.note(Event::Script { id: id.into(), source: shown(source.into()) });
     }
 

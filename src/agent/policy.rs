@@ -98,7 +98,7 @@ pub struct Policy {
     pub folders: Vec<PathBuf>,
     pub sandboxes: Vec<SandboxMode>,
     pub features: Vec<Feature>,
-    /// An approval lets a command out of its sandbox, so giving them is a privilege too.
+    /// An approval lets a command write anywhere and reach the network, so giving them is a privilege too.
     pub approvals: bool,
     /// If there are none, every model is allowed. Otherwise the first is the default.
     pub models: Vec<String>,
@@ -206,13 +206,16 @@ impl ConversationSettings {
             "model": self.model,
             "baseInstructions": self.base_instructions,
             "developerInstructions": self.instructions,
-            "sandbox": self.sandbox,
             "approvalPolicy": self.approvals,
             "config": {
                 "features.shell_tool": has(Feature::Shell),
                 "features.view_image": has(Feature::ViewImage),
                 "features.goals": has(Feature::Goals),
                 "features.multi_agent": false,
+                // A session that opens before its first turn has no ticket, so nobody would pay for its cells.
+                "features.code_mode_prewarm": false,
+                // A script's results depend on the prefix that marks the tools of Codex's own servers.
+                "features.non_prefixed_mcp_tool_names": false,
                 // By default Codex retries for ever when it cannot reach the provider.
                 "features.unbounded_connection_retries": false,
                 "agents.enabled": false,

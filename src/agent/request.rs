@@ -6,7 +6,11 @@ use cellhost_sandbox::Charge;
 use serde_json::{Value, json};
 
 use super::{output_schema::OutputSchema, policy::Wishes, tools::Tools};
-use crate::{admission::Refusal, sources::Credentials, telemetry::Parent};
+use crate::{
+    admission::{Acceptance, Refusal},
+    sources::Credentials,
+    telemetry::Parent,
+};
 
 const PROMPT_CHARACTERS: usize = 1 << 20;
 /// The images must still fit in one of Codex's messages after base64 encoding.
@@ -38,6 +42,7 @@ pub struct TurnRequest {
     pub parent: Parent,
     /// The memory charge for the request's parsed schemas.
     pub charge: Charge,
+    pub acceptance: Acceptance,
 }
 
 #[derive(Clone, Debug)]

@@ -6,7 +6,6 @@
 //! Codex reads `AGENTS.md` from there, and no config.
 
 use std::{
-    env,
     path::{Path, PathBuf},
     sync::{Arc, Weak},
 };
@@ -24,9 +23,7 @@ use crate::app_server::git_guard;
 const NOWHERE: &str = "/proc/cellhost";
 
 /// Adds the folder and its guards to the parameters of `thread/start` or `thread/resume`.
-///
-/// `guarded` is Codex's home and the folders that the operator allows.
-pub fn guard(params: &mut Value, settings: &ConversationSettings, guarded: &[&Path]) {
+pub fn guard(params: &mut Value, settings: &ConversationSettings) {
     params["cwd"] = loading_folder(settings).into();
     let config = &mut params["config"];
     if let Some(cwd) = &settings.cwd {
@@ -40,14 +37,6 @@ pub fn guard(params: &mut Value, settings: &ConversationSettings, guarded: &[&Pa
     config["features.skill_mcp_dependency_install"] = false.into();
     config["features.shell_snapshot"] = false.into();
     config[format!("shell_environment_policy.set.{}", git_guard::MARK)] = "".into();
-    // Codex lets every writable turn write to the temporary folders too.
-    let holds_guarded = |folder: &Path| guarded.iter().any(|guarded| guarded.starts_with(resolved(folder)));
-    if holds_guarded(Path::new("/tmp")) {
-        config["sandbox_workspace_write.exclude_slash_tmp"] = true.into();
-    }
-    if holds_guarded(&env::temp_dir()) {
-        config["sandbox_workspace_write.exclude_tmpdir_env_var"] = true.into();
-    }
 }
 
 /// A thread with no folder works in `/`, because Codex would read the files in its own working folder as instructions.
@@ -106,6 +95,6 @@ impl Claim {
     }
 }
 
-fn resolved(folder: &Path) -> PathBuf {
+pub(super) fn resolved(folder: &Path) -> PathBuf {
     super::policy::resolve(folder).unwrap_or_else(|_| folder.into())
 }

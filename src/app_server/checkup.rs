@@ -29,13 +29,6 @@ pub async fn problems(codex: &Connection, scope: Scope) -> Vec<String> {
     missing_credentials(codex, &config, scope).await.into_iter().chain(sandbox).collect()
 }
 
-/// The names of the MCP servers that Codex itself would start for a thread.
-pub async fn own_mcp_servers(codex: &Connection) -> Result<Vec<String>, RpcError> {
-    let config = codex.config().await?;
-    let servers = config["mcp_servers"].as_object().into_iter().flatten();
-    Ok(servers.filter(|(_, server)| server["enabled"] != false).map(|(name, _)| name.clone()).collect())
-}
-
 async fn missing_credentials(codex: &Connection, config: &Value, scope: Scope) -> Option<String> {
     let provider = config["model_provider"].as_str().unwrap_or("openai");
     if let Some(key) = config["model_providers"][provider]["env_key"].as_str() {

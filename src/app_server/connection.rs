@@ -2,7 +2,6 @@
 
 use std::{
     collections::HashMap,
-    path::{Path, PathBuf},
     sync::{Arc, OnceLock},
     time::{Duration, Instant},
 };
@@ -17,6 +16,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     LinkOptions,
+    home::CodexHome,
     message::{self, Message, Rejection},
     transport::{MESSAGE_BYTES, Transport},
 };
@@ -51,7 +51,9 @@ pub struct Incoming {
 
 pub struct Connection {
     /// Codex's home folder, once its greeting has named it.
-    pub(super) home: OnceLock<PathBuf>,
+    pub(super) home: OnceLock<CodexHome>,
+    /// Whether this Codex runs its cells on this host, once that has been found out.
+    pub runs_scripts_here: tokio::sync::OnceCell<bool>,
     outbox: Arc<Outbox>,
     tables: Mutex<Tables>,
     in_flight: Semaphore,
@@ -138,6 +140,7 @@ impl Connection {
             Tables { requests_made: 0, pending: HashMap::new(), threads: HashMap::new(), last_heard: Instant::now() };
         let connection = Arc::new(Self {
             home: OnceLock::new(),
+            runs_scripts_here: Default::default(),
             outbox: Arc::new(Outbox { lines, broken: CancellationToken::new() }),
             tables: Mutex::new(tables),
             in_flight: Semaphore::new(REQUESTS_IN_FLIGHT),
@@ -147,8 +150,8 @@ impl Connection {
         (connection.clone(), connection.pump(transport, queued))
     }
 
-    pub fn home(&self) -> Option<&Path> {
-        self.home.get().map(PathBuf::as_path)
+    pub fn home(&self) -> Option<&CodexHome> {
+        self.home.get()
     }
 
     pub fn is_broken(&self) -> bool {

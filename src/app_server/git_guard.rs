@@ -4,12 +4,7 @@
 //! the repository's config names, and an earlier turn may have written that config. Codex has no setting to stop
 //! this, so it gets a `git` on its `PATH` that refuses Codex and passes everyone else on to the real one.
 
-use std::{
-    env, fs,
-    io::Write,
-    os::unix::fs::OpenOptionsExt,
-    path::{Path, PathBuf},
-};
+use std::{env, fs, io::Write, os::unix::fs::OpenOptionsExt, path::Path};
 
 use anyhow::Context;
 use tokio::process::Command;
@@ -34,13 +29,8 @@ exit 127
 
 /// The script lives in Codex's home, which is the one folder that no turn may write.
 pub fn install(codex: &mut Command) -> anyhow::Result<()> {
-    let folder = match env::var_os("CODEX_HOME").filter(|home| !home.is_empty()).map(PathBuf::from) {
-        // If its home folder is missing, Codex refuses to start and reports that itself.
-        Some(home) if !home.is_dir() => return Ok(()),
-        Some(home) => home,
-        None => env::home_dir().context("neither CODEX_HOME nor HOME is set")?.join(".codex"),
-    };
-    let folder = std::path::absolute(folder)?.join("cellhost-bin");
+    let Some(home) = super::home::of_own_codex()? else { return Ok(()) };
+    let folder = home.join("cellhost-bin");
     write_script(&folder).with_context(|| format!("writing to {}", folder.display()))?;
     let path = env::var_os("PATH").unwrap_or_else(|| "/usr/bin:/bin".into());
     codex.env("PATH", env::join_paths([folder].into_iter().chain(env::split_paths(&path)))?).env(MARK, "1");

@@ -3,6 +3,7 @@
 pub mod checkup;
 mod connection;
 pub mod git_guard;
+mod home;
 mod message;
 mod transport;
 
@@ -18,6 +19,7 @@ use tracing::{info, warn};
 
 pub use self::{
     connection::{Connection, Incoming, Responder, RpcError},
+    home::CodexHome,
     message::{Rejection, lenient},
     transport::Target,
 };
@@ -115,7 +117,9 @@ async fn greet(settings: &LinkOptions) -> anyhow::Result<(Pumped, String)> {
             anyhow::bail!("greeting Codex: {cause:#}{words}");
         }
     };
-    reply["codexHome"].as_str().map(|home| connection.home.set(home.into()));
+    if let Some(home) = reply["codexHome"].as_str() {
+        connection.home.get_or_init(|| CodexHome(home.into())).make_private();
+    }
     connection.notify("initialized");
     let release = reply["userAgent"].as_str().and_then(|agent| agent.split(' ').next()?.rsplit('/').next());
     Ok(((connection, pump), release.unwrap_or("an unknown release").into()))

@@ -16,7 +16,7 @@ use tokio_tungstenite::tungstenite::{self, client::IntoClientRequest, protocol::
 use tokio_util::codec::{AnyDelimiterCodec, BytesCodec, FramedRead, FramedWrite, LinesCodec};
 use tracing::debug;
 
-use super::git_guard;
+use super::{git_guard, home};
 use crate::plumbing::text_file;
 
 pub const MESSAGE_BYTES: usize = 64 * MIB;
@@ -26,7 +26,7 @@ const FIRST_WORDS_BYTES: usize = 8 << 10;
 #[derive(Clone, Debug)]
 pub enum Target {
     /// A Codex of our own, on its standard input and output.
-    Spawn { program: PathBuf, code_mode_url: Option<String>, withholds_git: bool },
+    Spawn { program: PathBuf, code_mode_url: Option<String>, withholds_git: bool, hides_instructions: bool },
     /// `ws://HOST:PORT` or `unix://PATH`. The token is read at each connection.
     Attach { url: String, token_file: Option<PathBuf> },
 }
@@ -58,9 +58,15 @@ pub struct Process(Child);
 impl Target {
     pub(super) async fn open(&self, logs_stderr: bool) -> anyhow::Result<Transport> {
         match self {
-            Self::Spawn { program, code_mode_url, withholds_git } => {
-                spawn(program, code_mode_url.as_deref(), *withholds_git, logs_stderr)
-                    .with_context(|| format!("starting {}", program.display()))
+            Self::Spawn { program, code_mode_url, withholds_git, hides_instructions } => {
+                let mut command = command(program, code_mode_url.as_deref());
+                if *withholds_git {
+                    git_guard::install(&mut command)?;
+                }
+                if *hides_instructions {
+                    home::hide_instructions(&mut command)?;
+                }
+                spawn(command, logs_stderr).with_context(|| format!("starting {}", program.display()))
             }
             Self::Attach { url, token_file } => {
                 attach(url, token_file.as_ref()).await.with_context(|| format!("connecting to {url}"))
@@ -69,12 +75,7 @@ impl Target {
     }
 }
 
-fn spawn(
-    program: &PathBuf,
-    code_mode_url: Option<&str>,
-    withholds_git: bool,
-    logs_stderr: bool,
-) -> anyhow::Result<Transport> {
+fn command(program: &PathBuf, code_mode_url: Option<&str>) -> Command {
     let mut command = Command::new(program);
     command
         .arg("app-server")
@@ -88,9 +89,10 @@ fn spawn(
     for (name, _) in env::vars_os().filter(|(name, _)| name.to_string_lossy().starts_with("CELLHOST_")) {
         command.env_remove(name);
     }
-    if withholds_git {
-        git_guard::install(&mut command)?;
-    }
+    command
+}
+
+fn spawn(mut command: Command, logs_stderr: bool) -> anyhow::Result<Transport> {
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     let mut child = cellhost_sandbox::spawn_dependent(command)?;
     let ((stdin, stdout), stderr) =

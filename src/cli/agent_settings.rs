@@ -1,6 +1,10 @@
 //! The flags that set up turns.
 
-use std::{collections::HashMap, path::PathBuf, time::Duration};
+use std::{
+    collections::HashMap,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use anyhow::{Context, bail};
 
@@ -31,15 +35,18 @@ pub struct AgentSettings {
     /// The Codex tools that callers may turn on. Give the flag without a value to allow none
     #[arg(long, env = "CELLHOST_ALLOW_TOOL", value_name = "TOOL", value_delimiter = ',', num_args = 0.., default_value = "web-search")]
     allow_tool: Vec<Feature>,
-    /// Let callers approve commands and patches. An approved command or patch runs outside Codex's sandbox
+    /// Let callers approve commands and patches. An approved one can write anywhere and reach the network
     #[arg(long, env = "CELLHOST_ALLOW_APPROVALS")]
     allow_approvals: bool,
     /// The only models that callers may ask for. The first is the default
     #[arg(long, env = "CELLHOST_ALLOW_MODEL", value_name = "MODEL", value_delimiter = ',')]
     allow_model: Vec<String>,
-    /// Whether turns get the MCP servers, apps and plugins in Codex's own config. No rule of this host binds those
-    #[arg(long, env = "CELLHOST_ALLOW_CODEX_MCP", value_name = "BOOL", action = clap::ArgAction::Set, default_value = "true")]
+    /// Give turns the MCP servers, apps and plugins in Codex's own config. No rule of this host binds those
+    #[arg(long, env = "CELLHOST_ALLOW_CODEX_MCP", value_name = "BOOL", action = clap::ArgAction::Set, num_args = 0..=1, default_value = "false", default_missing_value = "true")]
     allow_codex_mcp: bool,
+    /// Give every caller's turns the AGENTS.md and the skills in Codex's home
+    #[arg(long, env = "CELLHOST_ALLOW_CODEX_INSTRUCTIONS")]
+    allow_codex_instructions: bool,
     /// The most tokens that each caller's turns may use in one period
     #[arg(long, env = "CELLHOST_CALLER_MAX_TOKENS", value_name = "COUNT", value_parser = count)]
     caller_max_tokens: Option<usize>,
@@ -97,6 +104,16 @@ fn app_server_url(text: &str) -> Result<String, &'static str> {
     if is_known { Ok(text.into()) } else { Err("expected ws://HOST:PORT or unix://PATH") }
 }
 
+/// The path without links, also of a file that does not exist yet. `None` for a device, such as standard output.
+fn real_path(path: &Path) -> Option<PathBuf> {
+    if path.metadata().is_ok_and(|found| !found.is_file() && !found.is_dir()) {
+        return None;
+    }
+    let absolute = std::path::absolute(path).ok()?;
+    let in_real_folder = || Some(absolute.parent()?.canonicalize().ok()?.join(absolute.file_name()?));
+    absolute.canonicalize().ok().or_else(in_real_folder).or(Some(absolute))
+}
+
 impl AgentSettings {
     fn policy(&self, own: CallersTurns) -> anyhow::Result<Policy> {
         let resolve = |folder: &PathBuf| {
@@ -121,7 +138,14 @@ impl AgentSettings {
         })
     }
 
-    pub fn into_config(mut self, by_caller: HashMap<String, CallersTurns>) -> anyhow::Result<Option<TurnsConfig>> {
+    /// `private_paths` are the host's own files, which no turn may read.
+    pub fn into_config(
+        mut self,
+        by_caller: HashMap<String, CallersTurns>,
+        mut private_paths: Vec<PathBuf>,
+    ) -> anyhow::Result<Option<TurnsConfig>> {
+        private_paths.extend(self.app_server_token_file.clone());
+        let program = self.codex.as_deref().and_then(|program| program.canonicalize().ok());
         let app_server = match (self.codex.take(), self.app_server.take()) {
             (Some(_), Some(_)) => bail!("give --codex or --app-server, not both"),
             (Some(program), _) => AppServer::Own(program),
@@ -150,6 +174,9 @@ impl AgentSettings {
             times,
             conversations: self.max_conversations,
             shows_upstream_text: self.show_upstream_errors,
+            shares_instructions: self.allow_codex_instructions,
+            private_paths: private_paths.iter().filter_map(|path| real_path(path)).collect(),
+            program,
         };
         Ok(Some(TurnsConfig { app_server, request_timeout: self.app_server_timeout, agent }))
     }

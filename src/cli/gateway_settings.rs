@@ -2,7 +2,7 @@
 
 use std::{net::SocketAddr, time::Duration};
 
-use cellhost_frames::Edition;
+use cellhost_frames::ScriptRules;
 use tracing::warn;
 use url::Url;
 
@@ -27,9 +27,9 @@ pub struct GatewaySettings {
     /// An origin whose web pages may call. Any other request with an Origin header is refused
     #[arg(long, env = "CELLHOST_MCP_ALLOW_ORIGIN", value_name = "URL", value_delimiter = ',')]
     mcp_allow_origin: Vec<Url>,
-    /// The rules that the scripts of MCP clients run under
+    /// 1 runs scripts as Codex would, and not under cellhost's own rules
     #[arg(long, env = "CELLHOST_MCP_EDITION", value_name = "NUMBER", value_parser = edition, default_value = "2")]
-    mcp_edition: Edition,
+    mcp_edition: ScriptRules,
     /// The size limit of the exec tool's description, in tokens [default: 10000]
     #[arg(long, env = "CELLHOST_MAX_DESCRIPTION_TOKENS", value_name = "COUNT", value_parser = count)]
     max_description_tokens: Option<usize>,
@@ -61,7 +61,7 @@ impl GatewaySettings {
         };
         let http = HttpOptions {
             front: FrontOptions {
-                edition: self.mcp_edition,
+                rules: self.mcp_edition,
                 description_tokens: self.max_description_tokens.map(|tokens| tokens as u64),
             },
             hosts: own.into_iter().chain(public).chain(self.mcp_allow_host).collect(),

@@ -10,13 +10,12 @@ use super::server_settings::LogFormat;
 pub fn start(asked: Option<&str>, default_level: &str, format: LogFormat) {
     let (filter, mistakes) = mend(asked.unwrap_or_default(), default_level);
     // At debug and trace level, other crates log the headers and bodies that pass through them. rmcp does so at every
-    // level. This filter keeps those events out of the log.
+    // level, and sqlx warns with the values of a URL and the lines of a password file. This filter keeps those events
+    // out of the log.
     let own_detail_only = filter_fn(|event| {
-        event.target().starts_with("cellhost") || (*event.level() <= Level::INFO && !event.target().starts_with("rmcp"))
+        let quotes_secrets = ["rmcp", "sqlx_postgres::options"].iter().any(|name| event.target().starts_with(name));
+        event.target().starts_with("cellhost") || (*event.level() <= Level::INFO && !quotes_secrets)
     });
-    // Filters that were written for earlier releases name these modules by their former paths.
-    let filter =
-        filter.replace("cellhost::sandbox", "cellhost_sandbox").replace("cellhost::tools", "cellhost::sources");
     let logs = tracing_subscriber::fmt().with_env_filter(EnvFilter::new(filter)).with_writer(io::stderr);
     // A failure to write would be reported on the same closed pipe, with a panic.
     let logs = logs.log_internal_errors(false);

@@ -18,7 +18,8 @@ const PAGE: &str = "HTTP/1.1 200 OK\r\nContent-Type: text/plain\r\nConnection: c
 pub struct Args {
     /// The server, as its entry names it
     name: String,
-    /// Use the login only for this caller. Without it, all callers that may use the server share the login
+    /// Log in for this named caller. Without it, the login is yours, and named callers get it only if the server's
+    /// entry has oauth.shared = true
     #[arg(long, value_name = "NAME")]
     caller: Option<String>,
     /// A TOML file of settings, whose keys are the names of these flags

@@ -3,7 +3,7 @@
 use std::{path::PathBuf, process::ExitCode};
 
 use anyhow::ensure;
-use cellhost_frames::Edition;
+use cellhost_frames::ScriptRules;
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::{
@@ -23,9 +23,9 @@ pub struct Args {
     /// [default: 10000]
     #[arg(long, env = "CELLHOST_MAX_DESCRIPTION_TOKENS", value_name = "COUNT", value_parser = count)]
     max_description_tokens: Option<usize>,
-    /// The rules that scripts run under. Edition 2 waits for unawaited work and reports what it drops
-    #[arg(long, env = "CELLHOST_EDITION", value_name = "NUMBER", value_parser = edition, default_value = "1")]
-    edition: Edition,
+    /// 1 runs scripts as Codex would, and not under cellhost's own rules
+    #[arg(long, env = "CELLHOST_EDITION", value_name = "NUMBER", value_parser = edition, default_value = "2")]
+    edition: ScriptRules,
     /// What to log on standard error, such as debug [default: warn]
     #[arg(long, env = "CELLHOST_LOG", value_name = "FILTER", value_parser = super::server_settings::log_filter)]
     pub log: Option<String>,
@@ -46,7 +46,7 @@ pub async fn main(args: Args, file: ConfigFile) -> anyhow::Result<ExitCode> {
         [SignalKind::terminate(), SignalKind::interrupt(), SignalKind::hangup()].map(signal);
     let (mut terminate, mut interrupt, mut hangup) = (terminate?, interrupt?, hangup?);
     let options = mcp_server::FrontOptions {
-        edition: args.edition,
+        rules: args.edition,
         description_tokens: args.max_description_tokens.map(|tokens| tokens as u64),
     };
     let served = tokio::select! {

@@ -47,6 +47,10 @@ pub struct McpTables {
 }
 
 impl McpSettings {
+    pub fn files(&self) -> Vec<PathBuf> {
+        self.mcp_config.clone()
+    }
+
     pub fn into_config(
         self,
         mut tables: McpTables,

@@ -36,6 +36,7 @@ use std::{
 use cellhost_engine::Engine;
 use cellhost_sandbox::{sealed, zygote};
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use tokio::signal::unix::{SignalKind, signal};
 
 use self::{config_file::ConfigFile, server_settings::LogFormat};
 use crate::telemetry::Exporter;
@@ -123,6 +124,8 @@ fn dispatch() -> anyhow::Result<ExitCode> {
     let workers = thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(2));
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(workers).enable_all().build()?;
     let command = runtime.spawn(async {
+        // Without a handler, a write that passes a limit on file sizes would kill the host, and not just fail.
+        let _file_too_large = signal(SignalKind::from_raw(rustix::process::Signal::XFSZ.as_raw()))?;
         match cli.command {
             None => serve::main(cli.code_mode_host.into_config(file.quotas_by_caller)?).await,
             Some(Command::Serve(args)) => serve::main(args.into_config(file)?).await,

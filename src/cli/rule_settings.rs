@@ -59,6 +59,10 @@ fn joined(given: Vec<Pattern>, variable: &str, in_file: Vec<Pattern>) -> anyhow:
 }
 
 impl RuleSettings {
+    pub fn files(&self) -> Vec<PathBuf> {
+        Vec::from_iter(self.audit_log.clone())
+    }
+
     pub fn into_oversight(self, RuleTables { hosts, by_caller, ask, deny }: RuleTables) -> anyhow::Result<Oversight> {
         let (ask, deny) = (joined(self.ask, "CELLHOST_ASK", ask)?, joined(self.deny, "CELLHOST_DENY", deny)?);
         if self.audit_inputs && self.audit_log.is_none() {

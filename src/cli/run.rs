@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Context, ensure};
 use cellhost::client::{Client, Content, Execute, Observation, Session, State};
-use cellhost_frames::{Edition, Limit, LimitOf};
+use cellhost_frames::{Limit, LimitOf, ScriptRules};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 
 use super::{
@@ -31,9 +31,9 @@ pub struct Args {
     /// Lets the script call tools.NAME: the shell runs COMMAND, which reads JSON and writes JSON
     #[arg(long = "tool", value_name = "NAME=COMMAND")]
     tools: Vec<CommandTool>,
-    /// The rules that the script runs under. Edition 2 waits for unawaited work and reports what it drops
-    #[arg(long, env = "CELLHOST_EDITION", value_name = "NUMBER", value_parser = edition, default_value = "1")]
-    edition: Edition,
+    /// 1 runs the script as Codex would, and not under cellhost's own rules
+    #[arg(long, env = "CELLHOST_EDITION", value_name = "NUMBER", value_parser = edition, default_value = "2")]
+    edition: ScriptRules,
     #[command(flatten)]
     remote: Remote,
     #[command(flatten)]
@@ -49,7 +49,7 @@ pub async fn main(args: Args) -> anyhow::Result<ExitCode> {
     let client =
         if args.remote.server.is_some() { args.remote.connect().await? } else { connect_to_embedded(config).await? };
     let commands = tokio_util::task::TaskTracker::new();
-    let mut session = client.session().edition(args.edition as u32).fail_stalled_cells();
+    let mut session = client.session().edition(args.edition.edition()).fail_stalled_cells();
     for tool in args.tools {
         session = session.tool(tool.into_tool(message_bytes, commands.clone()));
     }

@@ -32,6 +32,12 @@ pub struct RunSettings {
 }
 
 impl RunSettings {
+    pub fn files(&self) -> Vec<PathBuf> {
+        let sqlite = self.ledger.iter().filter(|location| !location.contains("://"));
+        let sqlite = sqlite.flat_map(|file| ["", "-wal", "-shm"].map(|ending| format!("{file}{ending}").into()));
+        sqlite.chain(self.continuation_key_file.clone()).collect()
+    }
+
     pub fn into_options(self) -> (SealOptions, Option<LedgerOptions>) {
         let seals = SealOptions {
             key_file: self.continuation_key_file,

@@ -41,14 +41,16 @@ pub struct Args {
 
 impl Args {
     pub fn into_config(self, file: ConfigFile) -> anyhow::Result<(Address, Config)> {
+        let mut private_paths = [self.server.files(), self.mcp.files(), self.rules.files(), self.runs.files()].concat();
         let config = self.server.into_config(file.quotas_by_caller)?;
         let gateway = self.gateway.into_config();
         let mcp = self.mcp.into_config(file.mcp, config.access.has_credentials(), gateway.is_some())?;
+        private_paths.push(mcp.login_folder.clone());
         let (oversight, (seals, ledger)) = (self.rules.into_oversight(file.rules)?, self.runs.into_options());
         Ok((
             self.listen,
             Config {
-                turns: self.agent.into_config(file.turns_by_caller)?,
+                turns: self.agent.into_config(file.turns_by_caller, private_paths)?,
                 mcp,
                 gateway,
                 parent: self.parent_pid,
@@ -86,6 +88,7 @@ pub async fn main((address, config): (Address, Config)) -> anyhow::Result<ExitCo
             () = server.serve_stdio() => {}
             () = stop() => {}
         }
+        server.stop().await;
         return Ok(ExitCode::SUCCESS);
     }
     server.urls.first().map(|(_, url)| writeln!(io::stdout(), "{url}")).transpose()?;

@@ -116,6 +116,16 @@ pub fn log_filter(text: &str) -> Result<String, String> {
 }
 
 impl ServerSettings {
+    /// The files that hold secrets.
+    pub fn files(&self) -> Vec<PathBuf> {
+        let AccessSettings { token_file, admin_token_file, tls_key, code_mode_tls_key, .. } = &self.access;
+        [&self.config, token_file, admin_token_file, tls_key, code_mode_tls_key]
+            .into_iter()
+            .flatten()
+            .cloned()
+            .collect()
+    }
+
     pub fn into_config(self, quotas_by_caller: HashMap<String, Quotas>) -> anyhow::Result<Config> {
         let Self { access, operations, settings, config: _ } = self;
         Ok(Config {

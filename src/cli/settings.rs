@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::ensure;
 use bytesize::ByteSize;
-use cellhost_frames::{Edition, MIB};
+use cellhost_frames::{MIB, ScriptRules};
 use cellhost_sandbox::kernel;
 
 use crate::{
@@ -142,9 +142,9 @@ fn positive<T: Default + PartialEq>(value: T) -> Result<T, String> {
     if value == T::default() { Err("must be above 0".into()) } else { Ok(value) }
 }
 
-pub fn edition(text: &str) -> Result<Edition, String> {
+pub fn edition(text: &str) -> Result<ScriptRules, String> {
     let number = u32::try_from(count(text)?).unwrap_or(u32::MAX);
-    Edition::try_from(number).map_err(|unknown| unknown.to_string())
+    ScriptRules::of_edition(number).map_err(|unknown| unknown.to_string())
 }
 
 pub fn count(text: &str) -> Result<usize, String> {

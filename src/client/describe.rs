@@ -34,7 +34,7 @@ impl Describe {
         self
     }
 
-    /// The edition whose rules are described. It must be the edition that the scripts will run under.
+    /// 1 describes the rules of Codex's wire, and not cellhost's own.
     pub fn edition(mut self, edition: u32) -> Self {
         self.0.edition = edition;
         self

@@ -7,7 +7,7 @@
 //! # async fn example() -> Result<(), cellhost::client::Error> {
 //! let double = Tool::new("double", |call| async move { Ok(json!(2 * call.parse::<i64>()?)) });
 //! let client = Client::connect("http://127.0.0.1:50051").await?;
-//! let session = client.session().edition(2).tool(double).open().await?;
+//! let session = client.session().tool(double).open().await?;
 //! let outcome = session.execute(Execute::new("text(await tools.double(21))")).await?.finish().await?;
 //! assert_eq!(outcome.text(), "42");
 //! # Ok(())

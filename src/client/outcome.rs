@@ -14,6 +14,8 @@ pub struct Outcome {
     pub state: State,
     /// The output since the previous outcome.
     pub content: Vec<Content>,
+    /// The last items of `content` again: cellhost's notes on what went wrong in the script.
+    pub notes: Vec<String>,
     /// How long the host took over this observation.
     pub duration: Duration,
     /// How long a finished cell's result waited for an observer.
@@ -207,8 +209,13 @@ impl Outcome {
         };
         let pb::Usage { cpu_time, peak_memory_bytes, tool_calls, dropped_notifications } =
             outcome.usage.unwrap_or_default();
+        let notes = outcome.content.iter().filter_map(|content| match &content.item {
+            Some(pb::content::Item::Text(text)) if content.note => Some(text.clone()),
+            _ => None,
+        });
         Some(Self {
             state,
+            notes: notes.collect(),
             content: outcome.content.into_iter().filter_map(|content| content.item).map(content).collect(),
             duration: duration(outcome.duration),
             next_timer: outcome.next_timer.map(|delay| duration(Some(delay))),

@@ -79,7 +79,7 @@ impl Run {
         self
     }
 
-    /// Chooses the rules that the script runs under. The default is edition 1, and new programs should use 2.
+    /// 1 runs the script as Codex would, and not under cellhost's own rules.
     pub fn edition(mut self, edition: u32) -> Self {
         self.0.edition = edition;
         self

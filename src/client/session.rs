@@ -78,7 +78,7 @@ impl SessionBuilder {
         self
     }
 
-    /// Chooses the rules that scripts run under. The default is edition 1, and new programs should use 2.
+    /// 1 runs scripts as Codex would, and not under cellhost's own rules.
     pub fn edition(mut self, edition: u32) -> Self {
         self.open.edition = edition;
         self

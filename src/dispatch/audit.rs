@@ -2,8 +2,8 @@
 
 use std::{
     fs::{self, File, OpenOptions},
-    io::{self, Write},
-    os::unix::fs::{MetadataExt, OpenOptionsExt},
+    io::{self, Seek, Write},
+    os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt},
     path::{Path, PathBuf},
     sync::{
         Arc,
@@ -92,7 +92,7 @@ impl Audit {
     pub fn open(path: &Path, keeps_inputs: bool) -> anyhow::Result<Self> {
         let file = append_to(path).with_context(|| format!("opening the audit log {}", path.display()))?;
         let ((lines, queued), lost) = (mpsc::channel(QUEUED_LINES), Arc::<AtomicU64>::default());
-        let writer = Writer { path: path.into(), file, lost: lost.clone(), is_failing: false };
+        let writer = Writer { path: path.into(), file, lost: lost.clone(), is_failing: false, has_seen_end: false };
         std::thread::Builder::new().name("cellhost-audit".into()).spawn(move || writer.serve(queued))?;
         Ok(Self { lines, lost, keeps_inputs })
     }
@@ -155,38 +155,81 @@ struct Writer {
     file: File,
     lost: Arc<AtomicU64>,
     is_failing: bool,
+    /// The file is known to end with a whole line.
+    has_seen_end: bool,
 }
 
 impl Writer {
     fn serve(mut self, mut queued: mpsc::Receiver<Queued>) {
         let mut batch = Vec::new();
         while queued.blocking_recv_many(&mut batch, 256) > 0 {
-            let written = self.write(&batch);
+            let mut written = self.prepare();
+            for (line, receipt) in batch.drain(..) {
+                written = written.and_then(|()| self.append(&line));
+                match (&written, receipt) {
+                    (Ok(()), Some(receipt)) => _ = receipt.send(()),
+                    (Err(_), _) if !line.is_empty() => _ = self.lost.fetch_add(1, Relaxed),
+                    _ => {}
+                }
+            }
             match (&written, std::mem::replace(&mut self.is_failing, written.is_err())) {
                 (Err(cause), false) => error!("cannot write the audit log, so host-run calls are refused: {cause}"),
                 (Ok(()), true) => info!("the audit log can be written again"),
                 _ => {}
             }
-            if written.is_ok() {
-                batch.drain(..).filter_map(|(_, receipt)| receipt).for_each(|receipt| _ = receipt.send(()));
-            }
-            self.lost.fetch_add(batch.drain(..).count() as u64, Relaxed);
         }
     }
 
-    fn write(&mut self, batch: &[Queued]) -> io::Result<()> {
+    /// Gets the file ready for further lines, and says in it how many were lost.
+    fn prepare(&mut self) -> io::Result<()> {
         // Log rotation renames or removes the file, and expects a new one under the old name.
         let identity = |metadata: fs::Metadata| (metadata.dev(), metadata.ino());
         if fs::metadata(&self.path).ok().map(identity) != Some(identity(self.file.metadata()?)) {
-            self.file = append_to(&self.path)?;
+            (self.file, self.has_seen_end) = (append_to(&self.path)?, false);
         }
+        if !self.has_seen_end && self.ends_in_half_a_line()? {
+            self.file.write_all(b"\n")?;
+            self.lost.fetch_add(1, Relaxed);
+        }
+        self.has_seen_end = true;
         if let lines @ 1.. = self.lost.load(Relaxed) {
-            // A write that failed may have left half a line.
-            let start = if self.is_failing && self.file.metadata()?.len() > 0 { "\n" } else { "" };
             let notice = serde_json::json!({ "time": now(), "event": "lost", "lines": lines });
-            self.file.write_all(format!("{start}{notice}\n").as_bytes())?;
+            self.append(format!("{notice}\n").as_bytes())?;
             self.lost.fetch_sub(lines, Relaxed);
         }
-        batch.iter().try_for_each(|(line, _)| self.file.write_all(line))
+        Ok(())
+    }
+
+    /// A host that was killed, or whose disk was full, may have left half a line.
+    fn ends_in_half_a_line(&self) -> io::Result<bool> {
+        let Some(last) = self.file.metadata()?.len().checked_sub(1) else { return Ok(false) };
+        // The operator may have let the host write the file, and not read it.
+        let (Ok(file), mut byte) = (File::open(&self.path), [0]) else { return Ok(self.is_failing) };
+        file.read_exact_at(&mut byte, last).map(|()| byte != *b"\n")
+    }
+
+    /// Writes the whole line or, if it can, none of it.
+    fn append(&mut self, line: &[u8]) -> io::Result<()> {
+        let mut rest = line;
+        while !rest.is_empty() {
+            match self.file.write(rest) {
+                Ok(written @ 1..) => rest = &rest[written..],
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                failed => {
+                    self.has_seen_end = rest.len() == line.len() || self.take_back(line.len() - rest.len()).is_ok();
+                    return failed.and(Err(io::ErrorKind::WriteZero.into()));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Removes the last bytes that this host wrote, unless another has written since.
+    fn take_back(&mut self, bytes: usize) -> io::Result<()> {
+        let end = self.file.stream_position()?;
+        if self.file.metadata()?.len() != end {
+            return Err(io::ErrorKind::ResourceBusy.into());
+        }
+        self.file.set_len(end.saturating_sub(bytes as u64))
     }
 }

@@ -151,7 +151,7 @@ impl Gate {
         }
     }
 
-    fn source_of(&self, call: &Call) -> Option<Arc<dyn Source>> {
+    pub(super) fn source_of(&self, call: &Call) -> Option<Arc<dyn Source>> {
         self.toolbox.as_ref()?.source_of(&call.tool)
     }
 

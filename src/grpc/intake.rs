@@ -12,7 +12,7 @@ use tonic::{Code, Status, metadata::AsciiMetadataValue};
 
 use super::{lists, status};
 use crate::{
-    admission::{Caller, Refusal},
+    admission::{Caller, Refusal, Validity},
     host::{Host, SMALL_BYTES},
     plumbing::heavy,
 };
@@ -28,6 +28,7 @@ pub struct Intake {
     takes_gzip: bool,
     host: Arc<Host>,
     caller: Caller,
+    validity: Validity,
     /// Bytes that have arrived and are not yet part of `message`.
     unread: Bytes,
     /// The part of the current message that has arrived so far, including its header.
@@ -46,7 +47,13 @@ pub enum Received {
 }
 
 impl Intake {
-    pub fn new(head: &Parts, body: Incoming, host: Arc<Host>, caller: Caller) -> Result<Self, Status> {
+    pub fn new(
+        head: &Parts,
+        body: Incoming,
+        host: Arc<Host>,
+        caller: Caller,
+        validity: Validity,
+    ) -> Result<Self, Status> {
         let takes_gzip = match head.headers.get("grpc-encoding").map(|name| name.as_bytes()) {
             None | Some(b"identity") => false,
             Some(b"gzip") => true,
@@ -65,6 +72,7 @@ impl Intake {
             takes_gzip,
             host,
             caller,
+            validity,
             unread: Bytes::new(),
             message: Vec::new(),
             charge,
@@ -77,6 +85,7 @@ impl Intake {
     pub async fn next(&mut self) -> Result<Option<Received>, Status> {
         loop {
             if let Some(received) = self.take_unread()? {
+                self.validity.check()?;
                 return Ok(Some(received));
             }
             // An empty slice would still pin the connection's buffer.

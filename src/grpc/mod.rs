@@ -15,7 +15,7 @@ mod status;
 
 pub use self::{front::Front, status::status};
 use crate::{
-    admission::{Caller, Refusal},
+    admission::{Acceptance, Caller, Refusal},
     telemetry::Parent,
 };
 
@@ -46,6 +46,10 @@ fn known<E: TryFrom<i32>>(field: &str, value: i32) -> Result<E, Refusal> {
 /// Returns the authenticated caller of a request, and the caller's trace span that the request belongs to.
 fn origin<T>(request: &tonic::Request<T>) -> (Caller, Parent) {
     (request.extensions().get().cloned().unwrap_or_default(), parent(request.metadata().as_ref()))
+}
+
+fn acceptance<T>(request: &tonic::Request<T>) -> Acceptance {
+    request.extensions().get().cloned().unwrap_or_default()
 }
 
 fn parent(headers: &hyper::HeaderMap) -> Parent {

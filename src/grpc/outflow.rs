@@ -1,4 +1,4 @@
-//! A response on its way out. It ends at the request's deadline, and is charged until the connection has sent it.
+//! A response on its way out. It ends when its request must, and is charged until the connection has sent it.
 
 use std::{
     pin::Pin,
@@ -9,13 +9,16 @@ use std::{
 
 use bytes::Bytes;
 use cellhost_sandbox::Allowance;
-use hyper::{HeaderMap, body::Frame};
+use futures_util::{StreamExt, stream};
+use http_body_util::{BodyStream, StreamBody};
+use hyper::{HeaderMap, Response, body::Frame, header};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 use tonic::{Code, Status, body::Body};
 
 use super::status;
+use crate::admission::{Announcer, Refusal};
 
 pub struct Outflow {
     body: Body,
@@ -23,28 +26,30 @@ pub struct Outflow {
 }
 
 impl Outflow {
-    pub fn wrap(body: Body, deadline: Option<Instant>, payer: Allowance) -> Body {
-        let body = if let Some(at) = deadline { Body::new(Expiring::new(body, at)) } else { body };
+    /// When `end` resolves, the response ends with its status.
+    pub fn wrap(body: Body, end: Option<impl Future<Output = Status> + Send + 'static>, payer: Allowance) -> Body {
+        let body = if let Some(end) = end { Body::new(Expiring::new(body, end)) } else { body };
         Body::new(Self { body, payer })
     }
 }
 
-/// Drops its body at the deadline, which cancels the work behind it.
+/// Drops its body when its time is up, which cancels the work behind it.
 ///
 /// A separate task drops the body, because nothing polls the body while the client is not reading.
 struct Expiring {
     body: Arc<Mutex<Option<Body>>>,
     /// `None` once the status has been sent.
-    timer: Option<AbortOnDropHandle<()>>,
+    timer: Option<AbortOnDropHandle<Status>>,
 }
 
 impl Expiring {
-    fn new(body: Body, deadline: Instant) -> Self {
+    fn new(body: Body, end: impl Future<Output = Status> + Send + 'static) -> Self {
         let body = Arc::new(Mutex::new(Some(body)));
         let expiring = body.clone();
         let timer = tokio::spawn(async move {
-            tokio::time::sleep_until(deadline).await;
+            let status = end.await;
             expiring.lock().take();
+            status
         });
         Self { body, timer: Some(AbortOnDropHandle::new(timer)) }
     }
@@ -56,13 +61,12 @@ impl hyper::body::Body for Expiring {
 
     fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
         let Some(timer) = &mut self.timer else { return Poll::Ready(None) };
-        if Pin::new(timer).poll(context).is_pending()
-            && let Some(body) = &mut *self.body.lock()
-        {
-            return Pin::new(body).poll_frame(context);
-        }
+        let Poll::Ready(status) = Pin::new(timer).poll(context) else {
+            // Without a body, the timer is about to finish.
+            return self.body.lock().as_mut().map_or(Poll::Pending, |body| Pin::new(body).poll_frame(context));
+        };
         self.timer = None;
-        Poll::Ready(Some(trailers(&deadline_exceeded())))
+        Poll::Ready(Some(trailers(&status.unwrap_or_else(|_| Refusal::Draining.into()))))
     }
 
     fn is_end_stream(&self) -> bool {
@@ -86,6 +90,34 @@ impl hyper::body::Body for Outflow {
     fn is_end_stream(&self) -> bool {
         self.body.is_end_stream()
     }
+}
+
+pub fn response(body: Body) -> Response<Body> {
+    let mut response = Response::new(body);
+    response.headers_mut().insert(header::CONTENT_TYPE, tonic::metadata::GRPC_CONTENT_TYPE);
+    response
+}
+
+/// Sends headers at once, and lets the work go on when they have left. The body follows when `served` has it.
+pub fn early_response(
+    served: impl Future<Output = Response<Body>> + Send + 'static,
+    announcer: Announcer,
+) -> Response<Body> {
+    // It has a task, because nothing polls a body while the client is not reading.
+    let served = AbortOnDropHandle::new(tokio::spawn(async move {
+        // The connection's task writes the headers meanwhile.
+        tokio::task::yield_now().await;
+        drop(announcer);
+        served.await
+    }));
+    let frames = stream::once(served).flat_map(|served| {
+        let (mut head, body) = served.unwrap_or_else(|_| Status::internal("").into_http()).into_parts();
+        head.headers.remove(header::CONTENT_TYPE);
+        // A response that is only a status has it among its headers.
+        let status = head.headers.contains_key(Status::GRPC_STATUS).then(|| Ok(Frame::trailers(head.headers)));
+        BodyStream::new(body).chain(stream::iter(status))
+    });
+    response(Body::new(StreamBody::new(frames)))
 }
 
 pub fn trailers(status: &Status) -> Result<Frame<Bytes>, Status> {

@@ -35,6 +35,7 @@ fn classify(refusal: &Refusal) -> (Code, &'static str, HashMap<String, String>) 
         Refusal::Expired => (Code::FailedPrecondition, "CONTINUATION_EXPIRED", Some("continuation"), None),
         Refusal::NoLedger => (Code::FailedPrecondition, "NO_LEDGER", Some("run_id"), None),
         Refusal::LedgerDown => (Code::Unavailable, "LEDGER_UNAVAILABLE", None, None),
+        Refusal::CredentialLapsed(_) => (Code::Unauthenticated, "BAD_CREDENTIALS", None, None),
         Refusal::RunBusy => (Code::Aborted, "RUN_BUSY", None, None),
         Refusal::OutOfOrder(_) => (Code::FailedPrecondition, "OUT_OF_ORDER", None, None),
     };
@@ -82,6 +83,7 @@ impl From<RunError> for Status {
         let (code, reason) = match error {
             RunError::Refused(refusal) => return refusal.into(),
             RunError::NoProcess(_) => (Code::ResourceExhausted, "NO_PROCESS"),
+            RunError::Interrupted(_) => (Code::Unavailable, "RUN_INTERRUPTED"),
             RunError::Replay(failure) => match failure.kind {
                 FailureKind::Diverged => (Code::FailedPrecondition, "REPLAY_DIVERGED"),
                 FailureKind::Unavailable => (Code::ResourceExhausted, "NO_PROCESS"),

@@ -10,6 +10,7 @@ use cellhost_catalog::Tool;
 use cellhost_frames::{Input, Job, Limit};
 use cellhost_sandbox::{Assignment, CellLimits, Ending, Failure, FailureKind, Meter, Worker};
 use tokio::sync::mpsc;
+use tokio_util::task::task_tracker::TaskTrackerToken;
 use uuid::Uuid;
 
 use super::{
@@ -18,9 +19,12 @@ use super::{
 };
 use crate::{
     admission::{Caller, Refusal, Slot},
-    dispatch::{Dispatcher, Gate, Scope},
+    dispatch::{Dispatcher, Gate, Scope, SourceAnswer},
     plumbing::{clock::sleep_until, heavy, queue},
-    session::{Action, Answer, Call, CellId, Ended, Event, Outcome, Resume, Session, SessionOptions, Store, Verdict},
+    session::{
+        Action, Answer, Call, CallEnding, CellId, Ended, Event, Outcome, Resume, Session, SessionOptions, Store,
+        Verdict,
+    },
     sources::Toolbox,
 };
 
@@ -40,6 +44,10 @@ pub struct Driver<O> {
     credit: Option<Credit>,
     used: Option<UsedWorker>,
     pub dispatcher: Dispatcher,
+    /// For a durable run: why it cannot go on here. Its cell is left open, so that this does not become its outcome.
+    pub interruption: Option<Failure>,
+    /// Lets a host that stops wait for the audit lines of this driver's calls.
+    _presence: TaskTrackerToken,
 }
 
 /// Says whether anyone would receive a call to one of the caller's tools and, if not, why.
@@ -63,7 +71,9 @@ impl<O> Driver<O> {
         let scope = Scope::Session(Uuid::new_v4().to_string());
         let dispatcher = Dispatcher::new(Gate::new(host.oversight.clone(), caller.clone(), scope));
         let session = Session::new(caller, settings, store);
-        Self { session, host, tasks: HashMap::new(), uplink, signals, credit: None, used: None, dispatcher }
+        let (tasks, credit, used, interruption) = Default::default();
+        let _presence = host.drivers.token();
+        Self { session, host, tasks, uplink, signals, credit, used, dispatcher, interruption, _presence }
     }
 
     pub fn with_toolbox(mut self, toolbox: Option<Toolbox>) -> Self {
@@ -95,11 +105,7 @@ impl<O> Driver<O> {
         let signal = tokio::select! {
             biased;
             () = sleep_until(deadline) => None,
-            Some((invocation, result)) = self.dispatcher.next_answer() => {
-                // The call may have been cancelled meanwhile.
-                _ = self.session.settle(Instant::now(), invocation, result.release());
-                return;
-            }
+            Some(answer) = self.dispatcher.next_answer() => return self.take_answer(answer),
             signal = self.signals.recv() => signal,
         };
         let now = Instant::now();
@@ -115,6 +121,12 @@ impl<O> Driver<O> {
                     Err(reason) => Verdict::Refuse(reason).into(),
                 };
                 heavy::run(report.bytes(), || self.session.handle_report(now, cell, report.release(), &judge));
+            }
+            Some((cell, Signal::Ended(Ending::Lost(failure))))
+                if failure.is_external && self.dispatcher.is_durable() =>
+            {
+                self.tasks.remove(&cell);
+                self.interruption = Some(failure);
             }
             Some((cell, Signal::Ended(Ending::Lost(failure)))) => {
                 self.session.handle_end(now, cell, Ended::Aborted(failure));
@@ -134,6 +146,31 @@ impl<O> Driver<O> {
                 self.session.handle_end(now, cell, ended);
             }
         }
+    }
+
+    /// Waits for the calls that sources are working on.
+    pub async fn finish_calls(&mut self) {
+        while let Some(answer) = self.dispatcher.next_answer().await {
+            self.take_answer(answer);
+        }
+    }
+
+    fn take_answer(&mut self, SourceAnswer { call, result, has_restarted }: SourceAnswer) {
+        let Some(result) = result else {
+            self.interruption = Some(Failure::external(FailureKind::Stopped, "the host is shutting down"));
+            return;
+        };
+        if has_restarted {
+            let server = call.tool.namespace.as_deref().unwrap_or_default();
+            let note = format!(
+                "The server {server:?} had restarted before the call to {}. What earlier calls had set up in it, such \
+                 as a login or a chosen database, may be gone: check that this call did what you meant.",
+                call.tool.name
+            );
+            self.session.add_note(call.execution.cell, &note);
+        }
+        // The call may have been cancelled meanwhile.
+        _ = self.session.settle(Instant::now(), call.invocation, result.release());
     }
 
     /// Carries out what the session wants done to processes, and returns its next event.
@@ -209,11 +246,20 @@ impl<O> Driver<O> {
     }
 }
 
-/// Calls that a source is still working on are about to be cancelled, which belongs in the record.
+/// Every call gets its line in the audit log, however its session ends.
 impl<O> Drop for Driver<O> {
     fn drop(&mut self) {
-        for (call, took) in self.session.calls_with_sources(Instant::now()) {
-            self.dispatcher.gate.note_ending(call, crate::session::CallEnding::Cancelled, took);
+        let gate = &self.dispatcher.gate;
+        while let Some(action) = self.session.poll_action() {
+            if let Action::Record(call, ending, took) = action {
+                gate.note_ending(&call, ending, took);
+            }
+        }
+        for (call, took) in self.session.live_calls(Instant::now()) {
+            // The calls that a durable run's caller must answer stay open in the ledger.
+            if !self.dispatcher.is_durable() || call.is_with_a_source() {
+                gate.note_ending(call, CallEnding::Cancelled, took);
+            }
         }
     }
 }

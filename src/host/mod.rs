@@ -5,13 +5,17 @@ mod driver;
 mod kept_runs;
 mod schema;
 
-use std::{collections::BTreeMap, sync::Arc, time::Instant};
+use std::{
+    collections::BTreeMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use anyhow::{bail, ensure};
 use cellhost_catalog::Description;
-use cellhost_frames::{Content, Edition, Limit, MIB};
+use cellhost_frames::{Content, Limit, MIB, ScriptRules};
 use cellhost_sandbox::{Charge, Meter, Sandbox, zygote};
-use tokio_util::sync::CancellationToken;
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use self::kept_runs::KeptRuns;
 use crate::{
@@ -42,16 +46,22 @@ const SCHEMA_TREE_BYTES: usize = 256 * MIB;
 pub const SMALL_BYTES: usize = 16 << 10;
 const SMALL_MESSAGES_BYTES: usize = 8 * MIB;
 
+/// How long the sessions of a host that stops have to close.
+const CLOSING_TIME: Duration = Duration::from_secs(1);
+
 pub struct Host {
     pub limits: HostLimits,
     pub sandbox: Sandbox,
     pub sources: Sources,
     pub oversight: Arc<Oversight>,
     pub kept_runs: KeptRuns,
+    /// Cancelled when the host has been told to shut down.
+    pub stopping: CancellationToken,
     /// Cancelled when the host starts to refuse new work.
     pub draining: CancellationToken,
     /// Cancelled when the host's sessions must end.
     pub closing: CancellationToken,
+    drivers: TaskTracker,
     reuse: Quota,
     pub sessions: Quota,
     pub cells: Quota,
@@ -78,7 +88,9 @@ impl Host {
             sources: Sources::new(mcp, oversight.rules.clone()),
             oversight: Arc::new(oversight),
             kept_runs: KeptRuns::new(&limits, draining.clone()),
+            stopping: CancellationToken::new(),
             draining,
+            drivers: TaskTracker::new(),
             closing: CancellationToken::new(),
             callers_cells: Quota::counter(),
             reuse: Quota::new(Limit::WaitingProcesses, WAITING_FOR_REUSE),
@@ -89,8 +101,13 @@ impl Host {
         Ok(host)
     }
 
-    /// Ends the MCP servers, and waits for the audit log.
+    /// Ends the sessions and the MCP servers, and waits for the audit log.
     pub async fn stop(&self) {
+        self.stopping.cancel();
+        self.draining.cancel();
+        self.closing.cancel();
+        self.drivers.close();
+        _ = tokio::time::timeout(CLOSING_TIME, self.drivers.wait()).await;
         self.sources.stop().await;
         if let Some(audit) = &self.oversight.audit {
             audit.flush().await;
@@ -180,13 +197,13 @@ impl Host {
         &self,
         caller: &Caller,
         catalog: SharedCatalog,
-        edition: Edition,
+        rules: ScriptRules,
         max_tokens: Option<u64>,
     ) -> Result<Description, Refusal> {
         let trees =
             catalog.own_schemas().map(|schemas| json::tree_bytes(&schemas.input) + json::tree_bytes(&schemas.output));
         let reserved = self.reserve_for_schemas(caller, heavy::run(catalog.bytes(), || trees.max().unwrap_or(0)))?;
-        let described = heavy::queued(move || (Description::of(&catalog, edition, max_tokens), reserved).0).await;
+        let described = heavy::queued(move || (Description::of(&catalog, rules, max_tokens), reserved).0).await;
         // The runtime only cancels such work when it shuts down.
         Ok(described.map_err(|_| Refusal::Draining)??)
     }

@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use cellhost_frames::{Edition, text::quote};
+use cellhost_frames::{ScriptRules, text::quote};
 use rmcp::{
     ErrorData, RoleServer, ServerHandler,
     model::{
@@ -35,7 +35,7 @@ const STARTING_TIME: Duration = Duration::from_secs(4);
 
 #[derive(Clone, Copy)]
 pub struct FrontOptions {
-    pub edition: Edition,
+    pub rules: ScriptRules,
     pub description_tokens: Option<u64>,
 }
 
@@ -64,7 +64,7 @@ pub struct Handler(pub Arc<Desk>);
 impl Desk {
     pub fn open(host: Arc<Host>, caller: Caller, options: FrontOptions, slot: Slot) -> Arc<Self> {
         let (session, patient_until) =
-            (Handle::spawn(host.clone(), caller.clone(), options.edition, slot), Instant::now() + STARTING_TIME);
+            (Handle::spawn(host.clone(), caller.clone(), options.rules, slot), Instant::now() + STARTING_TIME);
         Arc::new(Self {
             host,
             caller,
@@ -74,6 +74,16 @@ impl Desk {
             toolbox: None.into(),
             closed: CancellationToken::new().drop_guard(),
         })
+    }
+
+    /// `None` while a script runs or a request waits for one.
+    pub fn idle_since(&self) -> Option<std::time::Instant> {
+        *self.session.idle_since.lock()
+    }
+
+    /// Cancelled once the session has ended and freed its slot.
+    pub fn closed(&self) -> CancellationToken {
+        self.closed.token().clone()
     }
 
     /// Each call retries the servers that are down.
@@ -100,7 +110,7 @@ impl Desk {
             && catalog.absent_servers().is_empty()
             && catalog.own_schemas().all(|schemas| schemas.marks.read_only);
         let description =
-            self.host.describe(&self.caller, catalog, self.options.edition, self.options.description_tokens).await?;
+            self.host.describe(&self.caller, catalog, self.options.rules, self.options.description_tokens).await?;
         Ok(ListToolsResult::with_all_items(command::tools(description.text, only_reads)))
     }
 

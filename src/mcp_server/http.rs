@@ -3,7 +3,7 @@
 use std::{
     collections::HashMap,
     sync::{Arc, Weak},
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use bytes::Bytes;
@@ -12,13 +12,14 @@ use cellhost_sandbox::Charge;
 use http_body_util::{BodyExt, Full};
 use hyper::{HeaderMap, Method, Request, Response, StatusCode, body::Incoming, header};
 use parking_lot::Mutex;
-use rmcp::transport::streamable_http_server::{
-    StreamableHttpServerConfig, StreamableHttpService, session::local::LocalSessionManager,
-};
+use rmcp::transport::streamable_http_server::{StreamableHttpServerConfig, StreamableHttpService};
 use serde_json::json;
 use tonic::body::Body;
 
-use super::handler::{Bearings, Desk, FrontOptions, Handler};
+use super::{
+    handler::{Bearings, Desk, FrontOptions, Handler},
+    http_sessions::{HttpSessions, SessionKey},
+};
 use crate::{
     admission::{Caller, Refusal, check_optional_id},
     host::Host,
@@ -27,6 +28,7 @@ use crate::{
     telemetry::Parent,
 };
 
+const SESSION_ID: &str = "mcp-session-id";
 const CREDENTIAL_PREFIX: &str = "x-cellhost-credential-";
 /// With it, a client without a handshake keeps its store and scripts apart from its caller's other clients.
 const SESSION_NAME: &str = "x-cellhost-session";
@@ -43,17 +45,11 @@ pub struct HttpFront {
     host: Arc<Host>,
     options: HttpOptions,
     config: StreamableHttpServerConfig,
-    by_caller: Mutex<HashMap<String, Sessions>>,
+    by_caller: Mutex<HashMap<String, HttpSessions>>,
 }
 
-#[derive(Default)]
-struct Sessions {
-    /// Those of clients with a handshake. rmcp ends each when it has been idle.
-    numbered: Arc<LocalSessionManager>,
-    /// The newest revision has no sessions. Requests with the same credentials and name share one here.
-    unnumbered: HashMap<([u8; 32], String), (Arc<Desk>, Instant)>,
-    all: Vec<Weak<Desk>>,
-}
+/// What became of a request's attempt to open a session.
+type Opening = Option<Result<Weak<Desk>, Refusal>>;
 
 pub fn plain_response(status: StatusCode, message: impl ToString) -> Response<Body> {
     let error = json!({ "jsonrpc": "2.0", "id": null, "error": { "code": -32000, "message": message.to_string() } });
@@ -77,7 +73,7 @@ impl HttpFront {
         Ok(front)
     }
 
-    pub async fn serve(&self, caller: Caller, request: Request<Incoming>) -> Response<Body> {
+    pub async fn serve(self: &Arc<Self>, caller: Caller, request: Request<Incoming>) -> Response<Body> {
         self.route(caller, request).await.unwrap_or_else(|refusal| {
             let status = match &refusal {
                 Refusal::TooLarge { .. } => StatusCode::PAYLOAD_TOO_LARGE,
@@ -92,7 +88,7 @@ impl HttpFront {
         })
     }
 
-    async fn route(&self, caller: Caller, request: Request<Incoming>) -> Result<Response<Body>, Refusal> {
+    async fn route(self: &Arc<Self>, caller: Caller, request: Request<Incoming>) -> Result<Response<Body>, Refusal> {
         let (mut head, body) = request.into_parts();
         let (body, charge) = self.read(&caller, body).await?;
         let text = |name| head.headers.get(name).and_then(|value| value.to_str().ok());
@@ -103,22 +99,55 @@ impl HttpFront {
         let is_stateless = text("mcp-protocol-version") >= Some(rmcp::model::ProtocolVersion::V_2026_07_28.as_str());
         let name = text(SESSION_NAME).unwrap_or_default().to_owned();
         check_optional_id("X-Cellhost-Session", &name)?;
-        let (manager, desk) = {
-            let mut by_caller = self.by_caller.lock();
-            let sessions = by_caller.entry(caller.name().into()).or_insert_with(|| self.new_sessions());
-            let desk = match (head.method == Method::POST, is_stateless, text("mcp-session-id")) {
-                (true, true, _) => Some(self.unnumbered(sessions, &caller, (credentials.digest(), name))?),
-                (true, false, None) => Some(self.open(sessions, &caller)?),
-                _ => None,
-            };
-            (sessions.numbered.clone(), desk)
+        let key = match (is_stateless, text(SESSION_ID)) {
+            (true, _) => Some(SessionKey::Named(credentials.digest(), name)),
+            (false, id) => id.map(|id| SessionKey::Id(id.into())),
         };
         head.extensions.insert(Bearings { credentials, parent });
-        let handler =
-            move || desk.clone().map(Handler).ok_or_else(|| std::io::Error::other("the request opens no session"));
-        let service = StreamableHttpService::new(handler, manager, self.config.clone());
-        let is_deletion = head.method == Method::DELETE;
-        let mut response = heavy::drive(charge.get(), service.handle(Request::from_parts(head, Full::new(body)))).await;
+        loop {
+            let request = Request::from_parts(head.clone(), Full::new(body.clone()));
+            let refusal = match heavy::drive(charge.get(), self.handle(&caller, key.clone(), request)).await {
+                Err(
+                    refusal @ Refusal::Exhausted(
+                        Limit::McpSessions(_) | Limit::CallerSessions(_) | Limit::HostSessions(_),
+                    ),
+                ) => refusal,
+                handled => return handled,
+            };
+            self.with_sessions(&caller, HttpSessions::end_longest_idle).ok_or(refusal)?.await;
+        }
+    }
+
+    /// rmcp asks for a session only once the request has passed its checks, such as those of Host and Origin.
+    async fn handle(
+        self: &Arc<Self>,
+        caller: &Caller,
+        key: Option<SessionKey>,
+        request: Request<Full<Bytes>>,
+    ) -> Result<Response<Body>, Refusal> {
+        let manager = self.with_sessions(caller, |sessions| {
+            key.as_ref().map(|key| sessions.touch(key));
+            sessions.manager.clone()
+        });
+        let opening = Arc::new(Mutex::new(Opening::None));
+        let handler = {
+            let (front, caller, opening) = (self.clone(), caller.clone(), opening.clone());
+            move || {
+                let desk = front.find_or_open(&caller, key.as_ref());
+                *opening.lock() = Some(desk.as_ref().map(Arc::downgrade).map_err(Clone::clone));
+                desk.map(Handler).map_err(std::io::Error::other)
+            }
+        };
+        let is_deletion = request.method() == Method::DELETE;
+        let mut response = StreamableHttpService::new(handler, manager, self.config.clone()).handle(request).await;
+        let new_id = response.headers().get(SESSION_ID).and_then(|id| id.to_str().ok());
+        match (opening.lock().take(), new_id) {
+            (Some(Err(refusal)), _) if response.status().is_server_error() => return Err(refusal),
+            (Some(Ok(desk)), Some(id)) => {
+                self.with_sessions(caller, |sessions| sessions.set_key(SessionKey::Id(id.into()), desk));
+            }
+            _ => {}
+        }
         // The official Python client takes rmcp's 202 for a failure.
         if is_deletion && response.status() == StatusCode::ACCEPTED {
             *response.status_mut() = StatusCode::OK;
@@ -148,34 +177,29 @@ impl HttpFront {
         })
     }
 
-    fn new_sessions(&self) -> Sessions {
-        let mut manager = LocalSessionManager::default();
-        manager.session_config.keep_alive = Some(self.options.idle);
-        Sessions { numbered: Arc::new(manager), ..Sessions::default() }
+    fn with_sessions<T>(&self, caller: &Caller, access: impl FnOnce(&mut HttpSessions) -> T) -> T {
+        let mut by_caller = self.by_caller.lock();
+        access(by_caller.entry(caller.name().into()).or_insert_with(|| HttpSessions::new(self.options.idle)))
     }
 
-    fn open(&self, sessions: &mut Sessions, caller: &Caller) -> Result<Arc<Desk>, Refusal> {
-        sessions.all.retain(|desk| desk.strong_count() > 0);
-        if sessions.all.len() >= self.options.sessions_per_caller {
-            return Err(Refusal::Exhausted(Limit::McpSessions(self.options.sessions_per_caller)));
-        }
-        let desk = Desk::open(self.host.clone(), caller.clone(), self.options.front, self.host.admit_session(caller)?);
-        sessions.all.push(Arc::downgrade(&desk));
-        Ok(desk)
-    }
-
-    fn unnumbered(
-        &self,
-        sessions: &mut Sessions,
-        caller: &Caller,
-        key: ([u8; 32], String),
-    ) -> Result<Arc<Desk>, Refusal> {
-        let desk = match sessions.unnumbered.remove(&key) {
-            Some((desk, _)) => desk,
-            None => self.open(sessions, caller)?,
-        };
-        sessions.unnumbered.insert(key, (desk.clone(), Instant::now()));
-        Ok(desk)
+    fn find_or_open(&self, caller: &Caller, key: Option<&SessionKey>) -> Result<Arc<Desk>, Refusal> {
+        self.with_sessions(caller, |sessions| {
+            match (key.and_then(|key| sessions.touch(key)), key) {
+                (Some(desk), _) => return Ok(desk),
+                (None, Some(SessionKey::Id(_))) => return Err(Refusal::Unknown("Mcp-Session-Id")),
+                (None, _) => {}
+            }
+            if sessions.count() >= self.options.sessions_per_caller {
+                return Err(Refusal::Exhausted(Limit::McpSessions(self.options.sessions_per_caller)));
+            }
+            let slot = self.host.admit_session(caller)?;
+            let desk = Desk::open(self.host.clone(), caller.clone(), self.options.front, slot);
+            sessions.add(&desk);
+            if let Some(key) = key {
+                sessions.set_key(key.clone(), Arc::downgrade(&desk));
+            }
+            Ok(desk)
+        })
     }
 }
 
@@ -189,14 +213,6 @@ async fn end_idle(front: Weak<HttpFront>, idle: Duration) {
     loop {
         tokio::time::sleep(idle / 4).await;
         let Some(front) = front.upgrade() else { return };
-        front.by_caller.lock().retain(|_, sessions| {
-            sessions.unnumbered.retain(|_, (desk, last_used)| {
-                if Arc::strong_count(desk) > 1 {
-                    *last_used = Instant::now();
-                }
-                last_used.elapsed() < idle
-            });
-            sessions.all.iter().any(|desk| desk.strong_count() > 0) || Arc::strong_count(&sessions.numbered) > 1
-        });
+        front.by_caller.lock().retain(|_, sessions| sessions.expire(idle));
     }
 }

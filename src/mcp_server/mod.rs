@@ -4,6 +4,7 @@ mod call;
 mod command;
 mod handler;
 mod http;
+mod http_sessions;
 mod question;
 mod results;
 mod session;
@@ -26,7 +27,7 @@ use crate::{
 
 impl FrontOptions {
     pub fn check(self) -> Result<(), Refusal> {
-        Ok(Description::of(&Catalog::default(), self.edition, self.description_tokens).map(drop)?)
+        Ok(Description::of(&Catalog::default(), self.rules, self.description_tokens).map(drop)?)
     }
 }
 

@@ -39,7 +39,7 @@ pub fn of_problem(problem: String) -> CallToolResult {
 
 fn block(item: Content) -> ContentBlock {
     let media = match item {
-        Content::Text(text) => return ContentBlock::text(text),
+        Content::Text(text) | Content::Note(text) => return ContentBlock::text(text),
         Content::Image { url, .. } => parts(&url).map(|(data, kind)| ContentBlock::image(data, kind)),
         Content::Audio { url } => parts(&url).map(|(data, kind)| ContentBlock::audio(data, kind)),
     };

@@ -6,7 +6,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use cellhost_frames::Edition;
+use cellhost_frames::ScriptRules;
+use parking_lot::Mutex;
 use serde_json::Value;
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::task::AbortOnDropHandle;
@@ -69,6 +70,8 @@ pub enum Message {
 }
 
 pub struct Handle {
+    /// `None` while the session is busy.
+    pub idle_since: Arc<Mutex<Option<Instant>>>,
     pub messages: mpsc::Sender<Message>,
     _task: AbortOnDropHandle<()>,
     _slot: Slot,
@@ -86,26 +89,34 @@ struct Task {
     driver: Driver<Observer>,
     asking: HashMap<CellId, Asking>,
     terms: HashMap<CellId, Terms>,
+    idle_since: Arc<Mutex<Option<Instant>>>,
 }
 
 impl Handle {
-    pub fn spawn(host: Arc<Host>, caller: Caller, edition: Edition, slot: Slot) -> Self {
+    pub fn spawn(host: Arc<Host>, caller: Caller, rules: ScriptRules, slot: Slot) -> Self {
         let ((messages, received), (user, asides)) = (mpsc::channel(QUEUED_MESSAGES), mpsc::channel(QUEUED_MESSAGES));
         let settings = SessionOptions {
             fails_stalled: true,
             reports_memory: false,
             can_approve: true,
-            ..SessionOptions::in_edition(edition, host.limits.session)
+            ..SessionOptions::under(rules, host.limits.session)
         };
         let mut driver = Driver::new(host, caller, settings, Store::default());
         driver.gate().user = Some(user);
-        let task = Task { driver, asking: HashMap::new(), terms: HashMap::new() };
-        Self { messages, _task: AbortOnDropHandle::new(tokio::spawn(task.serve(received, asides))), _slot: slot }
+        let idle_since = Arc::new(Mutex::new(Some(Instant::now())));
+        let task = Task { driver, asking: HashMap::new(), terms: HashMap::new(), idle_since: idle_since.clone() };
+        Self {
+            idle_since,
+            messages,
+            _task: AbortOnDropHandle::new(tokio::spawn(task.serve(received, asides))),
+            _slot: slot,
+        }
     }
 }
 
 impl Task {
     async fn serve(mut self, mut messages: mpsc::Receiver<Message>, mut asides: mpsc::Receiver<Aside>) {
+        let closing = self.driver.host.closing.clone();
         loop {
             let oldest = self.asking.iter().filter_map(|(cell, asking)| Some((asking.asked.as_ref()?.1, *cell))).min();
             tokio::select! {
@@ -123,10 +134,12 @@ impl Task {
                 Some(aside) = asides.recv() => self.take_aside(aside),
                 () = sleep_until(oldest.map(|(asked, _)| asked + QUESTION_TIME)) => oldest.into_iter().for_each(|(_, cell)| self.driver.session.abandon(Instant::now(), cell)),
                 () = self.driver.advance(&|_| Ok(())) => {}
+                () = closing.cancelled() => return,
             }
             while let Some(delivery) = self.driver.poll_event() {
                 self.deliver(delivery.event);
             }
+            *self.idle_since.lock() = (!self.driver.session.is_busy()).then(Instant::now);
         }
     }
 
@@ -200,7 +213,7 @@ impl Task {
 
     fn take_aside(&mut self, aside: Aside) {
         let (Aside::Progress { invocation, .. } | Aside::Question { invocation, .. }) = &aside;
-        let Some(cell) = self.driver.session.cell_of_call(*invocation) else { return };
+        let Some(cell) = self.driver.session.open_call(*invocation).map(|call| call.execution.cell) else { return };
         match aside {
             Aside::Progress { text, .. } => self.tell(cell, text),
             Aside::Question { server, request, answer, .. } => {

@@ -1,9 +1,14 @@
 //! A value that is reloaded when its files change, so that credentials can change without a restart.
 
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    path::PathBuf,
+    sync::{Arc, LazyLock},
+    time::Duration,
+};
 
 use anyhow::Context;
 use parking_lot::{Condvar, Mutex, RwLock};
+use tokio::sync::watch;
 use tracing::{info, warn};
 
 use crate::plumbing::text_file;
@@ -16,12 +21,34 @@ static NUDGE: Condvar = Condvar::new();
 /// This mutex guards no data. It exists because a condition variable needs a mutex.
 static NUDGE_LOCK: Mutex<()> = Mutex::new(());
 
+static RELOADS: LazyLock<watch::Sender<u64>> = LazyLock::new(watch::Sender::default);
+
+/// How many times any credentials have been reloaded.
+pub fn reloads() -> u64 {
+    *RELOADS.borrow()
+}
+
+pub fn watch_reloads() -> watch::Receiver<u64> {
+    RELOADS.subscribe()
+}
+
+/// Call this once the new credentials are in force.
+pub fn count_reload() {
+    RELOADS.send_modify(|count| *count += 1);
+}
+
 /// Rereads every credentials file now, without waiting for the next poll.
 pub fn reload_credentials() {
     NUDGE.notify_all();
 }
 
 pub struct Reloading<T>(Arc<RwLock<Arc<T>>>);
+
+impl<T> Clone for Reloading<T> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
 
 impl<T: Send + Sync + 'static> Reloading<T> {
     /// Fails if the files are invalid now. If they become invalid later, the last valid value stays in force.
@@ -49,6 +76,7 @@ impl<T: Send + Sync + 'static> Reloading<T> {
                 match texts.and_then(parse) {
                     Ok(new) => {
                         *value.write() = Arc::new(new);
+                        count_reload();
                         info!("reloaded {names}");
                     }
                     Err(error) => warn!("keeping what was last read from {names}: {error:#}"),

@@ -10,8 +10,7 @@ use std::{
 
 use cellhost_catalog::Route;
 use cellhost_frames::Limit;
-use cellhost_sandbox::{Failure, FailureKind};
-use sha2::{Digest, Sha256};
+use cellhost_sandbox::Failure;
 use tokio_util::sync::CancellationToken;
 use tracing::warn;
 
@@ -24,11 +23,12 @@ use super::{
         standing::{self, Showing},
     },
     plan::Plan,
+    request_digest::RequestDigest,
     room::SentCalls,
     run::{Answers, Progress, Requester, Run, check_had_process, too_large},
 };
 use crate::{
-    admission::{Caller, MAX_ID_BYTES, Refusal, check_id},
+    admission::{Acceptance, Caller, MAX_ID_BYTES, Refusal, check_id},
     dispatch::Scope,
     host::{Host, KeptRunKey},
     plumbing::heavy,
@@ -46,6 +46,7 @@ struct Request {
     ledger: Arc<Ledger>,
     caller: Caller,
     key: RunKey,
+    acceptance: Acceptance,
     /// Cancelled when the caller has stopped waiting.
     abandoned: CancellationToken,
 }
@@ -58,7 +59,7 @@ impl Runs {
         plan: Plan,
         mcp_servers: Vec<String>,
     ) -> Result<Progress, RunError> {
-        let request = self.request(&requester.caller, run_id)?;
+        let request = Request { acceptance: requester.acceptance.clone(), ..self.request(&requester.caller, run_id)? };
         detached(request.abandoned.clone(), async move { request.run(requester, plan, &mcp_servers).await }).await
     }
 
@@ -68,7 +69,7 @@ impl Runs {
         run_id: String,
         answers: Answers,
     ) -> Result<Progress, RunError> {
-        let request = self.request(&requester.caller, run_id)?;
+        let request = Request { acceptance: requester.acceptance.clone(), ..self.request(&requester.caller, run_id)? };
         detached(request.abandoned.clone(), async move { request.carry_on(requester, answers).await }).await
     }
 
@@ -90,8 +91,10 @@ impl Runs {
         self.ledger.as_ref().ok_or(Refusal::NoLedger)?.list(caller.name(), state, after, count).await
     }
 
-    pub async fn delete(&self, caller: &Caller, run_id: String) -> Result<(), Refusal> {
+    pub async fn delete(&self, caller: &Caller, acceptance: &Acceptance, run_id: String) -> Result<(), Refusal> {
         let Request { ledger, key, .. } = self.request(caller, run_id)?;
+        ledger.find(&key).await?.ok_or(UNKNOWN)?;
+        acceptance.accept().await;
         ledger.delete(&key).await?.then_some(()).ok_or(UNKNOWN)
     }
 
@@ -107,6 +110,7 @@ impl Runs {
             ledger,
             caller: caller.clone(),
             key,
+            acceptance: Acceptance::default(),
             abandoned: CancellationToken::new(),
         })
     }
@@ -123,12 +127,13 @@ async fn detached(
 
 impl Request {
     async fn run(&self, requester: Requester, plan: Plan, mcp_servers: &[String]) -> Result<Progress, RunError> {
-        let digest = hex::encode(heavy::run(plan.source.len(), || Sha256::digest(&plan.source)));
+        let digest = heavy::run(plan.bytes(), || RequestDigest::of(&plan));
         let again = Requester {
             caller: self.caller.clone(),
             parent: requester.parent.clone(),
             credentials: requester.credentials.clone(),
             charge: Arc::default(),
+            acceptance: self.acceptance.clone(),
         };
         let found = match self.ledger.find(&self.key).await? {
             Some(found) => found,
@@ -139,8 +144,10 @@ impl Request {
                 let first = first.map_err(|limit| Refusal::TooLarge { field: "the request".into(), limit })?;
                 let id =
                     run.driver.session.journal(run.cell).map(|journal| journal.run).unwrap_or_default().to_string();
-                if let Some(mut lease) =
-                    self.ledger.create(&self.key, (&id, &digest), first, showing(&run).while_running()).await?
+                if let Some(mut lease) = self
+                    .ledger
+                    .create(&self.key, (&id, &digest.to_string()), first, showing(&run).while_running())
+                    .await?
                 {
                     let driven = self.drive(run, &mut lease).await;
                     return self.settle(lease, driven).await;
@@ -148,7 +155,7 @@ impl Request {
                 self.ledger.find(&self.key).await?.ok_or(Refusal::RunBusy)?
             }
         };
-        if found.source_sha256 != digest {
+        if !digest.repeats(&found.source_sha256) {
             return Err(Refusal::IdReused("run_id").into());
         }
         match found.summary.state {
@@ -253,15 +260,11 @@ impl Request {
     /// Takes the run to its next pause or its end, and commits that.
     async fn drive(&self, mut run: Run, lease: &mut Lease) -> Result<Progress, RunError> {
         run.driver.gate().scope = Scope::Run(self.key.run_id.clone());
-        run.driver.dispatcher.withhold_calls();
+        run.driver.dispatcher.make_durable(self.host.stopping.clone());
+        self.acceptance.accept().await;
         let mut sent = SentCalls::new(&run.limits());
         let mut outcome = next_outcome(&mut run, lease, &mut sent).await?;
         check_had_process(&outcome)?;
-        if self.host.draining.is_cancelled()
-            && matches!(&outcome.state, State::Finished { result: Err(Failure { kind: FailureKind::Stopped, .. }), .. })
-        {
-            return Err(Refusal::Draining.into());
-        }
         let step = next_step(&mut run, take(&mut outcome.output));
         if let (Err(limit), State::Pending(_)) = (&step, &outcome.state) {
             outcome.state = too_large("pause", *limit);
@@ -304,7 +307,7 @@ impl Request {
 }
 
 /// Runs the script, and commits its journal whenever it waits with calls to send or with new results.
-async fn next_outcome(run: &mut Run, lease: &mut Lease, sent: &mut SentCalls) -> Result<Box<Outcome>, Refusal> {
+async fn next_outcome(run: &mut Run, lease: &mut Lease, sent: &mut SentCalls) -> Result<Box<Outcome>, RunError> {
     let steps_of = |run: &Run| run.driver.session.journal(run.cell).map_or(0, |journal| journal.steps.len());
     let mut steps_seen = run.transcript.recorded_steps();
     loop {
@@ -314,6 +317,9 @@ async fn next_outcome(run: &mut Run, lease: &mut Lease, sent: &mut SentCalls) ->
                 event => sent.note(event),
             }
         }
+        if let Some(cause) = run.driver.interruption.take() {
+            return Err(interrupt(run, lease, cause).await);
+        }
         if run.driver.session.is_idle(run.cell) {
             let new_steps = run.driver.session.journal(run.cell).and_then(|journal| journal.steps.get(steps_seen..));
             let has_new_result = new_steps.into_iter().flatten().any(|step| matches!(step, Step::Settle { .. }));
@@ -322,8 +328,7 @@ async fn next_outcome(run: &mut Run, lease: &mut Lease, sent: &mut SentCalls) ->
                 let output = run.driver.session.take_output(run.cell);
                 match next_step(run, output) {
                     Ok(step) => {
-                        let standing = showing(run).while_running();
-                        lease.commit(Commit { state: RunState::Running, step, brief: Vec::new(), standing }).await?;
+                        commit_while_running(run, lease, step).await?;
                         run.driver.dispatcher.send_withheld();
                     }
                     Err(limit) => {
@@ -338,6 +343,36 @@ async fn next_outcome(run: &mut Run, lease: &mut Lease, sent: &mut SentCalls) ->
     }
 }
 
+async fn commit_while_running(run: &mut Run, lease: &mut Lease, step: History) -> Result<(), Refusal> {
+    let standing = showing(run).while_running();
+    lease.commit(Commit { state: RunState::Running, step, brief: Vec::new(), standing }).await
+}
+
+/// Leaves the run at its latest commit, for the next request. The results of the calls that it had sent by then are
+/// saved, so that their outcome does not become unknown.
+async fn interrupt(run: &mut Run, lease: &mut Lease, cause: Failure) -> RunError {
+    let host = run.driver.host.clone();
+    host.closing.run_until_cancelled(run.driver.finish_calls()).await;
+    let (calls, steps) = (run.transcript.recorded_calls() as u64, run.transcript.recorded_steps());
+    let new_steps = run.driver.session.journal(run.cell).and_then(|journal| journal.steps.get(steps..));
+    let mut has_results = false;
+    for step in new_steps.into_iter().flatten() {
+        if let Step::Settle { call, result } = step
+            && *call <= calls
+        {
+            run.transcript.note_saved_result(*call, result.clone());
+            has_results = true;
+        }
+    }
+    if has_results
+        && let Ok(records) = heavy::run(run.transcript.memory_bytes(), || run.transcript.take_chunk())
+        && let Err(refusal) = commit_while_running(run, lease, History { records, output: Vec::new() }).await
+    {
+        return refusal.into();
+    }
+    if host.stopping.is_cancelled() { Refusal::Draining.into() } else { RunError::Interrupted(cause) }
+}
+
 /// What the run has done and printed since its last commit.
 fn next_step(run: &mut Run, output: Unread) -> Result<History, Limit> {
     let (bytes, items, most_bytes) = (output.bytes(), output.render(None), run.limits().output_bytes);
@@ -348,7 +383,7 @@ fn next_step(run: &mut Run, output: Unread) -> Result<History, Limit> {
 }
 
 fn showing(run: &Run) -> Showing {
-    Showing { edition: run.driver.session.settings().edition, budget: run.budget }
+    Showing { rules: run.driver.session.settings().rules, budget: run.budget }
 }
 
 fn kept_name(lease: &Lease) -> Vec<u8> {

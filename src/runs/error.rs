@@ -12,4 +12,6 @@ pub enum RunError {
     NoProcess(String),
     #[error("the run could not be replayed, and nothing was called: {}", .0.message)]
     Replay(Failure),
+    #[error("the run was interrupted and has not ended, so send the same request again: {}", .0.message)]
+    Interrupted(Failure),
 }

@@ -8,6 +8,7 @@ mod durable;
 mod error;
 mod ledger;
 mod plan;
+mod request_digest;
 mod room;
 mod run;
 mod seal;
@@ -27,7 +28,7 @@ pub use self::{
     suspension::{Rested, Suspensions},
 };
 use crate::{
-    admission::{CONTINUATION_BYTES, Caller, Refusal},
+    admission::{Acceptance, CONTINUATION_BYTES, Caller, Refusal},
     host::{Host, KeptRunKey},
 };
 
@@ -40,7 +41,9 @@ pub struct Runs {
 impl Runs {
     pub async fn run(&self, requester: Requester, plan: Plan, mcp_servers: &[String]) -> Result<Progress, RunError> {
         let can_pause = !plan.tools.is_empty() || (plan.can_approve && !mcp_servers.is_empty());
-        self.go_on(Run::begin(&self.host, requester, plan, mcp_servers, can_pause).await?).await
+        let acceptance = requester.acceptance.clone();
+        let run = Run::begin(&self.host, requester, plan, mcp_servers, can_pause).await?;
+        self.go_on(run, &acceptance).await
     }
 
     pub async fn resume(
@@ -57,11 +60,13 @@ impl Runs {
             Some(run) => run,
             None => Run::replay(&self.host, &requester, continuation).await?,
         };
+        let acceptance = requester.acceptance.clone();
         let ignored = run.resume(requester, answers).await?;
-        Ok(Progress { ignored, ..self.go_on(run).await? })
+        Ok(Progress { ignored, ..self.go_on(run, &acceptance).await? })
     }
 
-    async fn go_on(&self, run: Run) -> Result<Progress, RunError> {
+    async fn go_on(&self, run: Run, acceptance: &Acceptance) -> Result<Progress, RunError> {
+        acceptance.accept().await;
         let caller = run.driver.session.caller().clone();
         let mut progress = run.go_on().await?;
         if !progress.continuation.is_empty() {

@@ -6,7 +6,7 @@ use std::{
 };
 
 use cellhost_catalog::{Catalog, Definition, Route};
-use cellhost_frames::Edition;
+use cellhost_frames::ScriptRules;
 
 use crate::{
     admission::{AskedLimits, DeclaredTool, Refusal, SessionLimits, catalogs},
@@ -17,7 +17,7 @@ use crate::{
 #[derive(Default)]
 pub struct Plan {
     pub source: String,
-    pub edition: Edition,
+    pub rules: ScriptRules,
     pub tools: Vec<DeclaredTool>,
     /// The tools of the run's MCP servers, as they were listed when it began.
     pub source_tools: Vec<DeclaredTool>,
@@ -30,9 +30,11 @@ pub struct Plan {
 
 impl Plan {
     pub fn options(&self, limits: SessionLimits) -> SessionOptions {
-        let defaults = SessionOptions::in_edition(self.edition, limits);
-        SessionOptions { checks_inputs: !self.skip_input_validation, can_approve: self.can_approve, ..defaults }
+        let defaults = SessionOptions::under(self.rules, limits);
+        let checks_inputs = defaults.checks_inputs && !self.skip_input_validation;
+        SessionOptions { checks_inputs, can_approve: self.can_approve, ..defaults }
     }
+
     /// About the size of its text.
     pub fn bytes(&self) -> usize {
         let tool =

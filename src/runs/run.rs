@@ -7,7 +7,7 @@ use std::{
 };
 
 use cellhost_engine::place;
-use cellhost_frames::{Edition, Limit, Origin, Place, since_1970};
+use cellhost_frames::{Limit, Origin, Place, since_1970};
 use cellhost_sandbox::{Charge, Failure, FailureKind};
 use uuid::Uuid;
 
@@ -18,7 +18,7 @@ use super::{
     room::{self, SentCalls},
 };
 use crate::{
-    admission::{Caller, Refusal, SessionLimits, SharedCatalog, catalogs},
+    admission::{Acceptance, Caller, Refusal, SessionLimits, SharedCatalog, catalogs},
     dispatch::Scope,
     host::{Driver, Host, KeptRunKey},
     plumbing::heavy,
@@ -37,6 +37,7 @@ pub struct Requester {
     pub credentials: Credentials,
     /// The memory charge for the request. It is released when the parts of the request get their own charges.
     pub charge: Arc<Charge>,
+    pub acceptance: Acceptance,
 }
 
 /// What a request to resume a run brings.
@@ -81,7 +82,7 @@ pub struct Progress {
 impl Run {
     pub async fn begin(
         host: &Arc<Host>,
-        Requester { caller, parent, credentials, charge }: Requester,
+        Requester { caller, parent, credentials, charge, .. }: Requester,
         mut plan: Plan,
         mcp_servers: &[String],
         keeps_journal: bool,
@@ -118,7 +119,7 @@ impl Run {
         let servers = plan.source_tools.iter().map(|tool| &*tool.namespace).collect();
         let toolbox = equip(host, requester, &servers, plan.source_tools.iter().any(|tool| tool.is_operation)).await?;
         // The plan and the journal are about to get charges of their own.
-        let (bytes, pause) = (charge.get(), journal.pause.unwrap_or_default());
+        let (bytes, paused) = (charge.get(), journal.pause);
         drop(charge);
         let start = || {
             let (own, offered) =
@@ -127,8 +128,12 @@ impl Run {
                 catalogs::share(super::plan::catalog(own, std::mem::take(&mut plan.source_tools), &offered)?, caller);
             Self::start(host, caller.clone(), None, plan, (toolbox, catalog), Some(journal), Some(transcript))
         };
+        let pause = paused.unwrap_or_else(|| Pause { at: since_1970(), was_suspended: false });
         let mut run = Self { spent, pause, ..heavy::run(bytes, start)? };
-        if let Err(outcome) = run.driver.finish_replay().await {
+        // A run that never came to a commit has sent no call and shown no output, so it just starts again.
+        if paused.is_some()
+            && let Err(outcome) = run.driver.finish_replay().await
+        {
             return Err(RunError::Replay(match outcome.state {
                 State::Finished { result: Err(failure), .. } => failure,
                 _ => Failure::new(FailureKind::Diverged, "the script did not repeat itself"),
@@ -155,7 +160,7 @@ impl Run {
     pub async fn resume(&mut self, requester: Requester, given: Answers) -> Result<Vec<Uuid>, Refusal> {
         // Rules, and the choice whether to repeat a call, go by the marks in each server's present list.
         let (host, earlier) = (self.driver.host.clone(), self.driver.dispatcher.gate.toolbox.clone());
-        let has_calls_in_doubt = self.driver.session.calls_with_sources(Instant::now()).next().is_some();
+        let has_calls_in_doubt = self.driver.session.has_calls_with_sources();
         let needs_lists = has_calls_in_doubt || host.oversight.rules.bind(requester.caller.name());
         // A kept run must not go on with the credentials of an earlier request.
         let servers = earlier.iter().flat_map(Toolbox::sources).map(|source| source.name()).collect();
@@ -195,7 +200,7 @@ impl Run {
     pub async fn go_on(mut self) -> Result<Progress, RunError> {
         let mut sent = SentCalls::new(&self.limits());
         let mut outcome = self.driver.next_outcome(|event| sent.note(event)).await;
-        if self.driver.session.settings().edition == Edition::Two
+        if self.driver.session.settings().rules.are_own()
             && let Some(budget) = outcome.budget.take()
         {
             let (is_last, bytes) = (!matches!(outcome.state, State::Pending(_)), outcome.bytes());
@@ -338,7 +343,7 @@ pub fn random<const N: usize>() -> Result<[u8; N], Refusal> {
 
 pub fn check_had_process(outcome: &Outcome) -> Result<(), RunError> {
     match &outcome.state {
-        State::Finished { result: Err(Failure { kind: FailureKind::Unavailable, message }), .. } => {
+        State::Finished { result: Err(Failure { kind: FailureKind::Unavailable, message, .. }), .. } => {
             Err(RunError::NoProcess(message.clone()))
         }
         _ => Ok(()),

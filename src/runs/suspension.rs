@@ -204,7 +204,7 @@ impl Suspendable {
                 |route| catalog.definitions().filter(|tool| tool.tool.route == route).map(Into::into).collect();
             let plan = Plan {
                 source: source.release(),
-                edition: options.edition,
+                rules: options.rules,
                 tools: routed(Route::Caller),
                 source_tools: routed(Route::Source),
                 store: store.export(),

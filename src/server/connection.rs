@@ -11,7 +11,7 @@ use hyper_util::{
 use tokio::io::{AsyncRead, AsyncWrite};
 use tonic::body::Body;
 
-use super::{Lifetime, credentials::Gate};
+use super::{Lifetime, credentials::Gate, tls::ClientCertificate};
 use crate::{
     grpc::Front,
     telemetry::{self, Gauges},
@@ -40,7 +40,7 @@ pub enum Role {
 
 pub enum Peer {
     /// A peer on the network. It can vanish without closing its socket, so it is pinged.
-    Remote { certified_as: Option<Arc<str>> },
+    Remote { certificate: Option<ClientCertificate> },
     /// A process on this machine, on standard input and output or on a Unix socket. It is not pinged, because it may be
     /// suspended at a terminal for any length of time.
     Local,
@@ -61,10 +61,10 @@ pub async fn serve(
         .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
         .max_pending_accept_reset_streams(MAX_RESETS)
         .max_local_error_reset_streams(MAX_RESETS);
-    let certified_as = match peer {
-        Peer::Remote { certified_as } => {
+    let certificate = match peer {
+        Peer::Remote { certificate } => {
             builder.http2().keep_alive_interval(site.lifetime.keep_alive).keep_alive_timeout(site.lifetime.keep_alive);
-            certified_as
+            certificate
         }
         Peer::Local => {
             builder = builder.http2_only();
@@ -72,7 +72,7 @@ pub async fn serve(
         }
     };
     let closing = site.lifetime.closing.child_token();
-    let service = service_fn(move |request| respond(site.clone(), certified_as.clone(), request));
+    let service = service_fn(move |request| respond(site.clone(), certificate.clone(), request));
     let mut connection = pin!(builder.serve_connection(TokioIo::new(io), service));
     let served = match closing.run_until_cancelled(connection.as_mut()).await {
         Some(served) => served,
@@ -86,7 +86,7 @@ pub async fn serve(
 
 async fn respond(
     site: Arc<Site>,
-    certified_as: Option<Arc<str>>,
+    certificate: Option<ClientCertificate>,
     request: Request<Incoming>,
 ) -> Result<Response<Body>, Infallible> {
     let mut response = Response::new(Body::empty());
@@ -100,10 +100,10 @@ async fn respond(
             response.headers_mut().insert(header::CONTENT_TYPE, header::HeaderValue::from_static(METRICS_TYPE));
         }
         (.., Role::Metrics(_)) => *response.status_mut() = StatusCode::NOT_FOUND,
-        (.., Role::Mcp(gateway)) => return Ok(Box::pin(gateway.serve(certified_as.as_deref(), request)).await),
+        (.., Role::Mcp(gateway)) => return Ok(Box::pin(gateway.serve(certificate.as_ref(), request)).await),
         (_, path, Version::HTTP_2, Role::Grpc(front, gate)) => {
-            return Ok(match gate.admit(path, request.headers(), certified_as.as_deref()).await {
-                Ok(caller) => front.serve(caller, request).await,
+            return Ok(match gate.admit(path, request.headers(), certificate.as_ref()).await {
+                Ok((caller, validity)) => front.serve(caller, validity, request).await,
                 Err(status) => status.into_http(),
             });
         }

@@ -6,9 +6,9 @@ use hyper::{HeaderMap, header::AUTHORIZATION};
 use tonic::{Code, Status};
 use tracing::warn;
 
-use super::{Access, jwt::Jwts, tokens::Tokens};
+use super::{Access, jwt::Jwts, tls::ClientCertificate, tokens::Tokens};
 use crate::{
-    admission::{Caller, Callers, Quotas},
+    admission::{Caller, Callers, Quotas, Validity},
     grpc::status,
     plumbing::reloading::Reloading,
 };
@@ -40,22 +40,30 @@ impl Credentials {
         Ok(credentials)
     }
 
-    /// The caller of a request to any service but the admin's, or why it is refused.
-    pub async fn identify(&self, headers: &HeaderMap, certified_as: Option<&str>) -> Result<Caller, &'static str> {
+    /// The caller of a request to any service but the admin's and for how long its credential holds, or why the
+    /// request is refused.
+    pub async fn identify(
+        &self,
+        headers: &HeaderMap,
+        certificate: Option<&ClientCertificate>,
+    ) -> Result<(Caller, Validity), &'static str> {
         if !self.are_required {
-            return Ok(Caller::default());
+            return Ok(Default::default());
         }
         // A wrong token is refused even with a good certificate, which may be a proxy's.
         let Some(token) = bearer_token(headers).filter(|_| self.tokens.is_some() || self.jwts.is_some()) else {
-            return certified_as
-                .map(|name| self.callers.named(name))
-                .ok_or("this needs a bearer token or a client certificate");
+            let certificate = certificate.ok_or("this needs a bearer token or a client certificate")?;
+            // The connection may be far older than this request.
+            certificate.validity.check().map_err(|_| "this client certificate has expired or is no longer trusted")?;
+            return Ok((self.callers.named(&certificate.name), certificate.validity.clone()));
         };
-        match (self.tokens.as_ref().and_then(|tokens| tokens.current().name_of(token)), &self.jwts) {
-            (Some(name), _) => Ok(self.callers.named(&name)),
-            (None, Some(jwts)) => Ok(self.callers.named(&Box::pin(jwts.name_in(token)).await?)),
-            (None, None) => Err("this bearer token is not known"),
-        }
+        let (name, validity) =
+            match (self.tokens.as_ref().and_then(|tokens| Tokens::identify(tokens, token)), &self.jwts) {
+                (Some(known), _) => known,
+                (None, Some(jwts)) => Box::pin(jwts.identify(token)).await?,
+                (None, None) => return Err("this bearer token is not known"),
+            };
+        Ok((self.callers.named(&name), validity))
     }
 
     pub fn admits_nobody(&self, access: &Access) -> bool {
@@ -92,13 +100,17 @@ fn bearer_token(headers: &HeaderMap) -> Option<&str> {
 }
 
 impl Gate {
-    pub async fn admit(&self, path: &str, headers: &HeaderMap, certified_as: Option<&str>) -> Result<Caller, Status> {
+    pub async fn admit(
+        &self,
+        path: &str,
+        headers: &HeaderMap,
+        certificate: Option<&ClientCertificate>,
+    ) -> Result<(Caller, Validity), Status> {
         let credentials = match self {
-            Self::Open(caller) => return Ok(caller.clone()),
+            Self::Open(caller) => return Ok((caller.clone(), Validity::default())),
             Self::Checked(credentials) => credentials,
         };
-        let token = bearer_token(headers);
-        let name_in = |tokens: &Option<Reloading<Tokens>>| tokens.as_ref()?.current().name_of(token?);
+        let as_admin = || Tokens::identify(credentials.admin_tokens.as_ref()?, bearer_token(headers)?);
         let refused = |message| status(Code::Unauthenticated, "BAD_CREDENTIALS", message);
         match path.split('/').nth(1).unwrap_or_default() {
             "cellhost.v1.AdminService" if credentials.admin_tokens.is_none() => Err(status(
@@ -106,14 +118,14 @@ impl Gate {
                 "NO_ADMIN_TOKEN",
                 "this host has no admin service; start it with --admin-token-file",
             )),
-            "cellhost.v1.AdminService" => name_in(&credentials.admin_tokens)
-                .map(|_| Caller::default())
+            "cellhost.v1.AdminService" => as_admin()
+                .map(|(_, validity)| (Caller::default(), validity))
                 .ok_or_else(|| refused("this needs the admin token")),
             // Probes have no credentials, and reflection serves only the published protos.
             "grpc.health.v1.Health"
             | "grpc.reflection.v1.ServerReflection"
-            | "grpc.reflection.v1alpha.ServerReflection" => Ok(Caller::default()),
-            _ => credentials.identify(headers, certified_as).await.map_err(refused),
+            | "grpc.reflection.v1alpha.ServerReflection" => Ok(Default::default()),
+            _ => credentials.identify(headers, certificate).await.map_err(refused),
         }
     }
 }

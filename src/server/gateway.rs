@@ -2,15 +2,21 @@
 
 use std::{net::SocketAddr, sync::Arc};
 
+use futures_util::StreamExt;
+use http_body_util::{BodyStream, StreamBody};
 use hyper::{Method, Request, Response, StatusCode, body::Incoming, header};
 use serde_json::json;
 use tonic::body::Body;
 use url::Url;
 
-use super::credentials::Credentials;
-use crate::mcp_server::{HttpFront, HttpOptions, plain_response};
+use super::{credentials::Credentials, tls::ClientCertificate};
+use crate::{
+    admission::Validity,
+    mcp_server::{HttpFront, HttpOptions, plain_response},
+};
 
 const METADATA: &str = "/.well-known/oauth-protected-resource";
+const EVENT_STREAM: &str = "text/event-stream";
 
 pub struct GatewayConfig {
     pub address: SocketAddr,
@@ -28,7 +34,7 @@ pub struct Gateway {
 }
 
 impl Gateway {
-    pub async fn serve(&self, certified_as: Option<&str>, request: Request<Incoming>) -> Response<Body> {
+    pub async fn serve(&self, certificate: Option<&ClientCertificate>, request: Request<Incoming>) -> Response<Body> {
         let path = request.uri().path().trim_end_matches('/');
         if let Some(issuer) =
             self.issuer.as_ref().filter(|_| request.method() == Method::GET && path.starts_with(METADATA))
@@ -40,8 +46,13 @@ impl Gateway {
         } else if path != "/mcp" {
             return plain_response(StatusCode::NOT_FOUND, "MCP is served at /mcp");
         }
-        match self.credentials.identify(request.headers(), certified_as).await {
-            Ok(caller) => Box::pin(self.front.serve(caller, request)).await,
+        let is_listening = request.method() == Method::GET;
+        match self.credentials.identify(request.headers(), certificate).await {
+            Ok((caller, validity)) => {
+                let response = Box::pin(self.front.serve(caller, request)).await;
+                let is_stream = response.headers().get(header::CONTENT_TYPE).is_some_and(|kind| kind == EVENT_STREAM);
+                if is_stream { response.map(|body| until_lapse(body, validity, is_listening)) } else { response }
+            }
             Err(problem) => {
                 let metadata = format!(
                     " resource_metadata=\"{}{METADATA}{}\"",
@@ -58,4 +69,10 @@ impl Gateway {
             }
         }
     }
+}
+
+/// Ends a stream with its credential. The answer to one request is let finish though the credential expires meanwhile.
+fn until_lapse(body: Body, validity: Validity, is_listening: bool) -> Body {
+    let lapse = async move { if is_listening { validity.lapse().await } else { validity.withdrawal().await } };
+    Body::new(StreamBody::new(BodyStream::new(body).take_until(lapse)))
 }

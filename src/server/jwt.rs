@@ -4,7 +4,7 @@ mod signatures;
 
 use std::{
     sync::Arc,
-    time::{Duration, Instant},
+    time::{Duration, Instant, SystemTime, UNIX_EPOCH},
 };
 
 use anyhow::{Context, anyhow, ensure};
@@ -16,14 +16,17 @@ use tokio::sync::Mutex;
 use tracing::warn;
 
 use crate::{
-    admission::MAX_ID_BYTES,
-    plumbing::{http_client, text_file},
+    admission::{MAX_ID_BYTES, Validity},
+    plumbing::{http_client, reloading, text_file},
 };
 
 /// Keys are read again after this long, so that a key that was withdrawn stops working.
 const KEYS_LIFETIME: Duration = Duration::from_secs(5 * 60);
 /// Anyone can send a token with an unknown key, so that causes at most one fetch in this time.
 const FETCH_PAUSE: Duration = Duration::from_secs(5);
+
+/// How far the provider's clock may be from the host's.
+const CLOCK_SKEW: Duration = Duration::from_secs(30);
 
 #[derive(Clone)]
 pub struct JwtOptions {
@@ -34,7 +37,7 @@ pub struct JwtOptions {
     pub caller_claim: String,
 }
 
-type Keys = Vec<(Option<String>, DecodingKey)>;
+type Keys = Vec<(Jwk, DecodingKey)>;
 
 pub struct Jwts {
     options: JwtOptions,
@@ -57,14 +60,12 @@ impl Jwts {
         jwts
     }
 
-    /// Returns the caller's name, or what is wrong with the token.
-    pub async fn name_in(&self, token: &str) -> Result<String, &'static str> {
+    /// Returns the caller's name and for how long that holds, or what is wrong with the token.
+    pub async fn identify(self: &Arc<Self>, token: &str) -> Result<(Arc<str>, Validity), &'static str> {
+        let reloads = reloading::reloads();
         let header = jsonwebtoken::decode_header(token).map_err(|_| "this bearer token is not known")?;
         let candidates = |keys: &Keys| -> Vec<_> {
-            keys.iter()
-                .filter(|(id, _)| header.kid.is_none() || *id == header.kid)
-                .map(|(_, key)| key.clone())
-                .collect()
+            keys.iter().filter(|(jwk, _)| header.kid.is_none() || jwk.common.key_id == header.kid).cloned().collect()
         };
         if candidates(&self.keys.read().clone()).is_empty() {
             self.renew_keys().await;
@@ -73,8 +74,8 @@ impl Jwts {
         rules.set_issuer(&[&self.options.issuer]);
         rules.set_audience(&[&self.options.audience]);
         rules.set_required_spec_claims(&["exp", "iss", "aud"]);
-        (rules.validate_nbf, rules.leeway) = (true, 30);
-        for key in candidates(&self.keys.read().clone()) {
+        (rules.validate_nbf, rules.leeway) = (true, CLOCK_SKEW.as_secs());
+        for (jwk, key) in candidates(&self.keys.read().clone()) {
             let claims = match jsonwebtoken::decode::<Value>(token, &key, &rules)
                 .map_err(jsonwebtoken::errors::Error::into_kind)
             {
@@ -89,7 +90,10 @@ impl Jwts {
             let name = claims[&self.options.caller_claim]
                 .as_str()
                 .filter(|name| (1..=MAX_ID_BYTES).contains(&name.len()) && !name.contains(char::is_control));
-            return name.map(Into::into).ok_or("this token lacks the claim that names its caller");
+            let name = name.ok_or("this token lacks the claim that names its caller")?;
+            let jwts = self.clone();
+            let is_trusted = move || jwts.keys.read().iter().any(|(known, _)| *known == jwk);
+            return Ok((name.into(), Validity::new(reloads, expiry_in(&claims), is_trusted)));
         }
         Err("this token is not signed by a key of the identity provider")
     }
@@ -100,7 +104,10 @@ impl Jwts {
         if fetched.is_none_or(|at| at.elapsed() >= FETCH_PAUSE) {
             *fetched = Some(Instant::now());
             match self.options.fetch_keys().await {
-                Ok(keys) => *self.keys.write() = Arc::new(keys),
+                Ok(keys) => {
+                    *self.keys.write() = Arc::new(keys);
+                    reloading::count_reload();
+                }
                 Err(error) => warn!("cannot read the identity provider's keys: {error:#}"),
             }
             *fetched = Some(Instant::now());
@@ -128,10 +135,16 @@ impl JwtOptions {
             set["keys"].as_array().into_iter().flatten().filter(|key| key["kty"] != "oct" && key["use"] != "enc");
         let known = signing.filter_map(|key| serde_json::from_value::<Jwk>(key.clone()).ok());
         let keys: Keys =
-            known.filter_map(|key| Some((key.common.key_id.clone(), DecodingKey::from_jwk(&key).ok()?))).collect();
+            known.filter_map(|key| DecodingKey::from_jwk(&key).ok().map(|decoding| (key, decoding))).collect();
         ensure!(!keys.is_empty(), "{place} has no RSA, EC or Ed25519 key for signatures");
         Ok(keys)
     }
+}
+
+/// A token that was let in only for the skew of the clocks lasts until that has passed.
+fn expiry_in(claims: &Value) -> Option<SystemTime> {
+    let expiry = UNIX_EPOCH.checked_add(Duration::try_from_secs_f64(claims["exp"].as_f64()?).ok()?)?;
+    Some(if expiry > SystemTime::now() { expiry } else { expiry + CLOCK_SKEW })
 }
 
 async fn read(place: &str) -> anyhow::Result<Value> {

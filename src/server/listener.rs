@@ -12,14 +12,14 @@ use tokio::{
     net::{TcpListener, TcpSocket, TcpStream},
     time::timeout,
 };
-use tokio_rustls::{TlsAcceptor, rustls};
+use tokio_rustls::rustls;
 use tracing::{debug, warn};
 
 use super::{
     connection::{self, Peer, Site},
-    tls::{self, TlsFiles},
+    tls::{ClientCertificate, Tls, TlsFiles},
 };
-use crate::plumbing::reloading::Reloading;
+use crate::plumbing::reloading::{self, Reloading};
 
 pub const BACKLOG: u32 = 4096;
 /// How long to pause after `accept` fails. The usual cause is a lack of file descriptors.
@@ -30,7 +30,7 @@ const GREETING_TIME: Duration = Duration::from_secs(20);
 pub struct Listener {
     socket: TcpListener,
     pub url: String,
-    tls: Option<Reloading<TlsAcceptor>>,
+    tls: Option<Reloading<Tls>>,
 }
 
 impl Listener {
@@ -61,7 +61,7 @@ impl Listener {
         loop {
             match self.socket.accept().await {
                 Ok((socket, peer)) => {
-                    let served = greet(socket, peer, self.tls.as_ref().map(Reloading::current), site.clone());
+                    let served = greet(socket, peer, self.tls.clone(), site.clone());
                     site.lifetime.connections.spawn(async move {
                         served.await.inspect_err(|error| debug!(%peer, "connection lost: {error}"))
                     });
@@ -78,16 +78,17 @@ impl Listener {
 async fn greet(
     socket: TcpStream,
     peer: SocketAddr,
-    tls: Option<Arc<TlsAcceptor>>,
+    tls: Option<Reloading<Tls>>,
     site: Arc<Site>,
 ) -> anyhow::Result<()> {
     socket.set_nodelay(true)?;
     let Some(tls) = tls else {
         timeout(GREETING_TIME, socket.readable()).await??;
-        return connection::serve(socket, site, Peer::Remote { certified_as: None }).await;
+        return connection::serve(socket, site, Peer::Remote { certificate: None }).await;
     };
-    let socket = Box::pin(timeout(GREETING_TIME, tls.accept(socket))).await?.inspect_err(|error| {
-        match error.get_ref().and_then(|error| error.downcast_ref()) {
+    let reloads = reloading::reloads();
+    let socket = Box::pin(timeout(GREETING_TIME, tls.current().acceptor.accept(socket))).await?.inspect_err(
+        |error| match error.get_ref().and_then(|error| error.downcast_ref()) {
             Some(rustls::Error::InvalidCertificate(why)) => {
                 warn_of(peer, &format!("refused a client certificate: {why}"))
             }
@@ -95,15 +96,15 @@ async fn greet(
                 warn_of(peer, &format!("a client broke off TLS with {alert:?}"))
             }
             _ => {}
-        }
-    })?;
-    let certified_as = socket.get_ref().1.peer_certificates().and_then(<[_]>::first).and_then(|certificate| {
-        tls::name_in(certificate).or_else(|| {
+        },
+    )?;
+    let certificate = socket.get_ref().1.peer_certificates().and_then(|chain| {
+        ClientCertificate::new(chain, tls, reloads).or_else(|| {
             warn_of(peer, "a client certificate names no caller: it has no common name, URI or DNS name");
             None
         })
     });
-    Box::pin(connection::serve(socket, site, Peer::Remote { certified_as })).await
+    Box::pin(connection::serve(socket, site, Peer::Remote { certificate })).await
 }
 
 /// Anyone can cause these problems, so at most one per second is logged as a warning.

@@ -125,8 +125,8 @@ impl Server {
                 ledger.check().await.inspect_err(|error| warn!("the ledger is not available yet: {error}"))
             });
         }
-        let (connections, unready, closing) = Default::default();
-        let lifetime = Lifetime { connections, unready, closing, keep_alive: config.keep_alive };
+        let (connections, closing) = Default::default();
+        let lifetime = Lifetime { connections, unready: host.stopping.clone(), closing, keep_alive: config.keep_alive };
         let site = |front, gate| Arc::new(Site { role: Role::Grpc(front, gate), lifetime: lifetime.clone() });
         let services = Services::new(host.clone());
         let agent = match &config.turns {
@@ -186,6 +186,11 @@ impl Server {
         }
     }
 
+    /// Ends all work at once.
+    pub async fn stop(self) {
+        self.host.stop().await;
+    }
+
     /// Lets running work finish until the grace period ends or `hurry` resolves, and then ends what is left.
     pub async fn shut_down(self, hurry: impl Future<Output = ()>) {
         info!("shutting down");
@@ -209,7 +214,6 @@ impl Server {
             warn!(cells, turns = self.turns(), "ending the work that outlasted the grace period");
         }
         self.until(LAST_WORDS, || self.turns() == 0 && self.host.callers_cells() == 0).await;
-        self.host.closing.cancel();
         self.host.stop().await;
         if let Some(agent) = &self.agent {
             agent.link.stop().await;

@@ -8,14 +8,28 @@ use tokio_rustls::{
     rustls::{
         RootCertStore, ServerConfig,
         crypto::ring,
-        pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
-        server::WebPkiClientVerifier,
+        pki_types::{CertificateDer, PrivateKeyDer, UnixTime, pem::PemObject},
+        server::{WebPkiClientVerifier, danger::ClientCertVerifier},
     },
 };
-use x509_parser::{certificate::Validity, extensions::GeneralName, time::ASN1Time};
+use x509_parser::{certificate::X509Certificate, extensions::GeneralName, time::ASN1Time};
 
-use crate::plumbing::reloading::Reloading;
-use crate::plumbing::text_file;
+use crate::{
+    admission::Validity,
+    plumbing::{reloading::Reloading, text_file},
+};
+
+pub struct Tls {
+    pub acceptor: TlsAcceptor,
+    verifier: Arc<dyn ClientCertVerifier>,
+}
+
+/// The certificate that a connection's client has shown.
+#[derive(Clone)]
+pub struct ClientCertificate {
+    pub name: Arc<str>,
+    pub validity: Validity,
+}
 
 /// PEM files.
 pub struct TlsFiles {
@@ -36,7 +50,7 @@ impl TlsFiles {
         Ok(problems.map(|(file, problem)| format!("{}: {problem}", file.display())).collect())
     }
 
-    pub(super) fn watch(&self) -> anyhow::Result<Reloading<TlsAcceptor>> {
+    pub(super) fn watch(&self) -> anyhow::Result<Reloading<Tls>> {
         let (certificate, key) = (self.certificate.clone(), self.key.clone());
         match self.client_ca.clone() {
             Some(ca) => Reloading::start([certificate, key, ca], |[certificate, key, ca]| {
@@ -59,7 +73,7 @@ fn certificates(pem: &str) -> anyhow::Result<Vec<CertificateDer<'static>>> {
 fn out_of_date(chain: &str) -> Option<String> {
     let chain = certificates(chain).ok()?;
     let (_, certificate) = x509_parser::parse_x509_certificate(chain.first()?).ok()?;
-    let Validity { not_before, not_after } = certificate.validity();
+    let x509_parser::certificate::Validity { not_before, not_after } = certificate.validity();
     let has_expired = *not_after < ASN1Time::now();
     (!certificate.validity().is_valid()).then(|| match has_expired {
         true => format!("the certificate expired on {not_after}, so clients will refuse it"),
@@ -74,7 +88,7 @@ fn all_expired(cas: &str) -> Option<String> {
     (last < ASN1Time::now()).then(|| format!("the clients' CA expired on {last}"))
 }
 
-fn watched_acceptor(certificate: &str, key: &str, client_ca: Option<&str>) -> anyhow::Result<TlsAcceptor> {
+fn watched_acceptor(certificate: &str, key: &str, client_ca: Option<&str>) -> anyhow::Result<Tls> {
     out_of_date(certificate)
         .into_iter()
         .chain(client_ca.and_then(all_expired))
@@ -82,7 +96,7 @@ fn watched_acceptor(certificate: &str, key: &str, client_ca: Option<&str>) -> an
     acceptor(certificate, key, client_ca)
 }
 
-fn acceptor(certificate: &str, key: &str, client_ca: Option<&str>) -> anyhow::Result<TlsAcceptor> {
+fn acceptor(certificate: &str, key: &str, client_ca: Option<&str>) -> anyhow::Result<Tls> {
     #[allow(deprecated, reason = "it has no post-quantum key exchange, but it is the provider that the client uses")]
     let provider = Arc::new(ring::default_provider());
     let verifier = match client_ca {
@@ -102,16 +116,28 @@ fn acceptor(certificate: &str, key: &str, client_ca: Option<&str>) -> anyhow::Re
         .map_err(|_| anyhow!("expected an unencrypted private key in PEM form"))?;
     let mut config = ServerConfig::builder_with_provider(provider)
         .with_safe_default_protocol_versions()?
-        .with_client_cert_verifier(verifier)
+        .with_client_cert_verifier(verifier.clone())
         .with_single_cert(certificates(certificate)?, key)
         .context("the private key does not belong to the certificate, or one of them is of a kind that cannot be used, such as X.509 version 1")?;
     config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
-    Ok(Arc::new(config).into())
+    Ok(Tls { acceptor: Arc::new(config).into(), verifier })
+}
+
+impl ClientCertificate {
+    /// `None` if the certificate names no caller. `reloads` is their count from before the handshake.
+    pub fn new(chain: &[CertificateDer<'static>], tls: Reloading<Tls>, reloads: u64) -> Option<Self> {
+        let (own, intermediates) = chain.split_first()?;
+        let (_, parsed) = x509_parser::parse_x509_certificate(own).ok()?;
+        let (name, expires) = (name_in(&parsed)?, parsed.validity().not_after.to_datetime().into());
+        let (own, intermediates) = (own.clone(), intermediates.to_vec());
+        let is_trusted =
+            move || tls.current().verifier.verify_client_cert(&own, &intermediates, UnixTime::now()).is_ok();
+        Some(Self { name, validity: Validity::new(reloads, Some(expires), is_trusted) })
+    }
 }
 
 /// The common name or, without one, the first URI or DNS name.
-pub fn name_in(certificate: &CertificateDer<'_>) -> Option<Arc<str>> {
-    let (_, certificate) = x509_parser::parse_x509_certificate(certificate).ok()?;
+fn name_in(certificate: &X509Certificate<'_>) -> Option<Arc<str>> {
     let common_name = certificate.subject().iter_common_name().find_map(|name| name.as_str().ok());
     let alternatives = certificate.subject_alternative_name().ok().flatten().map(|names| &names.value.general_names);
     let alternatives = alternatives.into_iter().flatten().filter_map(|name| match name {

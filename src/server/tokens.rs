@@ -8,8 +8,8 @@ use subtle::{ConditionallySelectable, ConstantTimeEq};
 use tracing::warn;
 
 use crate::{
-    admission::MAX_ID_BYTES,
-    plumbing::reloading::Reloading,
+    admission::{MAX_ID_BYTES, Validity},
+    plumbing::reloading::{self, Reloading},
     plumbing::text_file::{entries, has_bare_carriage_returns, is_sendable, single_token},
 };
 
@@ -54,12 +54,21 @@ impl Tokens {
         self.0.iter().map(|(name, _)| &**name)
     }
 
+    /// The name of the token's caller, and for how long that holds.
+    pub fn identify(tokens: &Reloading<Self>, token: &str) -> Option<(Arc<str>, Validity)> {
+        let (reloads, hash) = (reloading::reloads(), hash(token));
+        let name = tokens.current().name_of(&hash)?;
+        let (tokens, known_as) = (tokens.clone(), name.clone());
+        let is_trusted = move || tokens.current().name_of(&hash).is_some_and(|name| name == known_as);
+        Some((name, Validity::new(reloads, None, is_trusted)))
+    }
+
     /// Runs in constant time: the time depends neither on the token's position in the file nor on how much of it
     /// matches.
-    pub fn name_of(&self, token: &str) -> Option<Arc<str>> {
-        let (given, mut found) = (hash(token), u64::MAX);
+    fn name_of(&self, hash: &[u8; 32]) -> Option<Arc<str>> {
+        let mut found = u64::MAX;
         for (index, (_, known)) in (0..).zip(&self.0) {
-            found.conditional_assign(&index, known.ct_eq(&given));
+            found.conditional_assign(&index, known.ct_eq(hash));
         }
         Some(self.0.get(usize::try_from(found).ok()?)?.0.clone())
     }

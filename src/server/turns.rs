@@ -46,16 +46,9 @@ impl TurnsConfig {
             );
         }
         if let Some(connection) = link.connection() {
-            let (scope, shares_mcp) = (self.checkup_scope(), self.agent.policies.all().any(|policy| policy.codex_mcp));
+            let scope = self.checkup_scope();
             tokio::spawn(async move {
                 checkup::problems(&connection, scope).await.iter().for_each(|problem| warn!("{problem}"));
-                if shares_mcp && let Ok(servers @ [_, ..]) = checkup::own_mcp_servers(&connection).await.as_deref() {
-                    warn!(
-                        "callers' turns can use the MCP servers in Codex's own config ({}), without this host's rules; \
-                         pass --allow-codex-mcp=false to turn them off",
-                        servers.join(", ")
-                    );
-                }
             });
         }
         Ok(Agent::new(link, host, patrons, self.agent.clone()))
@@ -81,9 +74,12 @@ impl TurnsConfig {
     fn link_settings(&self, code_mode_url: Option<String>) -> app_server::LinkOptions {
         app_server::LinkOptions {
             target: match &self.app_server {
-                AppServer::Own(program) => {
-                    Target::Spawn { program: program.clone(), code_mode_url, withholds_git: self.lets_turns_write() }
-                }
+                AppServer::Own(program) => Target::Spawn {
+                    program: program.clone(),
+                    code_mode_url,
+                    withholds_git: self.lets_turns_write(),
+                    hides_instructions: !self.agent.shares_instructions,
+                },
                 AppServer::Attached { url, token_file } => {
                     Target::Attach { url: url.clone(), token_file: token_file.clone() }
                 }

@@ -27,7 +27,8 @@ impl TokenBudget {
 }
 
 impl Unread {
-    pub fn render(self, budget: Option<TokenBudget>) -> Vec<Content> {
+    pub fn render(mut self, budget: Option<TokenBudget>) -> Vec<Content> {
+        let notes = self.take_notes();
         let (kept, notice) = self.into_parts();
         let count = kept.len();
         let mut items = match budget {
@@ -39,6 +40,7 @@ impl Unread {
             // If items were merged or left out, the gap's position is no longer valid, so its notice goes first.
             items.insert(if items.len() == count { position } else { 0 }, notice);
         }
+        items.extend(notes);
         items
     }
 }
@@ -79,7 +81,7 @@ fn fit_mixed(items: Vec<Content>, mut left: usize) -> Vec<Content> {
         let cost = match &item {
             Content::Text(text) if text.is_empty() => continue,
             Content::Text(text) => tokens(text),
-            Content::Image { .. } => 0,
+            Content::Image { .. } | Content::Note(_) => 0,
             Content::Audio { url } => wav_duration(url)
                 .map_or(tokens(url), |length| length.as_nanos().div_ceil(AUDIO_MILLIS_PER_TOKEN * 1_000_000) as usize),
         };

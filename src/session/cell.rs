@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Instant};
 
 use cellhost_catalog::Tool;
-use cellhost_frames::{Edition, NextTimer};
+use cellhost_frames::{NextTimer, ScriptRules};
 use cellhost_sandbox::{Charge, Failure, Meter};
 
 use super::{
@@ -53,7 +53,7 @@ pub enum Phase {
 pub struct Script {
     pub catalog: SharedCatalog,
     pub store: Transaction,
-    pub edition: Edition,
+    pub rules: ScriptRules,
     pub most_calls: Option<usize>,
     /// The tools that are approved for the rest of the cell, each with the sequence number from which that holds.
     pub approved: Vec<(Arc<Tool>, u64)>,
@@ -67,7 +67,7 @@ pub struct Script {
     /// Until the process has handled this many inputs, its reports about its timers are out of date.
     pub timers_after: u64,
     pub recorder: Option<Box<Recorder>>,
-    /// Only in edition 2.
+    /// Only under cellhost's own rules.
     pub recap: Option<Recap>,
     pub watch: Option<Watch>,
 }

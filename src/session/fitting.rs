@@ -1,4 +1,4 @@
-//! Edition 2's way of cutting output to a budget: media count too, and the notices are paid from the budget.
+//! How cellhost's own rules cut output to a budget: media count too, and the notices are paid from the budget.
 
 use cellhost_frames::{BYTES_PER_TOKEN, Content};
 
@@ -47,6 +47,7 @@ pub fn fit(mut items: Vec<Content>, room: usize, advice: impl FnOnce(String) -> 
     if total_cost(&items) <= room {
         return items;
     }
+    let notes: Vec<_> = items.extract_if(.., |item| matches!(item, Content::Note(_))).collect();
     let text_bytes: usize = items.iter().filter(|item| text_of(item).is_some()).map(cost).sum();
     let (count, mut left) = (items.len(), room - text_bytes.min(room / 2));
     items.retain(|item| text_of(item).is_some() || left.checked_sub(cost(item)).map(|rest| left = rest).is_some());
@@ -62,6 +63,7 @@ pub fn fit(mut items: Vec<Content>, room: usize, advice: impl FnOnce(String) -> 
         items = without(items, gap, notice);
     }
     items.extend(omitted);
+    items.extend(notes);
     items
 }
 
@@ -87,7 +89,13 @@ fn without(items: Vec<Content>, gap: std::ops::Range<usize>, notice: String) -> 
 }
 
 fn cost(item: &Content) -> usize {
-    text_of(item).map_or((MEDIA_TOKENS + item.bytes() / MEDIA_BYTES_PER_TOKEN) * BYTES_PER_TOKEN, |text| text.len() + 1)
+    match item {
+        Content::Text(text) => text.len() + 1,
+        Content::Note(_) => 0,
+        Content::Image { .. } | Content::Audio { .. } => {
+            (MEDIA_TOKENS + item.bytes() / MEDIA_BYTES_PER_TOKEN) * BYTES_PER_TOKEN
+        }
+    }
 }
 
 fn total_cost(items: &[Content]) -> usize {

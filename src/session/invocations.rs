@@ -14,7 +14,7 @@ pub struct Invocation {
     pub call: Call,
     /// The number by which the cell's process knows the call.
     pub promise: u64,
-    /// The tool was declared to give MCP results, and the edition treats them as such even if they are not marked.
+    /// The tool was declared to give MCP results, and the rules treat them as such even if they are not marked.
     pub expects_mcp_result: bool,
     /// `None` once its cell has paused.
     pub watch: Option<Watch>,

@@ -30,7 +30,9 @@ pub struct Journal {
     pub releases: Vec<Release>,
     /// The cut outputs that the script has loaded. A replay finds them in its store.
     pub clippings: BTreeMap<String, Arc<str>>,
-    /// Set in a journal that was read from a continuation, and so must be replayed.
+    /// The results of open calls that came while the cell had no process. The script gets them when it is resumed.
+    pub saved_results: Vec<(u64, CallResult)>,
+    /// Set in a journal that must be replayed. A durable run that was cut off before its first commit has none.
     pub pause: Option<Pause>,
 }
 
@@ -93,8 +95,12 @@ impl From<Step> for Input {
 
 impl Journal {
     pub fn new(run: Uuid, origin: Origin) -> Self {
-        let (calls, steps, facts, releases, clippings) = Default::default();
-        Self { run, origin, calls, steps, facts, releases, clippings, pause: None }
+        let (calls, steps, facts, releases, clippings, saved_results) = Default::default();
+        Self { run, origin, calls, steps, facts, releases, clippings, saved_results, pause: None }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.bytes() == 0
     }
 
     /// The id of a call. It is the same on every host and in every release, so callers can use it as an idempotency
@@ -115,7 +121,8 @@ impl Journal {
 
     fn bytes(&self) -> usize {
         let entries = self.steps.iter().map(Step::bytes).chain(self.facts.iter().map(fact_bytes));
-        entries.sum::<usize>() + (self.calls.len() + self.releases.len()) * ENTRY_BYTES
+        let saved = self.saved_results.iter().map(|(_, result)| ENTRY_BYTES + result.bytes());
+        entries.chain(saved).sum::<usize>() + (self.calls.len() + self.releases.len()) * ENTRY_BYTES
     }
 }
 
@@ -181,6 +188,11 @@ impl Recorder {
         self.journal.steps.extend(sequel.steps);
         self.journal.facts.extend(sequel.facts);
         self.journal.releases.extend(sequel.releases);
+        self.journal.saved_results.extend(sequel.saved_results);
+    }
+
+    pub fn take_saved_results(&mut self) -> Vec<(u64, CallResult)> {
+        std::mem::take(&mut self.journal.saved_results)
     }
 
     /// During a replay, what became of a call that had this fate.

@@ -2,10 +2,13 @@
 
 use std::collections::VecDeque;
 
-use cellhost_frames::Content;
+use cellhost_frames::{Content, text::abridge};
 
 /// What an item costs besides its payload: more than it takes in memory or in a message.
 const ITEM_BYTES: usize = 40;
+/// Bounds on the notes of a process that lies. An honest one stays within them.
+const MOST_NOTES: usize = 16;
+const NOTE_BYTES: usize = 4 << 10;
 
 /// What becomes of a cell whose unread output passes its limit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,6 +26,8 @@ pub struct Unread {
     head: Vec<Content>,
     gap: Option<Gap>,
     tail: VecDeque<Content>,
+    /// They come last, and no limit or budget cuts them.
+    notes: Vec<Content>,
     bytes: usize,
 }
 
@@ -46,12 +51,18 @@ impl Unread {
 
     /// Adds an item of the host's own, whatever the limit.
     pub fn append(&mut self, item: Content) {
+        if let Content::Note(text) = item {
+            if self.notes.len() < MOST_NOTES {
+                self.notes.push(Content::Note(abridge(text, NOTE_BYTES, "…")));
+            }
+            return;
+        }
         self.bytes += cost(&item);
         self.tail.push_back(item);
     }
 
     pub(super) fn push(&mut self, item: Content, limit: usize, overflow: Overflow) -> Result<(), Overflowed> {
-        let fits = self.bytes + cost(&item) <= limit;
+        let fits = matches!(item, Content::Note(_)) || self.bytes + cost(&item) <= limit;
         if !fits && overflow == Overflow::EndCell {
             return Err(Overflowed);
         }
@@ -76,6 +87,10 @@ impl Unread {
         let gap = self.open_gap(limit / 2);
         gap.text_bytes = gap.text_bytes.saturating_add(bytes);
         Ok(())
+    }
+
+    pub(super) fn take_notes(&mut self) -> Vec<Content> {
+        std::mem::take(&mut self.notes)
     }
 
     /// The items that were kept and, if there is a gap, its position among them and its notice.
@@ -123,7 +138,7 @@ impl Unread {
                     self.bytes += cost(&rest);
                     self.tail.push_front(rest);
                 }
-                Content::Text(text) => {
+                Content::Text(text) | Content::Note(text) => {
                     gap.text_bytes = gap.text_bytes.saturating_add(text.len());
                     gap.texts += 1;
                 }

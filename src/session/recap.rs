@@ -1,4 +1,4 @@
-//! The calls that a script has made. Edition 2 lists them in a failure, so that the model does not repeat them.
+//! The calls that a script has made. A failure lists them, so that the model does not repeat them.
 
 use std::{
     collections::{BTreeMap, VecDeque},

@@ -18,6 +18,6 @@ pub use self::{
     mcp::ANCESTORS_VARIABLE,
     offer::Offer,
     registry::Sources,
-    source::{Aside, Screen, Source, SourceCall},
+    source::{Aside, ConnectionId, Screen, Source, SourceCall},
     toolbox::Toolbox,
 };

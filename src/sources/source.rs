@@ -38,8 +38,26 @@ pub trait Source: Send + Sync {
         self.listed().borrow().all.iter().find(|listed| listed.tool.name == tool).map(Definition::marks)
     }
 
+    /// For a source that may keep state between calls: its latest connection.
+    fn connection_id(&self) -> Option<ConnectionId> {
+        None
+    }
+
     /// Dropping the future cancels the call.
     fn call<'a>(&'a self, call: SourceCall<'a>) -> BoxFuture<'a, CallResult>;
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct ConnectionId {
+    pub(super) source: Uuid,
+    /// Counts the source's connections.
+    pub(super) number: u64,
+}
+
+impl ConnectionId {
+    pub fn replaces(self, earlier: Self) -> bool {
+        self.source == earlier.source && self.number > earlier.number
+    }
 }
 
 #[derive(Default)]

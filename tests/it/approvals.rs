@@ -1,14 +1,12 @@
-//! Rules, approvals and the audit log.
-
-use std::fs;
+//! Rules and approvals.
 
 use cellhost::client::{Decision, Execute, Observation, Run, State};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::{
     mcp::{host_of, listing, open},
     runs::{KEEP_NONE, calls, resume},
-    support::{Files, Server, assert_has, cellhost, eventually, finish, mcp::FakeMcp, said},
+    support::{Files, Server, assert_has, cellhost, finish, mcp::FakeMcp, said},
 };
 
 pub const ECHOES: &str = r#""name":"echo""#;
@@ -78,7 +76,7 @@ async fn an_approval_is_good_for_one_call_unless_it_covers_the_rest_of_the_cell(
     assert_has(printed, "declined: not today");
     assert_eq!(fake.count(ECHOES), 4);
 
-    let session = server.client().await.session().edition(2).mcp_server("fake").can_approve().open().await.unwrap();
+    let session = server.client().await.session().mcp_server("fake").can_approve().open().await.unwrap();
     let failure = said(&session, "await tools.fake__whoami(); tools.fake__echo(); null.x").await;
     assert!(failure.contains("tools.fake__whoami(): succeeded") && !failure.contains("fake__echo"), "{failure}");
 }
@@ -90,7 +88,7 @@ async fn thinking_time_is_not_the_scripts_and_no_approval_passes_a_deny() {
         (host_of(&fake, &["--ask=writes"]).await, host_of(&fake, &["--ask=writes", KEEP_NONE[0], KEEP_NONE[1]]).await);
     let source = "const timeout = new Promise(resolve => setTimeout(resolve, 1500, 'timed out'));
         text(await Promise.race([tools.fake__echo({ n: 1 }).then(() => 'paid', e => e.message), timeout]))";
-    let paused = asking.client().await.run(Run::new(source).edition(2).mcp_server("fake").can_approve()).await.unwrap();
+    let paused = asking.client().await.run(Run::new(source).mcp_server("fake").can_approve()).await.unwrap();
     // The time itself is what is tested.
     tokio::time::sleep(std::time::Duration::from_millis(1600)).await;
     assert_eq!(calls(&other.client().await.resume(resume(&paused)).await.unwrap()), calls(&paused));
@@ -111,37 +109,4 @@ async fn thinking_time_is_not_the_scripts_and_no_approval_passes_a_deny() {
     for server in [&asking, &other] {
         assert_eq!(server.client().await.resume(approval.clone()).await.unwrap().outcome.text(), "paid");
     }
-}
-
-#[tokio::test]
-async fn the_audit_log_has_every_call_survives_rotation_and_is_required() {
-    let (fake, files) = (FakeMcp::start().await, Files::new());
-    fs::create_dir(files.path("logs")).unwrap();
-    let path = files.path("logs/audit");
-    let server = host_of(&fake, &["--audit-log", &path, "--ask=fake/grow"]).await;
-    let session = open(&server.client().await).await;
-    said(&session, "await tools.fake__echo({ n: 1, s: 'PRIVATE' }); await tools.fake__grow()").await;
-    let read = || fs::read_to_string(&path).unwrap_or_default();
-    eventually(async || read().lines().count() == 3).await;
-    let lines: Vec<Value> = read().lines().map(|line| serde_json::from_str(line).unwrap()).collect();
-    let brief: Value = lines.iter().map(|line| json!([line["event"], line["tool"], line["outcome"]])).collect();
-    assert_eq!(
-        brief,
-        json!([
-            ["decision", "fake/echo", "allowed"],
-            ["call", "fake/echo", "completed"],
-            ["refusal", "fake/grow", "cannot_ask"]
-        ])
-    );
-    assert!(
-        lines[1]["duration_ms"].is_number() && lines[1]["session"].is_string() && lines[1]["input_sha256"].is_string()
-    );
-    assert!(lines[2]["rule"] == "--ask fake/grow" && !read().contains("PRIVATE"));
-
-    fs::rename(&path, files.path("rotated")).unwrap();
-    said(&session, "await tools.fake__echo()").await;
-    eventually(async || read().lines().count() == 2).await;
-    fs::remove_dir_all(files.path("logs")).unwrap();
-    assert_has(said(&session, "await tools.fake__echo()").await, "cannot write its audit log");
-    assert_eq!(fake.count(ECHOES), 2);
 }

@@ -21,8 +21,10 @@ async fn run_reports_how_the_cell_ended() {
         let tools = ["--tool", "echo=cat", "--tool", "words=echo no json", "--tool", "slow=sleep 600"];
         finish(cellhost().args(["run", "-", "--server", &server.url]).args(tools), source).await
     };
-    let hostile = r#"text(await tools.echo({s: "$(false); '"})); notify('n'); tools.slow()"#;
-    assert_eq!(run(hostile.as_bytes()).await, (0, "{\"s\":\"$(false); '\"}\n".into(), "n\n".into()));
+    let hostile = r#"text(await tools.echo({s: "$(false); '"})); notify('n'); tools.slow(); exit()"#;
+    let (status, output, errors) = run(hostile.as_bytes()).await;
+    assert_eq!((status, &*errors), (0, "n\n"));
+    assert!(output.starts_with("{\"s\":\"$(false); '\"}\n[Note: "), "{output}");
     assert_eq!(run(b"\xEF\xBB\xBF#!node\r\n\r\ntext(`a\r\nb`)\r\n").await, (0, "a\nb\n".into(), String::new()));
     let failing: [(&[u8], _); 4] = [
         (b"throw new Error('boom')", "Error: boom"),

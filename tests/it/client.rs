@@ -37,7 +37,7 @@ async fn a_token_is_cancelled_with_its_call_its_cell_or_its_session() {
     let server = Server::start(&[]).await;
     let (tool, mut tokens) = hanging();
     let session = server.client().await.session().tool(tool).open().await.unwrap();
-    session.execute(Execute::new("tools.hang()")).await.unwrap().finish().await.unwrap();
+    session.execute(Execute::new("tools.hang(); exit()")).await.unwrap().finish().await.unwrap();
     assert!(tokens.recv().await.unwrap().is_cancelled());
 
     let mut start = async || {

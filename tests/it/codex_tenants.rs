@@ -225,17 +225,13 @@ async fn the_audit_log_the_metrics_and_one_trace_say_who_ran_what() {
 
 #[tokio::test]
 #[ignore = "needs Codex"]
-async fn codexs_own_mcp_servers_are_warned_of_and_can_be_turned_off() {
-    let (tenants, mcp) = (
-        Tenants::new("allow_codex_mcp = false\n[callers.alice]\nallow_codex_mcp = true").await,
-        FakeMcp::start().await,
-    );
+async fn codexs_own_servers_reach_only_the_callers_that_are_allowed_them() {
+    let (tenants, mcp) = (Tenants::new("[callers.alice]\nallow_codex_mcp = true").await, FakeMcp::start().await);
     let server = toml::to_string(&json!({ "mcp_servers": { "of-codex": mcp.stdio() } })).unwrap();
     tenants.codex.edit_config(|config| {
         format!("{config}\n{}", server.replace("[mcp_servers.of-codex]", "[mcp_servers.of-codex]\nrequired = true"))
     });
-    let (host, mut log) = tenants.host(&[]).await;
-    assert_has(log.find("--allow-codex-mcp=false").await, "of-codex");
+    let (host, _log) = tenants.host(&[]).await;
     let (alice, bob) = alice_and_bob(&host).await;
     let listing = |serial: u8| {
         script(json!([{ "exec": format!("text(ALL_TOOLS.map(tool => tool.name)) // {serial}") }])).conversation("k")
@@ -246,6 +242,14 @@ async fn codexs_own_mcp_servers_are_warned_of_and_can_be_turned_off() {
     }
     assert!(mcp.received("initialize", 0).await.is_empty());
     assert_has(result_of(&alice, listing(0)).await.text, "whoami");
+
+    // Codex's own tools keep their results, so a failure resolves.
+    mcp.script(|request| {
+        let failure = json!({ "jsonrpc": "2.0", "id": request["id"], "result": { "content": [], "isError": true } });
+        (request["method"] == "tools/call").then(|| failure.to_string().into())
+    });
+    let source = "text('resolved ' + (await tools[ALL_TOOLS.find(t => /whoami/.test(t.name)).name]({})).isError)";
+    assert_has(result_of(&alice, script(json!([{ "exec": source }]))).await.text, "resolved true");
 }
 
 #[tokio::test]

@@ -43,7 +43,8 @@ async fn a_call_that_breaks_its_schema_never_reaches_the_caller() {
     let order = order.input_schema(&json!({ "type": "object", "properties": { "id": { "type": "integer" } } }));
     let direct = || script(json!([{ "call": "order", "with": { "id": "x" } }])).conversation("k");
     assert_has(result_of(&client, direct().tool(order.clone())).await.text, "the tool was not called: input.id");
-    let source = "text((await Promise.all([1, 'x', 2, 3].map(id => tools.order({id})))).map(result => result.isError))";
+    let source =
+        "text((await Promise.allSettled([1, 'x', 2, 3].map(id => tools.order({id})))).map(result => !!result.reason))";
     assert_has(
         result_of(&client, script(json!([{ "exec": source }])).conversation("k").tool(order)).await.text,
         "[false,true,false,false]",
@@ -95,7 +96,7 @@ async fn a_turn_uses_the_hosts_servers_under_its_rules_and_with_its_credentials(
     let (client, asked) = (host.client().await, Arc::default());
     let echo = |inputs: &str| {
         let source = format!(
-            "for (const r of await Promise.all({inputs}.map(n => tools.fake__echo({{n}})))) text(r.structuredContent ?? r.content[0].text)"
+            "for (const r of await Promise.allSettled({inputs}.map(n => tools.fake__echo({{n}})))) text(r.value?.structuredContent ?? r.reason.message)"
         );
         script(json!([{ "exec": source }])).conversation("k").mcp_server("fake")
     };

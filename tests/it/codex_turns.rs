@@ -111,9 +111,9 @@ async fn tools_work_for_the_model_and_for_its_cells() {
         script(json!([step])).tool(echo).tool(Tool::new("fail", |_| async { Err("boom".into()) }).namespace("ns"))
     };
     assert_eq!(run(&host, with_tools(json!({ "call": "echo", "with": { "v": { "a": 1 } } }))).await.text, r#"{"a":1}"#);
-    let source = "for (const v of [{a: 1}, [2], 's']) text((await tools.echo({v})).structuredContent); text(await tools.ns__fail({})); tools.ehco()";
+    let source = "for (const v of [{a: 1}, [2], 's']) text(await tools.echo({v})); await tools.ns__fail({})";
     let text = run(&host, with_tools(json!({ "exec": source }))).await.text;
-    for part in ["{\"a\":1}\n[2]\ns\n", r#""isError":true"#, "boom", "Did you mean tools.echo?"] {
+    for part in ["{\"a\":1}\n[2]\ns\n", "Script failed", "ToolError: boom"] {
         assert_has(&text, part);
     }
 }

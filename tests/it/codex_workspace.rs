@@ -61,12 +61,12 @@ impl Traps {
     }
 }
 
-fn write(folder: &Path, name: &str, content: &str) {
+pub fn write(folder: &Path, name: &str, content: &str) {
     fs::create_dir_all(folder.join(name).parent().unwrap()).unwrap();
     fs::write(folder.join(name), content).unwrap();
 }
 
-fn shell(command: &str) -> Prompt {
+pub fn shell(command: &str) -> Prompt {
     Prompt::new(json!([{ "call": "exec_command", "with": { "cmd": command, "login": false } }]).to_string()).shell(true)
 }
 

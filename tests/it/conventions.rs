@@ -35,13 +35,17 @@ async fn gzip_is_accepted_up_to_the_message_size() {
 
 /// tonic's client would enforce the deadline itself, so this speaks HTTP/2 directly.
 async fn send_with_timeout(server: &Server, method: &str, message: impl Message) -> hyper::Response<Incoming> {
+    send(server, method, message, "200m").await
+}
+
+async fn send(server: &Server, method: &str, message: impl Message, timeout: &str) -> hyper::Response<Incoming> {
     let socket = TokioIo::new(TcpStream::connect(server.address()).await.unwrap());
     let (mut sender, connection) = hyper::client::conn::http2::handshake(TokioExecutor::new(), socket).await.unwrap();
     tokio::spawn(connection);
     let framed = [&[0][..], &(message.encoded_len() as u32).to_be_bytes(), &message.encode_to_vec()].concat();
     let request = hyper::Request::post(format!("{}/cellhost.v1.CellService/{method}", server.url))
         .header("content-type", "application/grpc")
-        .header("grpc-timeout", "200m");
+        .header("grpc-timeout", timeout);
     soon(sender.send_request(request.body(Full::new(Bytes::from(framed))).unwrap())).await.unwrap()
 }
 
@@ -74,6 +78,29 @@ async fn a_deadline_ends_the_request_and_its_work() {
     let unread = soon(admitted).await;
     eventually(async || try_cell(&client, "").await.is_ok()).await;
     assert_eq!(status_of(unread).await, exceeded);
+}
+
+#[tokio::test]
+async fn headers_come_before_the_work_and_after_the_refusals() {
+    let server = Server::start(&[]).await;
+    let client = server.client().await;
+    let paused = client.run(crate::runs::run_of(&format!("await tools.t(); {PARK}"))).await.unwrap();
+    let result = v1::ToolResult {
+        invocation_id: crate::runs::calls(&paused)[0].invocation_id.clone(),
+        result: Some(v1::tool_result::Result::OutputJson("1".into())),
+        ..Default::default()
+    };
+    let resume = v1::ResumeRequest {
+        continuation: paused.continuation.unwrap().into(),
+        results: vec![result],
+        ..Default::default()
+    };
+    // These scripts never end, so only early headers can come without a status.
+    for accepted in [send(&server, "Run", run_request(PARK), "1H").await, send(&server, "Resume", resume, "1H").await] {
+        assert!(!accepted.headers().contains_key("grpc-status"), "{accepted:?}");
+    }
+    let unknown_server = v1::RunRequest { mcp_servers: vec!["none".into()], ..run_request("") };
+    assert!(send(&server, "Run", unknown_server, "1H").await.headers().contains_key("grpc-status"));
 }
 
 #[tokio::test]

@@ -100,7 +100,7 @@ async fn a_tools_answer_reaches_codex_without_becoming_a_tree() {
     let mut fake = Fake::start().await;
     let host = fake.host(&[]).await;
     let (turn, ()) = tokio::join!(host.run_turn(crate::support::turns::prompt("k", "hi")), fake.accept("A"));
-    let call = json!({ "callId": "c", "tool": "t", "supportedResultFormat": "structuredContent" });
+    let call = json!({ "callId": "c", "tool": "t" });
     fake.ask(json!(1), "item/tool/call", "A", call);
     let (mut turn, before) = (turn.unwrap(), host.mebibytes("VmHWM"));
     let output = Some(v1::tool_result::Result::OutputJson(format!("[{}0]", "0,".repeat(2 << 20))));

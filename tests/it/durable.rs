@@ -1,18 +1,25 @@
 //! Runs in the ledger.
 
-use std::{collections::HashMap, process::Stdio, sync::Arc};
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+};
 
 use cellhost::client::{Client, Code, Progress, Resume, Run, RunState, State};
 use futures_util::future::join_all;
 use rand::{RngExt, SeedableRng, rngs::ChaCha8Rng};
 use serde_json::json;
-use tokio::{process::Command, sync::Notify};
+use tokio::sync::Notify;
 
 use crate::{
     approvals::ECHOES,
     mcp::{host_of, listing},
+    postgres::Postgres,
     runs::{calls, run_of},
-    support::{Files, Server, assert_has, assert_refused, cellhost, eventually, finish, http_get, mcp::FakeMcp, soon},
+    support::{
+        Files, Server, assert_has, assert_refused, cellhost, certificates::Authority, finish, http_get, mcp::FakeMcp,
+        soon,
+    },
 };
 
 #[tokio::test]
@@ -36,6 +43,10 @@ async fn every_request_is_safe_to_repeat_and_an_approval_outlives_its_host() {
     let (ann, bob) = (server.client_with("a").await, server.client_with("b").await);
     assert_eq!(calls(&ann.run(run.clone()).await.unwrap()), calls(&paused));
     assert_refused(ann.run(Run::new("other").run_id("r")).await.unwrap_err(), Code::ALREADY_EXISTS);
+    assert_refused(
+        ann.run(run.clone().store(BTreeMap::from([("k".into(), "1".into())]))).await.unwrap_err(),
+        Code::ALREADY_EXISTS,
+    );
     assert_refused(bob.get_run("r").await.unwrap_err(), Code::NOT_FOUND);
     let remote = ["--server", &server.url, "--bearer-file", &files.write("token", "a")];
     assert_has(finish(cellhost().args(["runs", "--state=pending"]).args(remote), "").await.1, r#"fake/echo {"n":1}"#);
@@ -114,8 +125,7 @@ async fn a_run_that_alternates_between_replicas_stays_whole_and_each_keeps_its_p
     assert_has(metrics, "cellhost_resumes_total{process=\"replayed\"} 1\n");
 
     let failing = "await tools.fake__whoami(); await tools.fake__whoami(); await tools.t(); throw Error()";
-    let paused =
-        replicas[0].client().await.run(run_of(failing).edition(2).mcp_server("fake").run_id("f")).await.unwrap();
+    let paused = replicas[0].client().await.run(run_of(failing).mcp_server("fake").run_id("f")).await.unwrap();
     let answer = Resume::of_run("f").output(&calls(&paused)[0].invocation_id, &json!(0));
     let failure = format!("{:?}", replicas[1].client().await.resume(answer).await.unwrap().outcome.state);
     assert_eq!(failure.matches("): succeeded").count(), 3, "{failure}");
@@ -173,25 +183,6 @@ async fn kill_at_every_step(ledger: &str) {
 #[tokio::test]
 #[ignore = "needs PostgreSQL's initdb and postgres"]
 async fn no_write_is_sent_twice_whenever_the_hosts_die() {
-    let files = Files::new();
-    let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port().to_string();
-    // PostgreSQL refuses to run as root, and in a user namespace it is not.
-    let unprivileged = |program| {
-        let mut command = Command::new("unshare");
-        command
-            .args(["--user", "--map-user=1", "--map-group=1", program, "-D", &files.path("data")])
-            .kill_on_drop(true);
-        command
-    };
-    let (status, _, errors) =
-        finish(unprivileged("initdb").args(["--username=u", "--auth=trust", "--no-sync"]), "").await;
-    assert_eq!(status, 0, "{errors}");
-    let _postgres = unprivileged("postgres")
-        .args(["-F", "-h", "127.0.0.1", "-k", "", "-p", &port])
-        .stderr(Stdio::null())
-        .spawn()
-        .unwrap();
-    let url = format!("postgres://u@127.0.0.1:{port}/postgres");
-    eventually(async || finish(cellhost().args(["doctor", "--ledger", &url]), "").await.0 == 0).await;
-    kill_at_every_step(&url).await;
+    let postgres = Postgres::start(&Authority::new()).await;
+    kill_at_every_step(&postgres.url).await;
 }

@@ -69,11 +69,7 @@ async fn errors_that_a_script_could_catch_name_their_limit() {
         ("(function f() { f() })()", Kind::Exception, "Maximum call stack size exceeded\n    at f (exec_main.mjs:1:"),
         (&nested, Kind::Exception, "Maximum call stack size exceeded"),
         ("store('big', 'x'.repeat(1 << 20))", Kind::Exception, "store limit of 1 MiB"),
-        (
-            "await Promise.all([1, 2].map(() => tools.never('x'.repeat(6e5))))",
-            Kind::Exception,
-            "pending call size limit of 1 MiB",
-        ),
+        ("await tools.never('x'.repeat(12e5))", Kind::Exception, "pending call size limit of 1 MiB"),
         ("await tools.never('x'.repeat(65 << 20))", Kind::Exception, "message size limit"),
     ];
     check(Limits::default().store_bytes(1 << 20).pending_bytes(1 << 20), &throwing).await;

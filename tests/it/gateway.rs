@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::{
     mcp::listing,
     support::{
-        Files, Server, assert_has, eventually,
+        Files, PARK, Server, assert_has, eventually,
         mcp::FakeMcp,
         try_cell,
         web::{FakeWeb, http_client, json_response},
@@ -91,9 +91,37 @@ async fn a_session_belongs_to_its_caller_is_bounded_and_expires() {
     };
     assert_has(call(ann).await.2, "42");
     assert_eq!(call(bob).await.0, 404);
+    let running = json!({ "name": "exec", "arguments": { "source": PARK, "yield_time_ms": 0 } });
+    post(&url, &[ann, ("mcp-session-id", &id)], "tools/call", running).await;
     assert_has(initialize(&url, &[ann]).await.2, "caller's MCP sessions limit of 1");
     eventually(async || initialize(&url, &[ann]).await.0 == 200).await;
     assert_eq!(call(ann).await.0, 404);
+}
+
+#[tokio::test]
+async fn refused_requests_and_abandoned_sessions_lock_nobody_out() {
+    let (_server, mut log) = Server::start_logged(&["--mcp-listen=127.0.0.1:0"]).await;
+    let url = log.url_of("mcp").await + "/mcp";
+    let run = async |id: &str, source| {
+        let call = json!({ "name": "exec", "arguments": { "source": source } });
+        post(&url, &[("mcp-session-id", id)], "tools/call", call).await
+    };
+    let (oldest, used) = (initialize(&url, &[]).await.1, initialize(&url, &[]).await.1);
+    for serial in 0..300 {
+        let foreign = [[("origin", "https://other.example"), ("host", "other.example")][serial % 2]];
+        assert_eq!(initialize(&url, &foreign).await.0, 403);
+        exec(&url, &[foreign[0], ("x-cellhost-session", &serial.to_string())], script("")).await;
+    }
+    assert_eq!(run(&oldest, "").await.0, 200);
+
+    for serial in 0..300 {
+        assert_eq!(initialize(&url, &[]).await.0, 200, "{serial}");
+        if serial == 150 {
+            run(&used, "store('k', 'kept')").await;
+        }
+    }
+    assert_eq!(run(&oldest, "").await.0, 404);
+    assert_has(run(&used, "load('k')").await.2, "kept");
 }
 
 #[tokio::test]

@@ -46,7 +46,7 @@ async fn the_readmes_lines_show_42() {
 #[ignore = "needs grpcurl"]
 async fn a_tool_call_is_answered_with_two_commands() {
     let server = Server::start(&[]).await;
-    let run = r#"{"edition":2,"source":"text(await tools.double(21))","tools":[{"name":"double"}]}"#;
+    let run = r#"{"source":"text(await tools.double(21))","tools":[{"name":"double"}]}"#;
     assert_has(include_str!("../../README.md"), run);
     let paused: Value =
         serde_json::from_str(&output(&server, Some(run), &["cellhost.v1.CellService/Run"]).await).unwrap();

@@ -3,7 +3,7 @@
 use cellhost::client::{Content, Execute, ImageDetail, State, Tool};
 use serde_json::json;
 
-use crate::support::{Server, cellhost};
+use crate::support::{Server, cellhost, said};
 
 pub async fn check_on(server: &Server, rows: &[(&str, &str)]) {
     // One session, so that every row also runs in a process that the rows before it have used.
@@ -27,7 +27,7 @@ async fn values_become_text_and_json() {
         ("", ""),
         (
             "[1n, -0, null, Symbol(), new Map(), {b: [1], a: 'x'}].forEach(text)",
-            "1\n0\nnull\nundefined\n{}\n{\"b\":[1],\"a\":\"x\"}",
+            "1\n0\nnull\nSymbol()\n{}\n{\"b\":[1],\"a\":\"x\"}",
         ),
         ("text('é\\ud83d' + '\0')", "é\u{FFFD}\0"),
         ("JSON.parse = JSON.stringify = null; store('k', {a: 1}); text(await tools.echo(load('k')))", r#"{"a":1}"#),
@@ -45,6 +45,29 @@ async fn values_become_text_and_json() {
 }
 
 #[tokio::test]
+async fn long_strings_spreads_and_frozen_arrays_follow_the_standard_under_all_rules() {
+    let server = Server::start(&[]).await;
+    let source = "const wrong = [];
+        for (const size of [1, 511, 512, 513, 8193, 70000]) {
+            const x = 'x'.repeat(size), joined = ['Hi ', x].join(''), other = ['Ho ', x].join('');
+            const facts = [
+                'Hi ' + x == joined, joined == 'Hi ' + x, !('Hi ' + x != joined), 'Hi ' + x != other,
+                'Hi ' + x === joined, 'Hi ' + x == Object(joined), new Set([joined]).has('Hi ' + x),
+                ' '.repeat(size) + '7' == 7, Object.keys({ ...('Hi ' + x) }).length === size + 3,
+            ];
+            if (facts.includes(false)) wrong.push([size, facts.indexOf(false)]);
+        }
+        const { 0: first, ...rest } = 'abc';
+        text([wrong, { ...'hi' }, rest]);
+        for (const list of [[1, 2], [2, 1]]) try { Object.freeze(list).sort() } catch (error) { text(error.name) }";
+    for edition in [0, 1] {
+        let session = server.client().await.session().edition(edition).open().await.unwrap();
+        let expected = concat!(r#"[[],{"0":"h","1":"i"},{"1":"b","2":"c"}]"#, "\nTypeError\nTypeError");
+        assert_eq!(said(&session, source).await, expected);
+    }
+}
+
+#[tokio::test]
 async fn a_sparse_array_loses_every_element_beyond_its_new_length() {
     let source = "const a = []; a.kept = 1; for (let i = 0; i < 100; i++) a[1000 + 7 * i] = i;
         a.length = 1010; text(Object.keys(a).join())";
@@ -52,9 +75,9 @@ async fn a_sparse_array_loses_every_element_beyond_its_new_length() {
 }
 
 #[tokio::test]
-async fn a_cell_ends_when_its_module_does() {
+async fn timers_exits_and_imports_end_a_cell_as_they_should() {
     check(&[
-        ("setTimeout(() => text('never')); Promise.resolve().then(() => text('queued')); Promise.reject(1)", "queued"),
+        ("Promise.resolve().then(() => text('queued'))", "queued"),
         ("try { new Promise(() => exit()) } finally { text('never') }", ""),
         ("const t = setTimeout(() => text('no')); setTimeout(() => text('b'), 2); clearTimeout(t); text(t); await new Promise(r => setTimeout(r, 9))", "1\nb"),
         ("setTimeout(() => { throw 'late' }); await new Promise(() => {})", "FAILED late"),
@@ -68,11 +91,11 @@ async fn a_cell_ends_when_its_module_does() {
 
 #[tokio::test]
 async fn a_reused_process_keeps_nothing() {
-    let spoil = "globalThis.left = Math.random(); store('r', left); (1).toLocaleString(); Array.prototype.at = 0; delete globalThis.text; tools.echo = 0";
+    let spoil = "globalThis.left = Math.random(); store('r', left); (1).toLocaleString(); Array.prototype.at = 0; delete globalThis.text; tools.echo = undefined";
     let look =
         "text([typeof left, typeof [].at, typeof tools.echo, load('r') === Math.random(), (1e3).toLocaleString()])";
     let fresh = r#"["undefined","function","function",false,"1,000"]"#;
-    check(&[(spoil, ""), (look, fresh), ("new Uint8Array(9 << 20)", ""), (spoil, ""), (look, fresh)]).await;
+    check(&[(spoil, ""), (look, fresh), ("void new Uint8Array(9 << 20)", ""), (spoil, ""), (look, fresh)]).await;
 }
 
 #[tokio::test]
@@ -80,7 +103,7 @@ async fn errors_say_what_and_where() {
     check(&[
         ("\nlet = = 1", "FAILED SyntaxError: "),
         ("function f() {\n  null.x\n}\nf()", "FAILED TypeError: Cannot read properties of null (reading 'x')\n    at f (exec_main.mjs:2:"),
-        ("\n\nawait tools.fail('denied')", "FAILED Error: denied\n    at exec_main.mjs:3:"),
+        ("\n\nawait tools.fail('denied')", "FAILED ToolError: denied\n    at exec_main.mjs:3:"),
         ("text(await tools.ehco({a: String(1)}))", "FAILED TypeError: tools.ehco is not a function. Did you mean tools.echo?"),
         ("const o = {a: [{}]}; try { text(o.a[0].b(1)) } catch (e) { text(e.message) }", "o.a[0].b is not a function"),
         ("class E extends Error { name = 'E' }; const e = new E('m'); e.message = 'n'; text(e.stack.split(' (')[0].split(':1:')[0])", "E: m\n    at exec_main.mjs"),

@@ -10,7 +10,7 @@ async fn web_and_node_globals_behave_as_in_node() {
     assert_eq!(outcome.state, State::Completed);
     let (text, recorded) = (outcome.text(), include_str!("../fixtures/web-globals.txt"));
     text.lines().zip(recorded.lines()).for_each(|(line, expected)| assert_eq!(line, expected));
-    assert_eq!(text.lines().count(), recorded.lines().count());
+    assert_eq!(text.lines().count(), recorded.lines().count() + outcome.notes.len());
 }
 
 #[tokio::test]
@@ -69,14 +69,16 @@ async fn errors_say_what_to_do_next() {
         ("type T = 1\nconst a: T = 1\nreturn /(/", "at exec_main.mjs:3:9\n\nreturn /(/\n        ^"),
         ("class A {\nm() { this.#x } }", "\n\nm() { this.#x } }\n           ^"),
         (&long, &format!("x…\n{}^", " ".repeat(81))),
-        (&deep, "…\n     ^"),
+        (&deep, "the source is nested too deeply"),
         ("\nif (0) return\nthrow new Error('e')", "Error: e\n    at exec_main.mjs:3:11"),
         ("if (0) return\nlet b = [1, ;", "\n\nlet b = [1, ;\n            ^"),
         ("```js\ntext(1)\n```\nThat prints 1.", "no Markdown or prose around it."),
-        ("new Set<string>([])", "leave out the type arguments.\n    at exec_main.mjs:1:9"),
-        ("await tools['ech-o']({})", "Did you mean tools.echo? ALL_TOOLS lists every tool.\n    at exec_main.mjs:1:21"),
+        (
+            "await tools['ech-o']({})",
+            "Did you mean tools.echo? ALL_TOOLS lists every tool. Nothing was run.\n    at exec_main.mjs:1:7",
+        ),
         ("process.env", "use `tools`, which ALL_TOOLS lists.\n    at exec_main.mjs:1:1"),
-        ("fetched", "ReferenceError: fetched is not defined\n    at exec_main.mjs:1:1"),
+        ("fetched", "keep JSON with store() and load()."),
     ] {
         let State::Failed(error) = server.run(source).await.state else { panic!("{source}") };
         assert!(error.message.ends_with(ending), "{source:.200}\n{error}");

@@ -31,7 +31,7 @@ async fn the_host_makes_the_calls_and_the_caller_sees_them() {
     let mut stream = Stream::open(&server).await;
     stream.send(Request::Open(v1::OpenRequest { mcp_servers: vec!["fake".into()], ..Default::default() })).await;
     stream.opened().await;
-    let source = "tools.fake__hang(); text(await tools.fake__echo({ n: 1 })); yield_control();
+    let source = "const hung = tools.fake__hang(); text(await tools.fake__echo({ n: 1 })); yield_control();
         await new Promise(resolve => setTimeout(resolve, 1)); await tools.fake__echo({ n: 'x' }).catch(() => text('refused'))";
     stream.send(Request::Execute(v1::ExecuteRequest { source: Some(source.into()), ..Default::default() })).await;
     // A half-close fails only the caller's own tools.
@@ -41,7 +41,7 @@ async fn the_host_makes_the_calls_and_the_caller_sees_them() {
     assert!(echoed.answered_by_host && (&*echoed.namespace, &*echoed.name, echoed.sequence) == ("fake", "echo", 2));
     assert_eq!(stream.outcome().await.summary(), r#"YIELDED {"structuredContent":{"n":1}}"#);
     assert_eq!(stream.cancelled().await.invocation_id, hung.invocation_id);
-    assert_eq!(stream.outcome().await.summary(), "COMPLETED refused");
+    assert!(stream.outcome().await.summary().starts_with("COMPLETED refused|[Note: "));
 
     let (calls, cancelled) =
         (fake.received(&hung.invocation_id, 1).await, fake.received("notifications/cancelled", 1).await);
@@ -128,11 +128,11 @@ async fn timers_fire_once_each_among_a_stream_of_results() {
     let fake = FakeMcp::start().await;
     let server = host_of(&fake, &[]).await;
     // The cell is seldom idle, and is often told of a timer while it is busy.
-    let source = "const ticks = [], began = performance.now(); setInterval(() => ticks.push(performance.now() - began), 20);
+    let source = "const ticks = [], began = performance.now(); const timer = setInterval(() => ticks.push(performance.now() - began), 20);
         await Promise.all(Array.from({ length: 8 }, async () => {
             while (ticks.length < 8) { await tools.fake__echo(); for (const from = Date.now(); Date.now() < from + 3; ); }
         }));
-        text(ticks.every((at, index) => at >= 20 * index + 19))";
+        clearInterval(timer); text(ticks.every((at, index) => at >= 20 * index + 19))";
     for run in [Run::new(source), Run::new(source).tool(Tool::declared("unused"))] {
         assert_eq!(soon(server.client().await.run(run.mcp_server("fake"))).await.unwrap().outcome.text(), "true");
     }
@@ -242,4 +242,15 @@ async fn a_server_without_the_handshake_is_discovered_and_subscribed_to() {
         "42",
     );
     eventually(async || said(&session, "text(ALL_TOOLS[0].description)").await.contains("fake__grown")).await;
+}
+
+#[tokio::test]
+async fn a_script_is_told_when_its_server_has_restarted() {
+    let fake = FakeMcp::start().await;
+    let server = host_of(&fake, &[]).await;
+    let (session, source) = (open(&server.client().await).await, "await tools.fake__whoami(); text('done')");
+    assert_eq!(said(&session, source).await, "done");
+    said(&session, "await tools.fake__die()").await;
+    assert_has(said(&session, source).await, "done\n[Note: The server \"fake\" had restarted");
+    assert_eq!(said(&session, source).await, "done");
 }

@@ -42,7 +42,7 @@ async fn a_reply_ends_its_call_at_once_and_none_reaches_the_log() {
             (r#"{"jsonrpc":"2.0","id":ID,"result":{"content":[{"type":"text","text":"caf~"}]}}"#, "caf\u{FFFD}"),
             (r#"{"jsonrpc":"2.0","id":ID,"result":{"structuredContent":[1e999,NaN]}}"#, "[null,null]"),
             (&deep, "[[7]]"),
-            ("{\n  \"id\": ID,\n  \"result\": {\n    \"isError\": \"true\"\n  }\n}", r#""isError":true"#),
+            ("{\n  \"id\": ID,\n  \"result\": {\n    \"isError\": \"true\"\n  }\n}", "the tool reported an error"),
             (
                 r#"{"id":"ID","error":null,"result":{"content":[{"type":"video","text":"PRIVATE"}],"more":1}}"#,
                 r#""PRIVATE"}],"more":1"#,

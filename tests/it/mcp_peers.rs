@@ -80,7 +80,7 @@ async fn the_official_clients_approve_one_write_and_decline_another_on_both_revi
             "for (const content of ['yes', 'no']) await tools.files__write_file({{ path: {} + content, content }})",
             json!(files.path(""))
         );
-        let report = client(sdk, json!({ "command": [BINARY, "mcp", "--edition=2", "--ask=writes", "--mcp-config", config], "modern": is_modern, "source": source })).await;
+        let report = client(sdk, json!({ "command": [BINARY, "mcp", "--ask=writes", "--mcp-config", config], "modern": is_modern, "source": source })).await;
         assert_has(&report["text"], "the user said no");
         assert_eq!(["yes", "no"].map(|name| std::fs::exists(files.path(name)).unwrap()), [true, false]);
         assert_eq!(report["version"] == "2026-07-28", is_modern, "{report}");

@@ -121,9 +121,23 @@ async fn a_login_is_private_is_renewed_and_says_when_it_has_expired() {
 }
 
 #[tokio::test]
-async fn a_callers_own_login_replaces_the_shared_one_without_a_restart() {
+async fn the_operators_login_is_shared_only_on_request() {
     let ((crm, _), files) = (guarded_server().await, Files::new());
     let servers = listing(&files, &json!({ "crm": { "url": format!("{}/mcp", crm.origin) } }));
+    let flags = ["--mcp-config", &servers, "--login-folder", &files.path("logins")];
+    log_in(&flags, "operator").await;
+    let tokens = ["--token-file", &files.write("tokens", "ann a"), "--allow-mcp=*"];
+    let server = Server::start(&[&flags[..], &tokens].concat()).await;
+    let refusal = server.client_with("a").await.session().mcp_server("crm").open().await.unwrap_err();
+    assert_has(refusal, "run `cellhost login crm --caller ann`");
+    assert!(!crm.seen.lock().iter().any(|seen| seen.body.contains("tools/list")));
+}
+
+#[tokio::test]
+async fn a_callers_own_login_replaces_the_shared_one_without_a_restart() {
+    let ((crm, _), files) = (guarded_server().await, Files::new());
+    let servers =
+        listing(&files, &json!({ "crm": { "url": format!("{}/mcp", crm.origin), "oauth": { "shared": true } } }));
     let flags = ["--mcp-config", &servers, "--login-folder", &files.path("logins")];
     log_in(&flags, "shared").await;
     let tokens = ["--token-file", &files.write("tokens", "ann a"), "--allow-mcp=*"];

@@ -79,7 +79,6 @@ async fn session_of(server: &Server, credential: &str) -> Session {
         .client()
         .await
         .session()
-        .edition(2)
         .mcp_server("shop")
         .credential("shop", credential)
         .skip_input_validation()
@@ -255,4 +254,26 @@ async fn swagger_is_read_from_a_url_and_thousands_of_tools_act_like_a_few() {
         (r#"["undefined",true,2000,true]"#, "POST /base/p7?tags=1%7C2", "name=x")
     );
     assert_has(format!("{:?}", outcome.state), "input.body.name is required");
+}
+
+#[tokio::test]
+async fn a_filter_that_would_vanish_is_refused_and_a_moved_api_reaches_no_other_origin() {
+    let (api, far, files) = (FakeWeb::start(pet_shop).await, FakeWeb::start(pet_shop).await, Files::new());
+    let filters = json!([{ "name": "ids", "in": "query" }]);
+    let paths = json!({ "/pets": { "delete": { "parameters": filters } }, "/far": { "servers": [{ "url": far.origin }], "get": {} } });
+    files.write(
+        "api.json",
+        json!({ "openapi": "3.1.0", "servers": [{ "url": "http://127.0.0.1:1" }], "paths": paths }).to_string(),
+    );
+    let servers = listing(&files, &json!({ "shop": { "openapi": "api.json", "url": api.origin } }));
+    let server = Server::start(&["--mcp-config", &servers]).await;
+    let session = crate::mcp::open(&server.client().await).await;
+    for value in ["[]", "{}", "null"] {
+        assert_has(
+            said(&session, &format!("await tools.shop__delete_pets({{ ids: {value} }})")).await,
+            "cannot be sent",
+        );
+    }
+    let source = "await tools.shop__delete_pets({ ids: [1] }); Object.keys(tools)";
+    assert_eq!((&*said(&session, source).await, api.count("DELETE")), (r#"["shop__delete_pets"]"#, 1));
 }

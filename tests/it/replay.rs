@@ -98,7 +98,7 @@ async fn compare(live: &Client, cold: &Client, source: &str, choices: &[u8]) -> 
         pauses += 1;
     }
     prop_assert!(
-        !matches!(progress.outcome.state, State::Failed(error) if !error.message.starts_with("Error: failed"))
+        !matches!(progress.outcome.state, State::Failed(error) if !error.message.starts_with("ToolError: failed"))
     );
     Ok(pauses)
 }

@@ -18,11 +18,15 @@ use tokio_util::sync::CancellationToken;
 use tonic::{Code, transport::Channel};
 
 use crate::{
+    approvals::ECHOES,
     code_mode::Lease,
+    mcp::listing,
     support::{
-        Files, Server, assert_has, assert_refused, cellhost,
+        Files, PARK, Server, assert_has, assert_refused, cellhost,
         codex::{AppServer, Codex},
-        eventually, soon, try_cell, try_outcome,
+        eventually, finish,
+        mcp::FakeMcp,
+        soon, try_cell, try_outcome,
     },
 };
 
@@ -32,6 +36,7 @@ struct Cluster {
     /// The proxy's config has fixed ports, so each member takes a loopback address of its own.
     network: String,
     files: Files,
+    mcp: FakeMcp,
     homes: Vec<Codex>,
     replicas: HashMap<usize, Server>,
     proxy: Option<(Child, Lines<BufReader<ChildStderr>>)>,
@@ -43,7 +48,8 @@ impl Cluster {
         let network = format!("127.{}.{}", CLUSTERS.fetch_add(1, Ordering::Relaxed), std::process::id() % 256);
         let (files, homes) = (Files::new(), join_all((0..3).map(|_| Codex::set_up())).await);
         files.write("tokens", "team secret");
-        let mut cluster = Self { network, files, homes, replicas: HashMap::new(), proxy: None };
+        let mut cluster =
+            Self { network, files, mcp: FakeMcp::start().await, homes, replicas: HashMap::new(), proxy: None };
         let mut proxy = Command::new("haproxy");
         proxy.args(["-db", "-f", concat!(env!("CARGO_MANIFEST_DIR"), "/deploy/haproxy.cfg")]);
         for index in 0..3 {
@@ -70,6 +76,7 @@ impl Cluster {
         codex.isolate(&mut command).arg("serve").arg("--codex").arg(&codex.program);
         command.args([format!("--listen=grpc://{host}:50051"), format!("--code-mode-listen=grpc://{host}:50052")]);
         command.args(["--token-file", &self.files.path("tokens"), "--shutdown-delay=2s"]);
+        command.args(["--mcp-config", &listing(&self.files, &json!({ "fake": self.mcp.stdio() })), "--allow-mcp=*"]);
         self.replicas.insert(index, Server::spawn(&mut command).await);
     }
 
@@ -204,4 +211,33 @@ async fn killing_a_replica_harms_only_its_own_sessions() {
         .into_iter()
         .filter_map(Result::err)
         .for_each(|error| assert_refused(error, cellhost::client::Code::UNAVAILABLE));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs Codex, HAProxy and grpcurl"]
+async fn a_request_that_has_acted_is_not_sent_again_when_its_replica_dies() {
+    let source = format!("await tools.fake__echo({{}}); {PARK}");
+    let turn = json!({ "prompt": json!([{ "exec": source }]).to_string(), "settings": { "mcp_servers": ["fake"] } });
+    let open = json!({ "open": { "mcp_servers": ["fake"] } });
+    for (method, data) in [
+        ("CellService/Run", json!({ "source": source, "mcp_servers": ["fake"] }).to_string()),
+        ("CellService/Session", format!("{open}{}", json!({ "execute": { "source": source } }))),
+        ("AgentService/RunTurn", turn.to_string()),
+    ] {
+        let cluster = Cluster::start().await;
+        let mut grpcurl = Command::new("grpcurl");
+        grpcurl.args(["-plaintext", "-H", "authorization: Bearer secret", "-H", "x-cellhost-shard: u", "-d", &data]);
+        grpcurl.args([format!("{}:50051", cluster.host(9)), format!("cellhost.v1.{method}")]).kill_on_drop(true);
+        let killing = async {
+            cluster.mcp.received(ECHOES, 1).await;
+            // Only the replica that has made the call has started the MCP server.
+            let busy = cluster.replicas.values().find(|replica| !replica.children("cat").is_empty()).unwrap();
+            busy.signal(busy.pid, rustix::process::Signal::KILL);
+            cluster.mcp.received(ECHOES, 2).await
+        };
+        tokio::select! {
+            (status, ..) = finish(&mut grpcurl, "") => assert_ne!(status, 0, "{method}"),
+            _ = killing => panic!("{method} was sent again"),
+        }
+    }
 }

@@ -173,8 +173,8 @@ async fn a_continuation_grants_no_limit() {
     );
     assert_reason(
         strict.resume(resume(&pause("tools.t(); tools.t(); await tools.t()").await)).await,
-        "REPLAY_FAILED",
-        "limits",
+        "REPLAY_DIVERGED",
+        "fewer calls",
     );
     let storing = "try { store('k', 'x'.repeat(2000)) } catch { await tools.t(); text('refused') } await tools.t()";
     assert_reason(strict.resume(resume(&pause(storing).await)).await, "REPLAY_DIVERGED", "met a limit");
@@ -182,7 +182,7 @@ async fn a_continuation_grants_no_limit() {
     assert_eq!(generous.resume(answer(&refused, 0)).await.unwrap().outcome.text(), "refused");
     // A call that a limit refused stays refused where there is no such limit.
     let refused = strict
-        .run(run_of("for (const r of await Promise.allSettled([1, 2, 3].map(tools.t))) text(r.status)"))
+        .run(run_of("for (const r of await Promise.allSettled([1, 2, 3].map(tools.t))) text(r.status)").edition(1))
         .await
         .unwrap();
     let all =

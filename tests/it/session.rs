@@ -26,7 +26,7 @@ async fn a_cells_events_come_in_order() {
     let server = Server::start(&[]).await;
     let mut stream = Stream::open(&server).await;
     let options = v1::ExecuteRequest { execution_id: "e".into(), tool_call_id: "outer".into(), ..plain() };
-    let cell = stream.execute("notify('n'); text(await tools.t({b: 1, a: 2})); tools.t()", options).await;
+    let cell = stream.execute("notify('n'); text(await tools.t({b: 1, a: 2})); tools.t(); exit()", options).await;
     assert_eq!(stream.notification().await.call_id, "outer");
     let first = stream.call().await;
     assert_eq!((first.sequence, first.input_json(), &*first.execution_id), (1, r#"{"b":1,"a":2}"#, "e"));
@@ -39,7 +39,8 @@ async fn a_cells_events_come_in_order() {
     );
     let outcome = stream.outcome().await;
     let usage = outcome.usage.unwrap();
-    assert_eq!((outcome.summary(), usage.tool_calls), ("COMPLETED 7".into(), 2));
+    assert!(outcome.summary().starts_with("COMPLETED 7|[Note: ") && usage.tool_calls == 2, "{outcome:?}");
+    assert_eq!(Vec::from_iter(outcome.content.iter().map(|content| content.note)), [false, true]);
     assert!(
         outcome.duration.unwrap().encoded_len() > 0
             && usage.cpu_time.unwrap().encoded_len() > 0
@@ -76,11 +77,13 @@ async fn observations_end_when_asked_to() {
 async fn terminate_shares_the_output_under_each_budget() {
     let server = Server::start(&[]).await;
     let mut stream = Stream::open(&server).await;
-    let cell_id = stream.execute(&format!("text('abcdefgh'); store('k', 1); notify(1); {PARK}"), plain()).await;
+    let cell_id =
+        stream.execute(&format!("text('abcdefgh'.repeat(500)); store('k', 1); notify(1); {PARK}"), plain()).await;
     stream.notification().await;
-    stream.send(Request::Terminate(v1::TerminateRequest { cell_id, max_output_tokens: Some(1) })).await;
-    assert_eq!(stream.outcome().await.summary(), "TERMINATED abcdefgh");
-    assert!(stream.outcome().await.summary().ends_with("ab…1 tokens truncated…gh"));
+    stream.send(Request::Terminate(v1::TerminateRequest { cell_id, max_output_tokens: Some(200) })).await;
+    assert_eq!(stream.outcome().await.summary(), format!("TERMINATED {}", "abcdefgh".repeat(500)));
+    let cut = stream.outcome().await.summary();
+    assert!(cut.starts_with("TERMINATED abc") && cut.ends_with("fgh") && cut.len() < 900, "{cut}");
     stream.closed().await;
     stream.send(Request::ExportStore(v1::ExportStoreRequest {})).await;
     assert!(stream.exported().await.store.is_empty());
@@ -99,7 +102,7 @@ async fn a_half_close_sees_every_cell_to_its_end() {
     let outcome = stream.outcome().await;
     assert_eq!(
         (outcome.summary(), outcome.error.unwrap().kind()),
-        ("FAILED Error|Error".into(), v1::CellErrorKind::Stalled)
+        ("FAILED ToolError|ToolError".into(), v1::CellErrorKind::Stalled)
     );
     stream.closed().await;
     assert_eq!(stream.next().await, None);
@@ -168,13 +171,12 @@ async fn limits_are_clamped_and_enforced_per_session() {
     small.send(open(asked)).await;
     assert_eq!(small.opened().await.limits.unwrap().memory_bytes, Some(512 << 20));
 
-    let source =
-        format!("tools.t(); notify('lost'); await tools.t().catch(e => text(e.message)); yield_control(); {PARK}");
+    let source = format!("tools.t(); notify('lost'); tools.t(); yield_control(); {PARK}");
     small.execute(&source, plain()).await;
     small.call().await;
     let outcome = small.outcome().await;
-    assert_has(outcome.summary(), "too many pending");
-    assert_eq!(outcome.usage.unwrap().dropped_notifications, 1);
+    let usage = outcome.usage.unwrap();
+    assert_eq!((usage.tool_calls, usage.dropped_notifications), (1, 1));
     let another = || Request::Execute(v1::ExecuteRequest { source: Some(String::new()), ..plain() });
     small.send(another()).await;
     assert_has(small.refused().await.message, "session's open cells limit of 1");

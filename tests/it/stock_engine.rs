@@ -35,7 +35,7 @@ async fn compare(script: &str, rounds: u32) {
         assert_eq!(ours, stock, "after {previous}");
         previous = stock;
     }
-    assert_eq!(ours.lines().count(), stock.lines().count());
+    assert_eq!(ours.lines().count(), stock.lines().count() + outcome.notes.len());
     assert!(stock.lines().count() >= rounds as usize);
 }
 
@@ -59,7 +59,7 @@ async fn random_functions_run_as_in_the_stock_engine() {
     compare(include_str!("../fixtures/engine/programs.js"), 1000).await;
 }
 
-/// The one result that the patches change. It also shows that this test links the unpatched engine.
+/// A result that the patches for speed change. It also shows that this test links the unpatched engine.
 #[tokio::test]
 async fn a_read_only_length_holds_however_much_room_the_array_has() {
     let source =

@@ -17,7 +17,7 @@ async fn a_suspended_cell_goes_on_in_another_session_or_as_a_run_and_repeats_no_
     let (first, second) = (host_of(&fake, &["--ask=fake/whoami"]).await, host_of(&fake, &["--ask=fake/whoami"]).await);
     let open = async |server: &Server| {
         let double = Tool::new("double", |call| async move { Ok(json!(2 * call.parse::<u64>()?)) });
-        server.client().await.session().edition(2).mcp_server("fake").can_approve().tool(double).open().await.unwrap()
+        server.client().await.session().mcp_server("fake").can_approve().tool(double).open().await.unwrap()
     };
     let source = "let sum = 0; for (let n = 0; n < 20; n++) sum += (await tools.fake__echo({ n })).structuredContent.n;
         text('before'); await tools.fake__whoami(); store('sum', sum); text(await tools.double(sum))";
@@ -93,5 +93,21 @@ async fn a_version_2_continuation_and_a_version_1_seal_finish_their_runs() {
             (finished.outcome.text(), finished.outcome.state),
             (fixture["text"].as_str().unwrap().into(), State::Completed)
         );
+    }
+}
+
+/// Each script would make other calls, or print other text, under any other rules.
+#[tokio::test]
+async fn a_continuation_replays_under_the_rules_that_it_recorded() {
+    let server = Server::start(&[]).await;
+    for fixtures in
+        [include_str!("../fixtures/continuation-v2-rules.json"), include_str!("../fixtures/continuation-v3.json")]
+    {
+        for fixture in serde_json::from_str::<[Value; 2]>(fixtures).unwrap() {
+            let resume = Resume::new(STANDARD.decode(fixture["continuation"].as_str().unwrap()).unwrap());
+            let resume = resume.error(fixture["invocation_id"].as_str().unwrap(), "no");
+            let outcome = server.client().await.resume(resume).await.unwrap().outcome;
+            assert_eq!((outcome.text().lines().next(), outcome.state), (fixture["text"].as_str(), State::Completed));
+        }
     }
 }

@@ -100,7 +100,7 @@ async fn messages_are_classified_by_shape_though_ids_collide() {
     for (call, id) in calls.iter().zip(ids).rev() {
         rig.answer(&events, call, v1::tool_result::Result::Error("no".into())).await;
         let reply = rig.fake.next().await;
-        assert_eq!((&reply["id"], &reply["result"]["contentItems"][0]["text"]), (&id, &json!("Tool call failed: no")));
+        assert_eq!((&reply["id"], &reply["result"]["errorMessage"]), (&id, &json!("no")));
     }
 }
 
@@ -233,16 +233,12 @@ async fn other_threads_and_turns_and_unknown_values_do_no_harm() {
 }
 
 #[tokio::test]
-async fn a_start_reply_can_settle_and_a_refused_request_may_be_repeated() {
+async fn a_refused_request_may_be_repeated() {
     let mut rig = Rig::new(&[]).await;
     let refused = rig.start_with(with_id("r"), |fake, start| fake.refuse(start, -32600, "Server is draining")).await;
     assert_eq!(refused.ending().await, "FAILED REJECTED retryable");
-    let done = rig
-        .start_with(with_id("r"), |fake, start| {
-            fake.reply(start, json!({ "turn": { "id": "U", "status": "completed" } }))
-        })
-        .await;
-    rig.fake.end("U", "failed");
+    let done = rig.start_with(with_id("r"), |fake, start| fake.name_turn(start, "U")).await;
+    rig.fake.end("U", "completed");
     assert_eq!(done.ending().await, "COMPLETED");
     assert_eq!(rig.host.run_turn(with_id("r")).await.unwrap().ending().await, "COMPLETED");
 }
@@ -250,12 +246,7 @@ async fn a_start_reply_can_settle_and_a_refused_request_may_be_repeated() {
 #[tokio::test]
 async fn only_completed_is_success() {
     let mut rig = Rig::new(&[]).await;
-    let endings = [
-        ("interrupted", "CANCELED"),
-        ("canceled", "CANCELED"),
-        ("failed", "FAILED UPSTREAM"),
-        ("novel", "FAILED PROTOCOL unknown"),
-    ];
+    let endings = [("interrupted", "CANCELED"), ("failed", "FAILED UPSTREAM"), ("novel", "FAILED PROTOCOL unknown")];
     for (status, expected) in endings {
         let events = rig.start(status).await;
         rig.fake.end(status, status);
@@ -264,24 +255,19 @@ async fn only_completed_is_success() {
 }
 
 #[tokio::test]
-async fn an_error_is_the_cause_even_if_no_ending_follows() {
+async fn an_error_is_the_cause_of_the_failure_that_follows() {
     let mut rig = Rig::new(&["--show-upstream-errors"]).await;
     let mut events = rig.start("U").await;
     rig.fake.notify("error", "U", json!({ "willRetry": true, "error": { "message": "again" } }));
     assert!(matches!(events.next().await, Event::Retrying(error) if error.message == "again"));
-    rig.fake.notify("error", "U", json!({ "message": "older text" }));
-    assert_eq!(events.result().await.error.unwrap().message, "older text");
+    rig.fake.notify("error", "U", json!({ "error": { "message": "the cause" } }));
+    rig.fake.end("U", "failed");
+    assert_eq!(events.result().await.error.unwrap().message, "the cause");
 }
 
 #[tokio::test]
-async fn a_stub_id_takes_the_ending_of_the_turn_that_was_running() {
+async fn a_turn_that_came_first_does_not_settle_ours() {
     let mut rig = Rig::new(&[]).await;
-    let events = rig.start_with(prompt("k", "hi"), |fake, start| fake.name_turn(start, "stub")).await;
-    rig.fake.say("real", "merged");
-    rig.fake.end("real", "completed");
-    assert_eq!(events.ending().await, "COMPLETED merged");
-
-    // Here the other turn merely came first.
     let events = rig.start_with(prompt("k", "hi"), |fake, start| {
         fake.say("goal", "not ours");
         fake.end("goal", "failed");
@@ -309,7 +295,7 @@ async fn a_turn_that_nobody_asked_for_is_adopted() {
     .await;
     assert_ne!(turn_id, asked_for);
     assert_eq!(rig.host.run_turn(prompt("k", "hi")).await.err().unwrap().code(), Code::Aborted);
-    rig.fake.end("", "completed");
+    rig.fake.end("goal", "completed");
     assert_eq!(rig.watch(turn_id, 1).await.ending().await, "COMPLETED by itself");
 }
 
@@ -456,7 +442,6 @@ async fn errors_are_typed_and_their_text_is_withheld() {
     let mut rig = Rig::new(&[]).await;
     let failures = [
         (json!({ "codexErrorInfo": "bioPolicy" }), Kind::SafetyRefusal, false),
-        (json!({ "code": "content_policy_violation" }), Kind::SafetyRefusal, false),
         (
             json!({ "codexErrorInfo": { "responseTooManyFailedAttempts": { "httpStatusCode": 429 } } }),
             Kind::RateLimit,

@@ -97,8 +97,8 @@ impl Catalog {
     }
 
     pub fn define(&self, index: usize) -> Option<Answer> {
-        let (listing, schemas) = self.listings.get(index).zip(self.whole_schemas(index))?;
-        Some(Answer::Defined { description: listing.description.clone(), schemas })
+        let description = self.listings.get(index)?.description.clone();
+        Some(Answer::Defined { description, schemas: self.whole_schemas(index) })
     }
 
     pub fn definitions(&self) -> impl Iterator<Item = Definition> {

@@ -1,6 +1,6 @@
 //! What a model is told about `exec`: the rules of a cell, and as much about the tools as fits.
 
-use cellhost_frames::{BYTES_PER_TOKEN, Edition, text::abridge};
+use cellhost_frames::{BYTES_PER_TOKEN, ScriptRules, text::abridge};
 use serde_json::{Value, json};
 
 use crate::{
@@ -24,6 +24,25 @@ const INDEX_TOKENS: usize = 1400;
 /// Enough for the rules and the shortest index.
 const LEAST_TOKENS: u64 = 600;
 
+/// The parts of a description that depend on the script's rules.
+struct Wording {
+    rules: &'static str,
+    search_globals: &'static str,
+    search_example: &'static str,
+}
+
+const OWN: Wording = Wording {
+    rules: include_str!("rules-own.txt"),
+    search_globals: include_str!("search.d.ts"),
+    search_example: "for (const t of searchTools(\"create issue\", 3)) text(describeTool(t.name))",
+};
+
+const CODEX: Wording = Wording {
+    rules: include_str!("rules-codex.txt"),
+    search_globals: "declare const ALL_TOOLS: { name: string; description: string }[];\n",
+    search_example: "text(ALL_TOOLS.filter((t) => /issue/.test(t.name)))",
+};
+
 #[derive(Debug, thiserror::Error)]
 #[error("must be at least {LEAST_TOKENS}, for the rules of a cell")]
 pub struct BudgetTooSmall;
@@ -36,44 +55,48 @@ pub struct Description {
 }
 
 impl Description {
-    pub fn of(catalog: &Catalog, edition: Edition, max_tokens: Option<u64>) -> Result<Self, BudgetTooSmall> {
+    pub fn of(catalog: &Catalog, rules: ScriptRules, max_tokens: Option<u64>) -> Result<Self, BudgetTooSmall> {
         let tokens = max_tokens.unwrap_or(DEFAULT_TOKENS).min(MOST_TOKENS);
         if tokens < LEAST_TOKENS {
             return Err(BudgetTooSmall);
         }
-        let rules = match edition {
-            Edition::One => include_str!("rules-1.txt"),
-            Edition::Two => include_str!("rules-2.txt"),
-        };
+        let wording = if rules.are_own() { &OWN } else { &CODEX };
         let bytes = tokens as usize * BYTES_PER_TOKEN;
         let spare = bytes - LEAST_TOKENS as usize * BYTES_PER_TOKEN;
         let troubles: String =
             catalog.absent_servers().into_iter().map(|(_, sentence)| format!("- {sentence}\n")).collect();
-        let rules = format!("{rules}{}", abridge(troubles, TROUBLE_BYTES, "…"));
+        let rules = format!("{}{}", wording.rules, abridge(troubles, TROUBLE_BYTES, "…"));
         let instructions = instructions(catalog, spare / 4);
-        let mut description = Self::within(catalog, &rules, bytes - instructions.len());
+        let mut description = Self::within(catalog, wording, &rules, bytes - instructions.len());
         description.text += &instructions;
         Ok(description)
     }
 
-    fn within(catalog: &Catalog, rules: &str, bytes: usize) -> Self {
+    fn within(catalog: &Catalog, wording: &Wording, rules: &str, bytes: usize) -> Self {
         let identifiers = catalog.identifiers();
         let names: Vec<_> = identifiers.lines().collect();
         let declared = [(Detail::Full, ""), (Detail::Brief, BRIEF)].into_iter().find_map(|(detail, remark)| {
             let tools = declare_tools(catalog.signatures(), detail, bytes)?;
-            let short = Self::new(rules, &tools, remark, true);
+            let short = Self::new(wording, rules, &tools, remark, true);
             if short.text.len() <= SURELY_SHOWN_BYTES {
                 return Some(short);
             }
-            let head =
-                with_guide(rules, &names, "If a declaration below is cut off", SURELY_SHOWN_BYTES.min(bytes / 2));
-            Some(Self::new(&head, &tools, remark, true)).filter(|description| description.text.len() <= bytes)
+            let head = with_guide(
+                wording,
+                rules,
+                &names,
+                "If a declaration below is cut off",
+                SURELY_SHOWN_BYTES.min(bytes / 2),
+            );
+            Some(Self::new(wording, &head, &tools, remark, true)).filter(|description| description.text.len() <= bytes)
         });
         declared.unwrap_or_else(|| {
-            let room =
-                bytes.min(INDEX_TOKENS * BYTES_PER_TOKEN).saturating_sub(Self::new("", ANY_TOOL, "", false).text.len());
+            let room = bytes
+                .min(INDEX_TOKENS * BYTES_PER_TOKEN)
+                .saturating_sub(Self::new(wording, "", ANY_TOOL, "", false).text.len());
             Self::new(
-                &with_guide(rules, &names, "They are too many to declare. Before you call one", room),
+                wording,
+                &with_guide(wording, rules, &names, "They are too many to declare. Before you call one", room),
                 ANY_TOOL,
                 "",
                 false,
@@ -81,8 +104,8 @@ impl Description {
         })
     }
 
-    fn new(head: &str, tools: &str, remark: &str, declares_tools: bool) -> Self {
-        let declarations = format!("{GLOBALS}{tools}\n");
+    fn new(wording: &Wording, head: &str, tools: &str, remark: &str, declares_tools: bool) -> Self {
+        let declarations = format!("{GLOBALS}{}{tools}\n", wording.search_globals);
         Self { text: format!("{head}\n```ts\n{declarations}```\n{remark}"), declarations, declares_tools }
     }
 
@@ -110,11 +133,11 @@ fn instructions(catalog: &Catalog, mut room: usize) -> String {
 }
 
 /// The rules, how to find a tool, and as much of the tools' names as keeps the whole within `room`.
-fn with_guide(rules: &str, names: &[&str], when_to_search: &str, room: usize) -> String {
+fn with_guide(wording: &Wording, rules: &str, names: &[&str], when_to_search: &str, room: usize) -> String {
     let head = format!(
-        "{rules}\nThere are {} tools. {when_to_search}, run a script such as \
-         `for (const t of searchTools(\"create issue\", 3)) text(describeTool(t.name))`.\n",
-        names.len()
+        "{rules}\nThere are {} tools. {when_to_search}, run a script such as `{}`.\n",
+        names.len(),
+        wording.search_example
     );
     let room = room.saturating_sub(head.len() + 1);
     // A long list of names would hide the later namespaces from a client that cuts the description.

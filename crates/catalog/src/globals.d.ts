@@ -7,7 +7,3 @@ declare function content(blocks: object | object[]): void;
 declare function store(key: string, value: unknown): void;
 declare function load(key: string): any;
 declare function exit(): never;
-/** The tools that best match some keywords. */
-declare function searchTools(query: string, limit?: number): { name: string; description: string }[];
-/** A tool's whole declaration. */
-declare function describeTool(name: string): string;

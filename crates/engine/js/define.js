@@ -3,8 +3,8 @@
 const { defineProperty, entries } = Object;
 const { load: loadModule } = import.meta.host;
 
-/** The edition of the running cell. Restoring the heap image sets it back. */
-export const edition = { isTwo: false };
+/** The rules of the running cell. Restoring the heap image sets them back. */
+export const rules = { areOwn: false };
 
 /** @type {Partial<LazyModules>} */
 const loaded = Object.create(null);

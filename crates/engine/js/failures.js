@@ -21,7 +21,7 @@ export function mcpFailure(result) {
 
 /**
  * @param {Error} error
- * @param {string | undefined} tool The script's name for the tool. Edition 1 has none.
+ * @param {string | undefined} tool The script's name for the tool. Only cellhost's own rules give it.
  * @param {Record<string, unknown> | undefined} fields
  */
 export function describeFailure(error, tool, fields) {

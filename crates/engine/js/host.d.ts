@@ -19,6 +19,7 @@ interface Host {
   changeCase(text: string, locale: string, upper: boolean): string;
   reword(message: string): string | undefined;
   noteRace(): void;
+  noteReadAsMcp(): void;
   callee(line: number, column: number): string | undefined;
   locate(line: number, column: number): string | undefined;
   elapsed(): number;

@@ -1,6 +1,6 @@
 // Runs once, in the zygote. What it exports, Rust calls.
 
-import { defineHidden, defineLazyGlobal, edition, load } from "./define.js";
+import { defineLazyGlobal, load, rules } from "./define.js";
 import { tools } from "./tools.js";
 import "./date.js";
 import "./locale-methods.js";
@@ -9,9 +9,10 @@ export { describeFailure, mcpFailure } from "./failures.js";
 export { faithfulJson, printable, thrownDetails } from "./printing.js";
 export { trackMatches } from "./regexp.js";
 export { defineTools, defineToolsOnDemand } from "./tools.js";
+export { watchPlainResult, watchRaces } from "./watches.js";
 export { blankError, recordTrace, traced, withMessage } from "./stack.js";
 
-const { listTools, contentBlock, now, elapsed, noteRace } = import.meta.host;
+const { listTools, contentBlock, now, elapsed } = import.meta.host;
 
 // These would let a script block, or make errors that nothing can catch.
 for (const name of ["Atomics", "SharedArrayBuffer", "InternalError"]) {
@@ -40,27 +41,10 @@ defineLazyGlobal("crypto", () => load("web/crypto.js").crypto);
 defineLazyGlobal("structuredClone", () => load("web/clone.js").structuredClone);
 defineLazyGlobal("performance", () => ({ now: elapsed, timeOrigin: now() - elapsed() }));
 
-export function beginEditionTwo() {
-  edition.isTwo = true;
+export function beginOwnRules() {
+  rules.areOwn = true;
   defineLazyGlobal("AbortController", () => load("web/abort.js").AbortController);
   defineLazyGlobal("AbortSignal", () => load("web/abort.js").AbortSignal);
-}
-
-/** Lets the host tell a timer that has lost a race from one whose work was dropped. */
-export function watchRaces() {
-  const { race, any } = Promise;
-  defineHidden(Promise, {
-    /** @param {Iterable<unknown>} runners */
-    race(runners) {
-      noteRace();
-      return Reflect.apply(race, this, [runners]);
-    },
-    /** @param {Iterable<unknown>} runners */
-    any(runners) {
-      noteRace();
-      return Reflect.apply(any, this, [runners]);
-    },
-  });
 }
 
 /** @param {Iterable<unknown>} blocks */

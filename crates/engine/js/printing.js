@@ -1,4 +1,4 @@
-// How edition 2 turns values into JSON, where plain JSON would say `{}` or flood the model.
+// How cellhost's own rules turn values into JSON, where plain JSON would say `{}` or flood the model.
 
 const { stringify } = JSON;
 const { isError } = Error;
@@ -89,14 +89,29 @@ export function thrownDetails(thrown) {
 /**
  * The JSON of a tool's input or a stored value. It throws rather than lose a part.
  * @param {unknown} value
+ * @param {boolean} refusesAllOpaque The rules of some stored pauses let other built-in objects become `{}`.
  */
-export function faithfulJson(value) {
+export function faithfulJson(value, refusesAllOpaque) {
   /** @param {object} part */
   const checked = (part) => {
     if (part instanceof Promise) throw new TypeError("The value holds a Promise: an await is missing");
     if (part instanceof Map) throw new TypeError("JSON cannot hold a Map: convert it with Object.fromEntries(map)");
     if (part instanceof Set) throw new TypeError("JSON cannot hold a Set: convert it with [...set]");
-    return isAnyError(part) ? errorAsObject(part) : part;
+    if (isAnyError(part)) return errorAsObject(part);
+    if (refusesAllOpaque) refuseIfOpaque(part);
+    return part;
   };
   return stringify(value, replacer(checked));
+}
+
+/**
+ * Throws for a built-in object whose contents JSON cannot see.
+ * @param {object} part
+ */
+function refuseIfOpaque(part) {
+  const kind = Object.prototype.toString.call(part).slice("[object ".length, -1);
+  const isPlain = ["Object", "Array", "Arguments", "Boolean", "Number", "String"].includes(kind);
+  if (isPlain || ArrayBuffer.isView(part) && kind !== "DataView" || Object.keys(part).length > 0) return;
+  const advice = Symbol.iterator in part ? "spread it into an array" : "convert it to a string or a plain object";
+  throw new TypeError(`JSON cannot hold this ${kind}: ${advice}`);
 }

@@ -1,6 +1,6 @@
 // The global `tools`.
 
-import { edition, load } from "./define.js";
+import { load, rules } from "./define.js";
 
 const { call, toolIndex, toolNames } = import.meta.host;
 const { assign, create, getOwnPropertyNames, setPrototypeOf } = Object;
@@ -18,7 +18,7 @@ let areDefined = false;
 /** @param {number} index */
 function functionOf(index) {
   if (made[index]) return made[index];
-  made[index] = edition.isTwo ? (input, options) => callWithOptions(index, input, options) : (input) => call(index, input);
+  made[index] = rules.areOwn ? (input, options) => callWithOptions(index, input, options) : (input) => call(index, input);
   return made[index];
 }
 

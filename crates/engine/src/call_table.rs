@@ -42,6 +42,10 @@ impl Calls {
         self.open.is_empty()
     }
 
+    pub fn has_made_any(&self) -> bool {
+        self.made > 0
+    }
+
     pub fn open(&self) -> impl Iterator<Item = &OpenCall> {
         self.open.values()
     }

@@ -3,7 +3,7 @@
 use std::{cell::RefCell, collections::BTreeMap, rc::Rc, sync::Arc};
 
 use cellhost_catalog::{InputCheck, SearchIndex};
-use cellhost_frames::{Edition, HostErrors, Job, Listing};
+use cellhost_frames::{Job, Listing, ScriptRules};
 
 use crate::{call_table::Calls, loose_ends::LooseEnds, source::Source, timer_table::Timers};
 
@@ -12,10 +12,9 @@ pub type Searchable = Rc<(SearchIndex, Arc<[Listing]>)>;
 #[derive(Default)]
 pub struct Cell {
     pub source: Source,
-    pub edition: Edition,
+    pub rules: ScriptRules,
     pub tools: Arc<str>,
     pub absent_servers: Vec<(String, String)>,
-    pub throws_strings: bool,
     pub checks_inputs: bool,
     /// By tool. `None` takes any input.
     pub input_checks: BTreeMap<usize, Option<Rc<InputCheck>>>,
@@ -27,7 +26,7 @@ pub struct Cell {
     /// True until the source has been parsed, which is when static imports are resolved.
     pub compiling: bool,
     pub calls: Calls,
-    /// By tool, in edition 2: the shape of its latest result.
+    /// By tool, under cellhost's own rules: the shape of its latest result.
     pub result_shapes: BTreeMap<usize, String>,
     pub loose_ends: LooseEnds,
     pub timers: Timers,
@@ -40,16 +39,14 @@ thread_local! {
 }
 
 pub fn begin(job: Job) {
-    let Job { source, tools, host_errors, output_bytes, payload_bytes, store_bytes, store_room, checks_inputs, .. } =
-        job;
+    let Job { source, tools, output_bytes, payload_bytes, store_bytes, store_room, checks_inputs, .. } = job;
     CELL.set(Cell {
         source: Source::new(source),
-        edition: job.edition,
+        rules: job.rules,
         absent_servers: job.absent_servers,
         calls: Calls::new(job.call_limits),
         checks_inputs,
         tools,
-        throws_strings: host_errors == HostErrors::Strings,
         output_bytes,
         payload_bytes,
         store_bytes,
@@ -59,8 +56,12 @@ pub fn begin(job: Job) {
     });
 }
 
-pub fn edition() -> Edition {
-    with(|cell| cell.edition)
+pub fn rules() -> ScriptRules {
+    with(|cell| cell.rules)
+}
+
+pub fn has_own_rules() -> bool {
+    rules().are_own()
 }
 
 pub fn clear() {

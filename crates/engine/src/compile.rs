@@ -2,11 +2,11 @@
 
 use std::ffi::CString;
 
-use cellhost_frames::{Edition, Fault, Report};
+use cellhost_frames::{Fault, Report};
 use rquickjs::{Ctx, Promise, Result, Value, qjs};
 
 use crate::{
-    cell, channel, ending, errors, roots,
+    cell, channel, errors, roots,
     source::{CELL_FILE, Lines, MissingTool, Mistake, Position, Repair, Source, find_mistake, prepare, repair},
     values::owned,
 };
@@ -16,7 +16,7 @@ const SHALLOW_SOURCE_BYTES: usize = 1000;
 pub fn compile<'js>(ctx: &Ctx<'js>) -> std::result::Result<Compiled<'js>, Fault> {
     let written = cell::with(|cell| cell.source.code.clone());
     let attempt = |code: &str| compile_cell(ctx, code).map_err(|error| errors::fault(ctx, Fault::Syntax, error));
-    if cell::edition() == Edition::Two
+    if cell::has_own_rules()
         && let Some(source) = prepared(&written)?
     {
         let code = source.code.clone();
@@ -66,7 +66,7 @@ pub fn compile<'js>(ctx: &Ctx<'js>) -> std::result::Result<Compiled<'js>, Fault>
     Err(Fault::Syntax(explained(message)))
 }
 
-/// The source as edition 2 runs it, or `None` if it does not parse.
+/// The source as cellhost's own rules run it, or `None` if it does not parse.
 fn prepared(written: &str) -> std::result::Result<Option<Source>, Fault> {
     // oxc does not check how deep the stack is, but a short source cannot be nested deep enough to matter.
     let may_overflow = written.len() > SHALLOW_SOURCE_BYTES;
@@ -74,7 +74,7 @@ fn prepared(written: &str) -> std::result::Result<Option<Source>, Fault> {
         channel::send(&Report::IfLost(Some("SyntaxError: the source is nested too deeply".into())));
     }
     let tools = cell::with(|cell| cell.tools.clone());
-    let prepared = prepare(written, &tools);
+    let prepared = prepare(written, &tools, cell::rules());
     if may_overflow {
         channel::send(&Report::IfLost(None));
     }
@@ -122,7 +122,7 @@ fn may_read_regexp_statics(source: &str) -> bool {
 impl<'js> Compiled<'js> {
     pub fn evaluate(self) -> Result<Promise<'js>> {
         let ctx = self.0.ctx();
-        if cell::edition() == Edition::Two {
+        if cell::has_own_rules() {
             // SAFETY: the value is a compiled module of this context, and the reference that is returned is ours.
             let meta = unsafe {
                 let module = qjs::JS_VALUE_GET_PTR(self.0.as_raw()).cast();
@@ -131,9 +131,6 @@ impl<'js> Compiled<'js> {
             let meta = meta?.get::<rquickjs::Object<'js>>()?;
             meta.set("cell", roots::host(ctx)?.get::<_, Value<'js>>("marks")?)?;
             meta.set("main", true)?;
-            if cell::with(|cell| ending::may_race(&cell.source.code)) {
-                roots::prelude(ctx, "watchRaces")?.call::<_, ()>(())?;
-            }
         }
         // SAFETY: `JS_EvalFunction` consumes the reference that is made for it, and returns one that is ours.
         let promise = unsafe {

@@ -1,6 +1,6 @@
 //! How values leave a script as text or JSON.
 
-use cellhost_frames::Edition;
+use cellhost_frames::ScriptRules;
 use rquickjs::{Error, Result, Type, Value};
 
 use crate::{
@@ -16,7 +16,7 @@ const RESERVED_KEYS: [&str; 2] = ["\"$serde_json::private::Number\":", "\"$serde
 
 /// As `text()` prints it.
 pub fn to_text(value: &Value<'_>) -> Result<String> {
-    if cell::edition() == Edition::Two && (value.is_object() || value.type_of() == Type::Symbol) {
+    if cell::has_own_rules() && (value.is_object() || value.type_of() == Type::Symbol) {
         lossy(&roots::prelude(value.ctx(), "printable")?.call((value,))?)
     } else if value.is_object() || value.type_of() == Type::Symbol {
         Ok(stringify(value)?.unwrap_or_else(|| "undefined".into()))
@@ -29,8 +29,9 @@ pub fn to_text(value: &Value<'_>) -> Result<String> {
 pub fn to_json(value: &Value<'_>) -> Result<String> {
     let mut json = stringify(value)?;
     // JSON has nothing but `{}` for a promise, an error, a Map or a Set, so only then is a second look needed.
-    if cell::edition() == Edition::Two && json.as_ref().is_some_and(|json| json.contains("{}")) {
-        json = as_text(&roots::prelude(value.ctx(), "faithfulJson")?.call((value,))?)?;
+    if cell::has_own_rules() && json.as_ref().is_some_and(|json| json.contains("{}")) {
+        json =
+            as_text(&roots::prelude(value.ctx(), "faithfulJson")?.call((value, cell::rules() == ScriptRules::Own))?)?;
     }
     let json = json.ok_or("it has no JSON form").and_then(|json| portable(&json).map(|()| json));
     json.map_err(|problem| throw(value.ctx(), &format!("failed to serialize JavaScript value: {problem}")))
@@ -40,7 +41,7 @@ fn stringify(value: &Value<'_>) -> Result<Option<String>> {
     let ctx = value.ctx();
     match ctx.json_stringify(value) {
         Ok(json) => json.as_ref().map(lossy).transpose(),
-        Err(Error::Exception) if cell::with(|cell| cell.throws_strings) => {
+        Err(Error::Exception) if cell::rules().throw_strings() => {
             let thrown = ctx.catch();
             Err(throw(ctx, &describe(&roots::prelude(ctx, "traced")?.call((thrown,))?)))
         }

@@ -1,34 +1,37 @@
 //! Evaluates the source, then feeds it results and timers until its promise settles.
 
-use cellhost_frames::{Edition, Fault, Input, Job, Report};
+use cellhost_frames::{Fault, Input, Job, Report};
 use rquickjs::{Ctx, Error, Promise, Result, Value, qjs};
 
-use crate::{cell, channel, compile::compile, ending, errors, heap, timers, tools, world};
+use crate::{cell, channel, compile::compile, ending, errors, heap, notes, timers, tools, world};
 
 /// How many timers may fire, with no call open, before a rejection that still has no handler fails the cell.
 const TIMERS_AFTER_A_REJECTION: u32 = 20;
 
 pub fn run(ctx: &Ctx<'_>, mut job: Job) -> std::result::Result<(), Fault> {
     heap::set_limit(job.memory_bytes);
-    let (recording, finds_tools) = (job.recording.take(), job.finds_tools);
+    let recording = job.recording.take();
     cell::begin(job);
     let failed = |error| errors::fault(ctx, Fault::Exception, error);
-    world::begin(ctx, recording).and_then(|()| tools::begin(ctx, finds_tools)).map_err(failed)?;
+    world::begin(ctx, recording).and_then(|()| tools::begin(ctx)).map_err(failed)?;
     let module = compile(ctx)?;
     cell::with(|cell| cell.compiling = false);
-    module.evaluate().and_then(|promise| drive(ctx, &promise)).map_err(failed)
+    let evaluated = notes::begin(ctx).and_then(|()| module.evaluate());
+    let result = evaluated.and_then(|promise| drive(ctx, &promise)).map_err(failed);
+    notes::send(ctx, result.is_ok());
+    result
 }
 
 fn drive<'js>(ctx: &Ctx<'js>, module: &Promise<'js>) -> Result<()> {
     let mut inputs = 0;
     run_until(ctx, &mut inputs, || Ok(module.result::<Value<'js>>().transpose()?.is_some()))?;
-    if cell::edition() == Edition::One {
+    if !cell::has_own_rules() {
         return Ok(());
     }
     let returned = ending::call_entry(ctx)?;
     run_until(ctx, &mut inputs, || ending::is_all_settled(ctx))?;
     ending::print_result(ctx, returned)?;
-    ending::conclude(ctx)
+    ending::throw_unhandled(ctx)
 }
 
 fn run_until(ctx: &Ctx<'_>, inputs: &mut u64, is_done: impl Fn() -> Result<bool>) -> Result<()> {
@@ -42,7 +45,8 @@ fn run_until(ctx: &Ctx<'_>, inputs: &mut u64, is_done: impl Fn() -> Result<bool>
         // A script may handle a rejection late, after awaiting something else. But if it has nothing left to wait
         // for, or only polls, the rejection is probably why it cannot go on.
         let (has_calls, has_timers, has_unhandled) = cell::with(|cell| {
-            (!cell.calls.is_empty(), cell.timers.first().is_some(), !cell.loose_ends.unhandled.is_empty())
+            let has_unhandled = cell.rules.are_own() && !cell.loose_ends.unhandled.is_empty();
+            (!cell.calls.is_empty(), cell.timers.first().is_some(), has_unhandled)
         });
         fruitless_timers = if has_unhandled && !has_calls { fruitless_timers + 1 } else { 0 };
         if fruitless_timers > if has_timers { TIMERS_AFTER_A_REJECTION } else { 0 } {

@@ -1,7 +1,7 @@
 //! The globals for text, the store and control of the cell.
 
 use cellhost_frames::{
-    Answer, Content, Edition, Limit, Report, store_cost,
+    Answer, Content, Limit, Report, store_cost,
     text::{ends, quote},
 };
 use rquickjs::{
@@ -53,9 +53,16 @@ pub fn too_large(what: &str, text: &str) -> Option<String> {
 
 fn text<'js>(ctx: Ctx<'js>, Rest(mut values): Rest<Value<'js>>) -> Result<()> {
     // Codex's own host ignores every argument but the first.
-    let count = if cell::edition() == Edition::One { 1 } else { values.len().max(1) };
+    let count = if cell::has_own_rules() && !is_from_for_each(&values)? { values.len().max(1) } else { 1 };
     values.resize(count, Value::new_undefined(ctx));
     print(&values)
+}
+
+/// `list.forEach(text)` passes each item's index and the whole list too.
+fn is_from_for_each<'js>(values: &[Value<'js>]) -> Result<bool> {
+    let [item, index, list] = values else { return Ok(false) };
+    let place = index.as_int().and_then(|index| usize::try_from(index).ok()).zip(list.as_array());
+    place.map_or(Ok(false), |(index, list)| Ok(list.get::<Value<'js>>(index)? == *item))
 }
 
 /// Prints the values as one item, with spaces between them.
@@ -66,7 +73,7 @@ pub fn print(values: &[Value<'_>]) -> Result<()> {
         let text = if mcp::is_result(value)? { mcp::without_repeated_content(text) } else { text };
         line = if index == 0 { text } else { line + " " + &text };
     }
-    if cell::edition() == Edition::Two && (line.contains("[object Promise]") || line.contains("Promise { <pending>")) {
+    if cell::has_own_rules() && (line.contains("[object Promise]") || line.contains("Promise { <pending>")) {
         cell::with(|cell| cell.loose_ends.has_printed_a_promise = true);
     }
     emit(Content::Text(line));

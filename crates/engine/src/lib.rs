@@ -33,8 +33,10 @@ mod math;
 mod mcp;
 mod media;
 mod modules;
+mod notes;
 pub mod place;
 mod roots;
+mod rounding;
 mod source;
 mod throw;
 mod timer_table;
@@ -123,9 +125,11 @@ fn install(ctx: &Ctx<'_>) -> rquickjs::Result<()> {
     web::install(&host)?;
     errors::install(&host)?;
     ending::install(&host)?;
+    notes::install(&host)?;
     tools::install(&host)?;
     world::install(&host)?;
     intl::install(&host)?;
+    rounding::install();
     math::install(&ctx.globals().get("Math")?)?;
     date_parse::install(&host)?;
     modules::run_prelude(host)

@@ -1,4 +1,4 @@
-//! What edition 2 must look at before it lets a cell end.
+//! What must be looked at when a cell ends.
 
 use std::collections::BTreeMap;
 
@@ -17,16 +17,28 @@ pub struct LooseEnds {
     /// The function that the source consists of, or its default export.
     pub entry: Option<Persistent<Value<'static>>>,
     pub last_value: Option<Persistent<Value<'static>>>,
-    /// A function that looks like the script's work, and that nothing calls.
-    pub uncalled_function: Option<String>,
+    /// A function that looks like the script's work, and that the script must call itself.
+    pub watched_function: Option<(String, Persistent<Value<'static>>)>,
     /// An array's method, such as `filter`, that was passed an async function.
     pub method_given_async_test: Option<String>,
     /// How many timers had been set when the latest race began. Only those can have lost a race.
     pub timers_before_race: u64,
+    /// A statement was only a function, or `Promise.all` was given functions in place of promises.
+    pub has_dropped_a_function: bool,
     pub has_printed: bool,
     pub has_printed_a_promise: bool,
     /// The first tool whose input held an object that had been turned into text by mistake.
     pub tool_given_object_text: Option<usize>,
     /// The start of the latest key for which `load` found nothing.
     pub missing_key: Option<String>,
+    /// The first whole number that lost digits, as it was written and as the script got it.
+    pub rounded_number: Option<(String, f64)>,
+    pub watches_plain_results: bool,
+    pub has_read_plain_result_as_mcp: bool,
+}
+
+impl LooseEnds {
+    pub fn earliest_unhandled(&self) -> Option<KeptPromise> {
+        self.unhandled.values().min_by_key(|(order, _)| order).map(|(_, promise)| promise.clone())
+    }
 }

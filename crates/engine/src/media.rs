@@ -85,9 +85,7 @@ pub fn content_block(block: Value<'_>) -> Result<()> {
         }
         Some("resource_link") if has("/uri") && has("/name") => Ok(Content::Text(json)),
         // A server may know kinds of block that this host does not.
-        Some(kind) if crate::cell::edition() == cellhost_frames::Edition::Two && !KNOWN_BLOCKS.contains(&kind) => {
-            Ok(Content::Text(json))
-        }
+        Some(kind) if crate::cell::has_own_rules() && !KNOWN_BLOCKS.contains(&kind) => Ok(Content::Text(json)),
         _ => Err(NOT_A_BLOCK.into()),
     };
     item.map(emit).map_err(|problem| throw(ctx, &problem))

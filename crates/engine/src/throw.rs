@@ -6,7 +6,7 @@ use crate::{cell, roots, values::string};
 
 /// Where the script is now, for an error that may come later. Nothing, where the host throws strings.
 pub fn call_site<'js>(ctx: &Ctx<'js>) -> Result<Option<Object<'js>>> {
-    if cell::with(|cell| cell.throws_strings) { Ok(None) } else { roots::prelude(ctx, "blankError")?.call(()) }
+    if cell::rules().throw_strings() { Ok(None) } else { roots::prelude(ctx, "blankError")?.call(()) }
 }
 
 /// The value with which a failed tool rejects, or that a misused helper throws.

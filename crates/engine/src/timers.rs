@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use cellhost_frames::{Edition, NextTimer};
+use cellhost_frames::NextTimer;
 use rquickjs::{
     Coerced, Ctx, Function, Object, Persistent, Result, Value,
     function::{Opt, Rest},
@@ -51,7 +51,7 @@ fn set_timeout<'js>(
 ) -> Result<f64> {
     let (callback, delay) = checked(&ctx, "setTimeout", callback, delay)?;
     // Codex's own host drops the arguments.
-    let arguments = if cell::edition() == Edition::One { Vec::new() } else { arguments };
+    let arguments = if cell::has_own_rules() { arguments } else { Vec::new() };
     Ok(add(delay, Timer { callback, arguments: Persistent::save(&ctx, arguments), period: None }))
 }
 

@@ -12,8 +12,15 @@ pub const BUDGETED_ERROR_BYTES: usize = 64 << 10;
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Content {
     Text(String),
-    Image { url: String, detail: Detail },
-    Audio { url: String },
+    Image {
+        url: String,
+        detail: Detail,
+    },
+    Audio {
+        url: String,
+    },
+    /// What cellhost has to say about the script, as `[Note: …]`. It comes after the script's own output.
+    Note(String),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -25,9 +32,16 @@ pub enum Detail {
 }
 
 impl Content {
+    pub fn note(text: &str) -> Self {
+        Self::Note(format!("[Note: {text}]"))
+    }
+
     /// The size of the text or URL.
     pub fn bytes(&self) -> usize {
-        let (Self::Text(payload) | Self::Image { url: payload, .. } | Self::Audio { url: payload }) = self;
+        let (Self::Text(payload)
+        | Self::Note(payload)
+        | Self::Image { url: payload, .. }
+        | Self::Audio { url: payload }) = self;
         payload.len()
     }
 }

@@ -5,8 +5,8 @@ use std::{sync::Arc, time::Duration};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    edition::Edition,
     recording::{Fact, Recording},
+    rules::ScriptRules,
     tool::{Listing, Schemas},
 };
 
@@ -47,7 +47,9 @@ impl Input {
             Self::Facts(facts) => facts.iter().map(Fact::bytes).sum(),
             Self::Answer(Answer::Loaded(json)) => json.as_deref().map_or(0, str::len),
             Self::Answer(Answer::Listings(listings)) => listings.iter().map(Listing::bytes).sum(),
-            Self::Answer(Answer::Defined { description, schemas }) => description.len() + schemas.bytes(),
+            Self::Answer(Answer::Defined { description, schemas }) => {
+                description.len() + schemas.as_deref().map_or(0, Schemas::bytes)
+            }
             Self::Wake { .. } | Self::Hold { .. } | Self::Answer(Answer::Stored { .. }) | Self::Doze => 0,
         }
     }
@@ -60,9 +62,8 @@ pub struct Job {
     pub tools: Arc<str>,
     /// For each server that is down: its name as scripts spell it, and a sentence that says so.
     pub absent_servers: Vec<(String, String)>,
-    pub edition: Edition,
+    pub rules: ScriptRules,
     pub call_limits: CallLimits,
-    pub host_errors: HostErrors,
     pub memory_bytes: usize,
     pub output_bytes: usize,
     /// The largest tool input, notification or stored value that fits a message.
@@ -70,8 +71,6 @@ pub struct Job {
     pub store_bytes: usize,
     /// How much the cell may write to the store without asking.
     pub store_room: usize,
-    /// Whether the script has `searchTools` and `describeTool`.
-    pub finds_tools: bool,
     /// Whether a call's input is held against its tool's schema.
     pub checks_inputs: bool,
     /// For a cell that can pause.
@@ -96,13 +95,6 @@ pub struct SchemaCheck {
     pub instance: Option<String>,
     /// The instance is a call's input, and is checked as a cell checks one. It may then be missing.
     pub is_tool_input: bool,
-}
-
-/// What a failed tool or a misused helper throws.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum HostErrors {
-    Strings,
-    Errors,
 }
 
 /// How the error of a call begins if the call was not sent.
@@ -137,7 +129,13 @@ impl CallResult {
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub enum Answer {
     Loaded(Option<Arc<str>>),
-    Stored { fits: bool },
+    Stored {
+        fits: bool,
+    },
     Listings(Arc<[Listing]>),
-    Defined { description: String, schemas: Arc<Schemas> },
+    /// A tool of Codex's wire has no schemas, since its description declares it.
+    Defined {
+        description: String,
+        schemas: Option<Arc<Schemas>>,
+    },
 }

@@ -2,24 +2,24 @@
 
 mod codec;
 mod content;
-mod edition;
 mod hello;
 mod input;
 mod limit;
 mod recording;
 mod report;
+mod rules;
 pub mod text;
 mod tool;
 
 pub use self::{
     codec::{Decoded, FrameError, decode, encode},
     content::{BUDGETED_ERROR_BYTES, BYTES_PER_TOKEN, Content, Detail, wav_duration},
-    edition::{Edition, UnknownEdition},
     hello::{Hello, Layers},
-    input::{Answer, CallLimits, CallResult, HostErrors, Input, Job, NOT_CALLED, OUTCOME_UNKNOWN, SchemaCheck},
+    input::{Answer, CallLimits, CallResult, Input, Job, NOT_CALLED, OUTCOME_UNKNOWN, SchemaCheck},
     limit::{Amount, Limit, LimitOf, MIB},
     recording::{Fact, Origin, Place, Recording, since_1970},
     report::{Fault, NextTimer, Report, store_cost},
+    rules::{ScriptRules, UnknownEdition},
     tool::{Listing, Marks, Schemas},
 };
 

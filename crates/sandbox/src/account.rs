@@ -88,7 +88,7 @@ impl Account {
             // A cell that runs unmeasured could take all of the host's memory.
             if busy && self.verdict().is_none() {
                 tracing::warn!("ending a cell whose memory cannot be read from /proc");
-                self.end(Failure::new(
+                self.end(Failure::external(
                     FailureKind::Stopped,
                     "the cell was stopped: the host cannot measure its memory",
                 ));

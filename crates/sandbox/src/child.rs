@@ -4,7 +4,23 @@ use std::sync::Arc;
 
 use rustix::process::{Pid, WaitId, WaitIdOptions, waitid};
 
-use crate::{kernel::kill, monitor::Monitor};
+use crate::{
+    failure::{Failure, FailureKind},
+    kernel::kill,
+    monitor::Monitor,
+};
+
+/// The signals that a process gets for what it does itself. Somebody has sent any other.
+const SELF_INFLICTED: [i32; 8] = [
+    libc::SIGABRT,
+    libc::SIGBUS,
+    libc::SIGFPE,
+    libc::SIGILL,
+    libc::SIGSEGV,
+    libc::SIGSYS,
+    libc::SIGTRAP,
+    libc::SIGXCPU,
+];
 
 /// A child that is killed on drop. It is reaped only after that, so until then its pid names no other process.
 pub struct Child {
@@ -17,21 +33,26 @@ impl Child {
         Self { pid, monitor }
     }
 
-    /// Says in words how the process ended, killing it if it has not.
-    pub async fn cause_of_death(self) -> String {
+    /// Says how the process ended, killing it if it has not.
+    pub async fn cause_of_death(self) -> Failure {
         let waiting = tokio::task::spawn_blocking(move || {
             kill(self.pid);
             let status = waitid(WaitId::Pid(self.pid), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT);
             drop(self);
             status.ok().flatten().map(|status| (status.terminating_signal(), status.exit_status()))
         });
-        match waiting.await.ok().flatten() {
+        let status = waiting.await.ok().flatten();
+        let cause = match status {
             Some((Some(libc::SIGSYS), _)) => "it made a forbidden system call (SIGSYS)".into(),
             Some((Some(libc::SIGSEGV), _)) => "it made a bad memory access (SIGSEGV)".into(),
             Some((Some(libc::SIGKILL), _)) => "it was killed (SIGKILL)".into(),
             Some((Some(signal), _)) => format!("it got signal {signal}"),
             Some((None, Some(status))) => format!("it exited with status {status}"),
             _ => "the cause is unknown".into(),
+        };
+        Failure {
+            is_external: matches!(status, Some((Some(signal), _)) if !SELF_INFLICTED.contains(&signal)),
+            ..Failure::new(FailureKind::Crashed, format!("the cell's process crashed: {cause}"))
         }
     }
 }

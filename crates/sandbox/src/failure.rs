@@ -7,6 +7,9 @@ use cellhost_frames::Limit;
 pub struct Failure {
     pub kind: FailureKind,
     pub message: String,
+    /// The cause lies outside the cell, as a shutdown, a signal or others' use of memory does. The same script may
+    /// succeed if it is run again.
+    pub is_external: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -71,7 +74,11 @@ impl FailureKind {
 
 impl Failure {
     pub fn new(kind: FailureKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into() }
+        Self { kind, message: message.into(), is_external: false }
+    }
+
+    pub fn external(kind: FailureKind, message: impl Into<String>) -> Self {
+        Self { is_external: true, ..Self::new(kind, message) }
     }
 
     pub fn past(kind: FailureKind, limit: Limit) -> Self {

@@ -122,10 +122,12 @@ impl Sandbox {
     /// Ends the cell with this id or, without an id, every cell. Returns how many cells it ended. When it ends every
     /// cell, paused runs are not counted.
     pub fn stop_cells(&self, id: Option<u64>, why: &str) -> usize {
+        // Whoever names a cell means that very script to end.
+        let failure = Failure { is_external: id.is_none(), ..Failure::new(FailureKind::Stopped, why) };
         let mut stopped = 0;
         self.monitor.visit(|account| {
             if id.is_none_or(|id| id == account.id) {
-                account.end(Failure::new(FailureKind::Stopped, why));
+                account.end(failure.clone());
                 stopped += usize::from(!account.meter.claim_process() || id.is_some());
             }
         });

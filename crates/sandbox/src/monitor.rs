@@ -81,7 +81,7 @@ impl Monitor {
     pub fn dismiss(&self, meter: &Arc<Meter>) {
         let cells = &mut self.tables.lock().cells;
         if let Some(account) = cells.account_of(meter).cloned() {
-            cells.end(&account, Failure::new(FailureKind::Stopped, "the host needed the room"));
+            cells.end(&account, Failure::external(FailureKind::Stopped, "the host needed the room"));
         }
     }
 

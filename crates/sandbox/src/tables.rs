@@ -134,14 +134,17 @@ impl Cells {
         if !was_kept_run {
             // Spare a cell that is too small. Also wait if a kept run was just ended, because that frees its store and
             // its tools too, which may be enough.
-            if account.bytes() < smallest || self.victims(among).any(|(_, was_kept_run)| was_kept_run) {
+            if account.bytes() < smallest || self.victims(&among).any(|(_, was_kept_run)| was_kept_run) {
                 return false;
             }
             warn!("ending the largest cell to stay within {limit}");
             (self.note_limit)(limit);
         }
         let message = format!("the cell was stopped: it was the largest when {limit} was reached");
-        self.end(&account, Failure::new(FailureKind::Memory, message));
+        // Only a caller's one cell has surely passed the limit by itself.
+        let is_alone = self.by_pid.values().filter(|other| among(&other.meter)).count() == 1;
+        let is_external = matches!(limit, Limit::HostMemory(_)) || !is_alone;
+        self.end(&account, Failure { is_external, ..Failure::new(FailureKind::Memory, message) });
         self.just_ended.push(Victim { at: Instant::now(), meter: Arc::downgrade(&account.meter), was_kept_run });
         true
     }

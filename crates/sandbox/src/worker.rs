@@ -15,7 +15,7 @@ use crate::{
     account::{Account, CellLimits},
     allowance::{Allowance, Held},
     child::Child,
-    failure::{Failure, FailureKind},
+    failure::Failure,
     frame_reader::{FrameReader, ReadError},
     kernel,
     meter::Meter,
@@ -108,11 +108,11 @@ impl Worker {
                 Ending::Finished(result, reusable.then_some(self))
             }
             Err(ReadError::Frame(error)) => Ending::Lost(Failure::protocol(error)),
-            Err(ReadError::Closed) => Ending::Lost(match account.verdict().cloned().or(testimony.when_lost()) {
-                Some(failure) => failure,
+            Err(ReadError::Closed) => Ending::Lost(match account.verdict() {
+                Some(failure) => failure.clone(),
                 None => {
-                    let cause = self.child.cause_of_death().await;
-                    Failure::new(FailureKind::Crashed, format!("the cell's process crashed: {cause}"))
+                    let death = self.child.cause_of_death().await;
+                    testimony.when_lost().filter(|_| !death.is_external).unwrap_or(death)
                 }
             }),
         }

@@ -54,6 +54,7 @@ pub fn main<Serve: Fn(File)>(settings: &str, prepare: impl FnOnce() -> anyhow::R
     let server = getppid();
     set_parent_process_death_signal(Some(Signal::KILL))?;
     rustix::thread::set_name(c"cellhost-zygote")?;
+    ignore_requests_to_stop();
     let inherited = open_descriptors()?;
     let filter = confine::seccomp_filter(CELL_SOCKET)?;
     let serve = prepare()?;
@@ -112,6 +113,15 @@ impl Confinement {
             applied => applied.is_ok(),
         };
         Ok(Layers { landlock: self.landlock, seccomp })
+    }
+}
+
+/// systemd and a terminal signal every process of the host at once. Only the server may act on that, so that running
+/// cells get their grace period. Cells inherit this, and die with the server.
+fn ignore_requests_to_stop() {
+    for signal in [libc::SIGTERM, libc::SIGINT, libc::SIGHUP] {
+        // SAFETY: ignoring a signal installs no handler.
+        unsafe { libc::signal(signal, libc::SIG_IGN) };
     }
 }
 

@@ -13,14 +13,11 @@ import { decodeToken } from "./token.js";
 import type { Toolbox } from "./toolbox.js";
 import type { JsonSchema } from "./tools.js";
 
-const EDITION = 2;
-
 export async function describe(connection: Connection, toolbox: Toolbox, options: Options) {
   const { description, inputSchemaJson } = await connection.call(CellService.method.describeTools, {
     tools: toolbox.definitions,
     mcpServers: connection.mcpServers,
     maxTokens: options.maxDescriptionTokens === undefined ? undefined : BigInt(options.maxDescriptionTokens),
-    edition: EDITION,
     credentials: options.credentials,
   });
   return { description, inputSchema: JSON.parse(inputSchemaJson) as JsonSchema };
@@ -93,7 +90,6 @@ export class Runner {
         store: this.store,
         failStalledCells: true,
         mcpServers: this.#connection.mcpServers,
-        edition: EDITION,
         canApprove: true,
         credentials: this.#options.credentials,
       });

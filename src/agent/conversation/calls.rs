@@ -8,16 +8,24 @@ use std::{
 };
 
 use cellhost_catalog::{Route, Tool, ToolKind};
-use cellhost_frames::{NOT_CALLED, SchemaCheck};
+use cellhost_frames::{CallResult, NOT_CALLED, SchemaCheck};
 use cellhost_sandbox::{Failure, FailureKind, Held};
 use tokio::task::{AbortHandle, JoinSet};
 use uuid::Uuid;
 
 use super::{consents, kit::Kit, notes::Notes};
 use crate::{
-    agent::{events::Event, hosted, tools::ToolName, turn::Decision, turn_log::TurnLog},
+    agent::{
+        events::Event,
+        patrons::Patron,
+        tool_results::{self, Reader},
+        tools::ToolName,
+        turn::Decision,
+        turn_log::TurnLog,
+    },
     dispatch::Gate,
     host::Host,
+    plumbing::{heavy, json},
     session::{Approval, Call, CallEnding, CellId, Execution, Fate, Verdict},
     telemetry::{self, Parent},
 };
@@ -25,8 +33,8 @@ use crate::{
 /// What a tool without a schema is declared with.
 const ANY_OBJECT: &str = r#"{"type":"object"}"#;
 
-/// JSON, or the text of a failure.
-type Outcome = Result<String, String>;
+/// How Codex's id for a call begins if a script has made the call.
+const SCRIPTS_CALL: &str = "exec-";
 
 pub struct Setup {
     pub host: Arc<Host>,
@@ -34,6 +42,7 @@ pub struct Setup {
     pub kit: Kit,
     /// The thread's namespaces that are not the caller's, whether or not the kit can serve them.
     pub hosted_namespaces: Vec<String>,
+    pub patron: Arc<Patron>,
     pub log: Arc<TurnLog>,
     pub span: Parent,
     pub approval_time: Duration,
@@ -46,7 +55,8 @@ pub struct Calls {
     unchecked: VecDeque<Uuid>,
     work: JoinSet<Step>,
     announced: u64,
-    for_codex: VecDeque<(Uuid, Outcome)>,
+    /// The replies to Codex's requests, as JSON.
+    for_codex: VecDeque<(Uuid, String)>,
 }
 
 struct Open {
@@ -73,7 +83,7 @@ enum Stage {
 pub enum Step {
     Checked(Uuid, Result<(), Failure>),
     Unanswered(Uuid),
-    Answered(Uuid, Held<Outcome>),
+    Answered(Uuid, Held<CallResult>),
 }
 
 impl Calls {
@@ -87,7 +97,7 @@ impl Calls {
         let tool = if hosted_namespaces.contains(&name.0) {
             let Some(tool) = kit.hosted.tool(&name) else {
                 let reason = format!("{NOT_CALLED}: its server is not available to this turn");
-                return self.for_codex.push_back((id, Err(reason)));
+                return self.for_codex.push_back((id, tool_results::failure(&reason).to_string()));
             };
             tool
         } else {
@@ -125,7 +135,7 @@ impl Calls {
     pub fn handle_step(&mut self, step: Step, notes: &Notes) {
         match step {
             Step::Checked(id, Ok(())) => self.route(id, notes),
-            Step::Checked(id, Err(Failure { kind: FailureKind::Exception, message })) => self.refuse(id, &message),
+            Step::Checked(id, Err(Failure { kind: FailureKind::Exception, message, .. })) => self.refuse(id, &message),
             Step::Checked(id, Err(Failure { message, .. })) => {
                 self.refuse(id, &format!("its input could not be checked against its schema ({message})"));
             }
@@ -134,16 +144,25 @@ impl Calls {
                 self.fail(id, CallEnding::Declined, format!("{NOT_CALLED}: nobody approved it in time"));
             }
             Step::Unanswered(_) => {}
-            Step::Answered(id, outcome) => {
-                self.note_answer(id, outcome.is_ok());
-                self.for_codex.push_back((id, outcome.release()));
-            }
+            Step::Answered(id, result) => self.answer(id, result.release()),
         }
         self.check_next(notes);
     }
 
-    pub fn note_answer(&mut self, id: Uuid, is_success: bool) {
-        self.close(id, if is_success { CallEnding::Completed } else { CallEnding::Failed });
+    /// Takes the result of a call. A late or repeated result changes nothing.
+    pub fn answer(&mut self, id: Uuid, result: CallResult) {
+        let Some(Open { call, .. }) = self.open.get(&id) else { return };
+        let is_from_here = call.execution.id.starts_with(SCRIPTS_CALL) && self.setup.patron.has_cells_here();
+        let (route, reader) = (call.tool.route, if is_from_here { Reader::ScriptOnThisHost } else { Reader::Other });
+        heavy::run(result.bytes(), || {
+            let has_succeeded = match &result {
+                CallResult::Json(_) => true,
+                CallResult::McpJson(json) => !json::is_mcp_failure(json),
+                _ => false,
+            };
+            self.close(id, if has_succeeded { CallEnding::Completed } else { CallEnding::Failed });
+            self.for_codex.push_back((id, tool_results::reply(result, route, reader)));
+        });
     }
 
     /// Does nothing unless the call waits for an approval.
@@ -174,8 +193,7 @@ impl Calls {
         is_with_caller
     }
 
-    /// The next answer that did not come from the caller.
-    pub fn poll_answer(&mut self) -> Option<(Uuid, Outcome)> {
+    pub fn poll_reply(&mut self) -> Option<(Uuid, String)> {
         self.for_codex.pop_front()
     }
 
@@ -237,8 +255,7 @@ impl Calls {
                 let send = async move {
                     let result = gate.send(&call).await;
                     let bytes = result.bytes();
-                    let outcome = crate::plumbing::heavy::run(bytes, || hosted::answer_of(result));
-                    Step::Answered(id, gate.caller.memory().hold(outcome, bytes))
+                    Step::Answered(id, gate.caller.memory().hold(result, bytes))
                 };
                 open.advance(Stage::WithSource, self.work.spawn(send));
             }
@@ -261,7 +278,7 @@ impl Calls {
 
     fn fail(&mut self, id: Uuid, ending: CallEnding, reason: String) {
         self.close(id, ending);
-        self.for_codex.push_back((id, Err(reason)));
+        self.for_codex.push_back((id, tool_results::failure(&reason).to_string()));
     }
 
     fn close(&mut self, id: Uuid, ending: CallEnding) {
@@ -269,6 +286,13 @@ impl Calls {
         task.inspect(AbortHandle::abort);
         self.setup.gate.note_ending(&call, ending, began.elapsed());
         telemetry::count_callers_call(self.setup.gate.caller.name(), &call.tool.listed_name(), ending.name());
+    }
+}
+
+/// Every call gets its line in the audit log, however its turn ends.
+impl Drop for Calls {
+    fn drop(&mut self) {
+        Vec::from_iter(self.open.keys().copied()).into_iter().for_each(|id| self.close(id, CallEnding::Cancelled));
     }
 }
 

@@ -15,7 +15,7 @@ use super::{
     copies::Draft, notes::Notes, start::Started, state::Parts, task::ConversationTask, thread::Thread, waiters::Reply,
 };
 use crate::{
-    admission::{Caller, Refusal},
+    admission::{Acceptance, Caller, Refusal},
     agent::{
         codex::{ThreadInfo, TurnInfo},
         error::{AgentError, TurnError},
@@ -46,9 +46,9 @@ pub enum Command {
         answer: Held<Answer>,
     },
     Describe(Reply<Description>),
-    Compact(Reply<Reader>),
+    Compact(Acceptance, Reply<Reader>),
     Close(Reply<()>),
-    Delete(Reply<()>),
+    Delete(Acceptance, Reply<()>),
     /// Delete the conversation if its history has not changed since this time. The reply says whether it was deleted.
     Expire(SystemTime, Reply<bool>),
     DraftFork(Option<Uuid>, Reply<Box<Draft>>),
@@ -85,9 +85,9 @@ impl ConversationTask {
             }
             Command::Answer { turn, question, answer } => self.answer(turn, question, answer).await,
             Command::Describe(reply) => _ = reply.send(self.describe().await),
-            Command::Compact(reply) => _ = reply.send(self.compact().await),
+            Command::Compact(acceptance, reply) => _ = reply.send(self.compact(&acceptance).await),
             Command::Close(reply) => _ = reply.send(self.close().await),
-            Command::Delete(reply) => _ = reply.send(self.delete().await),
+            Command::Delete(acceptance, reply) => _ = reply.send(self.delete(&acceptance).await),
             Command::Expire(cutoff, reply) => _ = reply.send(self.expire(cutoff).await),
             Command::DraftFork(last_turn, reply) => _ = reply.send(self.draft_fork(last_turn).await),
             Command::BecomeFork(draft, reply) => _ = reply.send(self.become_fork(draft).await),
@@ -154,7 +154,7 @@ impl ConversationTask {
         Ok(Description { thread, settings, running_turn, queued_turns, is_loaded, notes })
     }
 
-    async fn compact(&mut self) -> Result<Reader, AgentError> {
+    async fn compact(&mut self, acceptance: &Acceptance) -> Result<Reader, AgentError> {
         // Refuse if a turn is running, because Codex would interrupt it.
         self.check_idle()?;
         self.existing().await?;
@@ -164,6 +164,7 @@ impl ConversationTask {
         let codex = self.load_and_look().await?;
         self.check_idle()?;
         let (log, slot) = (self.new_log(Uuid::new_v4()), agent.admit_turn(&self.caller)?);
+        acceptance.accept().await;
         let reader = self.begin(log, Origin::Compaction, None, slot)?.waiters.log.hold(false);
         let (thread, active) = self.running()?;
         // Codex's reply has no turn id. The next turn that starts is taken to be this compaction.
@@ -181,12 +182,13 @@ impl ConversationTask {
         self.unload().await
     }
 
-    async fn delete(&mut self) -> Result<(), AgentError> {
+    async fn delete(&mut self, acceptance: &Acceptance) -> Result<(), AgentError> {
         self.check_idle()?;
         let codex = self.connection()?;
         self.existing().await?;
         // The thread has the only record of its leftovers, which hold the same history.
         self.tidy().await?;
+        acceptance.accept().await;
         self.thread()?.delete(&codex).await?;
         self.agent.logs.remove_conversation(&self.key);
         self.state.forget_thread(Instant::now());
@@ -200,6 +202,6 @@ impl ConversationTask {
         if ThreadInfo::read(&codex, &thread.id).await?.updated() >= cutoff {
             return Ok(false);
         }
-        self.delete().await.map(|()| true)
+        self.delete(&Acceptance::default()).await.map(|()| true)
     }
 }

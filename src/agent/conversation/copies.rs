@@ -10,12 +10,7 @@ use parking_lot::Mutex;
 use tracing::warn;
 use uuid::Uuid;
 
-use super::{
-    history,
-    kit::Kit,
-    task::ConversationTask,
-    thread::{Thread, load_params},
-};
+use super::{history, kit::Kit, task::ConversationTask, thread::Thread};
 use crate::{
     admission::Refusal,
     agent::{
@@ -24,6 +19,7 @@ use crate::{
         policy::{ConversationSettings, Wishes},
         request::TurnRequest,
         rollout::{Copy, Edits},
+        thread_config::load_params,
         tools::Tools,
         workspace,
     },
@@ -79,7 +75,7 @@ impl ConversationTask {
         let (tools, _charge) = self.declare(request.tools.as_ref().unwrap_or(&kept), kit)?;
         let copy = rollout.copy(&Edits::Change { tools: &tools, folder: workspace::loading_folder(settings) })?;
         check_complete(&copy, newest.as_ref(), true)?;
-        Thread::try_tools(&codex, load_params(&codex, &agent.config.policies, &caller, settings).await?, tools).await?;
+        Thread::try_tools(&codex, load_params(&codex, &agent.config, &caller, settings).await?, tools).await?;
 
         let thread = self.thread()?.successor(&copy.thread, settings.clone(), fingerprint, kit.hosted.mark.clone());
         let mut draft = self.draft(&codex, copy, thread).await?;
@@ -127,7 +123,7 @@ impl ConversationTask {
         let (agent, caller) = (self.agent.clone(), self.caller.clone());
         copy.write(&agent.disk(codex, &caller)).await?;
         // Codex indexes a thread's turns when it first loads the thread.
-        thread.resume(codex, load_params(codex, &agent.config.policies, &caller, &thread.settings).await?).await?;
+        thread.resume(codex, load_params(codex, &agent.config, &caller, &thread.settings).await?).await?;
         let newest = history::newest(codex, &thread.id).await;
         thread.unload(codex).await?;
         if newest?.as_ref().map(TurnInfo::id) != copy.last_turn.as_deref() {

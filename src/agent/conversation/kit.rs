@@ -14,6 +14,8 @@ use crate::{
         hosted::HostedTools,
         policy::ConversationSettings,
         request::TurnRequest,
+        script_host,
+        thread_config::load_params,
         tools::{ToolName, Tools},
     },
     sources::{Offer, Toolbox},
@@ -26,6 +28,8 @@ pub struct Kit {
     pub toolbox: Option<Toolbox>,
     pub hosted: Arc<HostedTools>,
     pub can_approve: bool,
+    /// Codex runs its scripts on this host.
+    pub runs_scripts_here: bool,
     /// The input schemas of the caller's own tools.
     pub schemas: Arc<Held<HashMap<ToolName, String>>>,
     /// The fingerprint of the tools that `schemas` describes.
@@ -39,7 +43,8 @@ impl ConversationTask {
         settings: &ConversationSettings,
         request: &TurnRequest,
     ) -> Result<Kit, AgentError> {
-        let (names, old) = (Vec::from_iter(settings.mcp_servers.iter().cloned()), self.kit.clone());
+        let names = Vec::from_iter(settings.mcp_servers.iter().cloned());
+        let old = Kit { runs_scripts_here: self.runs_scripts_here().await?, ..self.kit.clone() };
         if names.is_empty() {
             return Ok(Kit { toolbox: None, hosted: Arc::default(), can_approve: request.can_approve, ..old });
         }
@@ -48,6 +53,18 @@ impl ConversationTask {
         let is_known = Arc::ptr_eq(&catalog, &old.hosted.catalog);
         let hosted = if is_known { old.hosted.clone() } else { Arc::new(HostedTools::new(catalog)) };
         Ok(Kit { toolbox, hosted, can_approve: request.can_approve, ..old })
+    }
+
+    async fn runs_scripts_here(&self) -> Result<bool, AgentError> {
+        if !self.agent.link.is_attached || self.ticket.as_ref().is_some_and(|ticket| ticket.patron.has_cells_here()) {
+            return Ok(true);
+        }
+        let codex = self.connection()?;
+        let probe = async || {
+            let params = load_params(&codex, &self.agent.config, &self.caller, &Default::default()).await?;
+            Ok::<_, AgentError>(script_host::probe(&codex, &self.agent.patrons, params).await?)
+        };
+        codex.runs_scripts_here.get_or_try_init(probe).await.copied()
     }
 
     /// Takes the schemas from the request or, if it leaves the tools out, from the thread's history.
@@ -83,6 +100,8 @@ impl ConversationTask {
             return Err(Refusal::invalid("tools", problem));
         }
         let (hosted, charge) = kit.hosted.declare(&self.agent.host, &self.caller)?;
-        Ok((own.0.iter().cloned().chain(hosted).collect(), charge))
+        let mut tools: Vec<_> = own.0.iter().cloned().chain(hosted).collect();
+        script_host::describe_results(&mut tools, kit.runs_scripts_here);
+        Ok((tools, charge))
     }
 }

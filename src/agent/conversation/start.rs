@@ -8,12 +8,7 @@ use tracing::warn;
 use uuid::Uuid;
 
 use super::{
-    history,
-    kit::Kit,
-    state::Active,
-    subscription::Subscription,
-    task::ConversationTask,
-    thread::{Thread, load_params},
+    history, kit::Kit, state::Active, subscription::Subscription, task::ConversationTask, thread::Thread,
     waiters::Waiters,
 };
 use crate::{
@@ -25,12 +20,14 @@ use crate::{
         output_schema::OutputSchema,
         policy::{ConversationSettings, Wishes},
         request::{IfBusy, TurnRequest},
+        script_host,
+        thread_config::{self, load_params},
         tools::Tools,
         turn::Origin,
         turn_log::{Reader, TurnLog},
         workspace,
     },
-    app_server::{Connection, RpcError},
+    app_server::{CodexHome, Connection, RpcError},
 };
 
 pub enum Started {
@@ -88,6 +85,7 @@ impl ConversationTask {
                 thread.change_model(&codex, ConversationSettings { model, ..settings }).await?;
             }
         }
+        request.acceptance.accept().await;
         if is_repeatable {
             // If the thread has just been replaced, this reads the history that pruning its records relies on.
             self.thread()?.has_recorded(&codex, id).await?;
@@ -123,6 +121,7 @@ impl ConversationTask {
         differs: bool,
     ) -> Result<(), AgentError> {
         self.check_budget().await?;
+        thread_config::check_instructions(&*self.connection()?, &self.agent).await?;
         let mut kit = self.pack_kit(settings, request).await?;
         match self.state.parts().thread.map(|thread| thread.hosted == kit.hosted.mark) {
             None => self.create(settings, request, &kit).await?,
@@ -150,7 +149,7 @@ impl ConversationTask {
     pub(super) fn claim_folder(&mut self, settings: &ConversationSettings) -> Result<(), AgentError> {
         // The claim comes first, so that no shell can change the folder between the check and its use.
         self.folder_claim = self.agent.folder_claims.take(settings)?;
-        workspace::check_writable(settings, self.connection()?.home())
+        workspace::check_writable(settings, self.connection()?.home().map(CodexHome::folder))
     }
 
     /// Handles a repeat of a request that this host has seen.
@@ -199,7 +198,7 @@ impl ConversationTask {
         let (tools, _charge) = self.declare(own, kit)?;
         let mut thread = Thread::new(String::new(), settings.clone(), own.fingerprint(), self.is_kept);
         thread.hosted = kit.hosted.mark.clone();
-        thread.create(&codex, load_params(&codex, &agent.config.policies, &caller, settings).await?, tools).await?;
+        thread.create(&codex, load_params(&codex, &agent.config, &caller, settings).await?, tools).await?;
         if self.is_kept
             && let Err(error) = thread.store(&codex, &self.key, self.name.as_deref().map(|name| (&caller, name))).await
         {
@@ -221,8 +220,12 @@ impl ConversationTask {
         let (id, agent, caller) = (log.id, self.agent.clone(), self.caller.clone());
         let reader = self.begin(log, Origin::Asked, Some(request), slot)?.waiters.log.hold(request.detach);
         let trace = self.ticket.as_ref().map(|ticket| ticket.traceparent());
+        let has_tools = !self.kit.schemas.is_empty() || !self.kit.hosted.mark.is_empty();
+        let rules =
+            script_host::rules_for_model(self.kit.runs_scripts_here, has_tools, &self.kit.hosted.mcp_namespaces());
         let (thread, active) = self.running()?;
         let params = json!({
+            "additionalContext": rules,
             "threadId": thread.id,
             "clientUserMessageId": id.to_string(),
             "input": request.input.0,
@@ -235,7 +238,7 @@ impl ConversationTask {
         let mut begun = codex.request_in_trace::<Begun>("turn/start", &params, trace.as_deref()).await;
         // Somebody else has unloaded the thread.
         if matches!(&begun, Err(RpcError::Rejected(rejection)) if rejection.message.starts_with("thread not found"))
-            && let Ok(loading) = load_params(&codex, &agent.config.policies, &caller, &thread.settings).await
+            && let Ok(loading) = load_params(&codex, &agent.config, &caller, &thread.settings).await
             && thread.resume(&codex, loading).await.is_ok()
         {
             begun = codex.request_in_trace("turn/start", &params, trace.as_deref()).await;

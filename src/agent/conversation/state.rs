@@ -153,7 +153,7 @@ impl<S, W> Conversation<S, W> {
         match (self.parts().active, responder) {
             (Some(active), Some(responder)) => active.turn.handle_request(now, method, params, raw, responder),
             (Some(active), None) => active.turn.handle_notification(now, method, params, is_stale),
-            (None, Some(responder)) => refuse_without_turn(method, &params, responder),
+            (None, Some(responder)) => refuse_without_turn(method, responder),
             (None, None) => self.usage_total = params.token_usage.map(|usage| usage.total).or(self.usage_total),
         }
     }

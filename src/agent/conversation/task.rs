@@ -21,7 +21,7 @@ use super::{
     record,
     state::{Active, Conversation, Parts},
     subscription::Subscription,
-    thread::{Thread, load_params},
+    thread::Thread,
     waiters::{Waiters, refused_steer},
 };
 use crate::{
@@ -33,7 +33,8 @@ use crate::{
         events::{Event, Status, TurnResult},
         patrons::Ticket,
         request::TurnRequest,
-        turn::{Answer, Origin, Output, Setup},
+        thread_config::load_params,
+        turn::{Origin, Output, Setup},
         turn_log::TurnLog,
         workspace::Claim,
     },
@@ -229,12 +230,14 @@ impl ConversationTask {
             agent.logs.insert(log.id, log.clone());
             let parent = request.map_or(&Parent::default(), |request| &request.parent).clone();
             let watch = Watch::start(Subject::Turn, &parent, &log.id.to_string());
-            ticket.get_or_insert_with(|| agent.patrons.enrol(caller)).set_turn(Some((log.clone(), watch.as_parent())));
+            let ticket = ticket.get_or_insert_with(|| agent.patrons.enrol(caller, !agent.link.is_attached));
+            ticket.set_turn(Some((log.clone(), watch.as_parent())));
             let calls = Calls::new(calls::Setup {
                 host: agent.host.clone(),
                 gate: gate.clone(),
                 kit: kit.clone(),
                 hosted_namespaces,
+                patron: ticket.patron.clone(),
                 log: log.clone(),
                 span: watch.as_parent(),
                 approval_time: agent.config.times.approval,
@@ -304,9 +307,8 @@ impl ConversationTask {
 
         let Active { turn, waiters } = active;
         waiters.calls.check_next(&thread.notes);
-        while let Some((call, outcome)) = waiters.calls.poll_answer() {
-            let bytes = outcome.as_ref().map_or(0, String::len);
-            heavy::run(bytes, || turn.answer(Instant::now(), call, Answer::Tool(outcome)));
+        while let Some((call, reply)) = waiters.calls.poll_reply() {
+            heavy::run(reply.len(), || turn.reply(Instant::now(), call, reply));
         }
 
         let is_in_doubt = ending
@@ -378,7 +380,7 @@ impl ConversationTask {
         self.state.handle_unsubscribed(Instant::now());
         let (agent, caller, codex, thread) =
             (self.agent.clone(), self.caller.clone(), self.connection()?, self.thread()?);
-        let params = load_params(&codex, &agent.config.policies, &caller, &thread.settings).await?;
+        let params = load_params(&codex, &agent.config, &caller, &thread.settings).await?;
         let subscription = Subscription::new(codex.clone(), &thread.id);
         thread.resume(&codex, params).await?;
         self.state.handle_subscribed(Instant::now(), subscription);

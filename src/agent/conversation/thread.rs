@@ -16,10 +16,9 @@ use crate::{
         digest,
         error::{AgentError, explain_tools},
         hosted::HostedMark,
-        policy::{ConversationSettings, Feature, Policies},
-        workspace,
+        policy::{ConversationSettings, Feature},
     },
-    app_server::{Connection, RpcError, checkup},
+    app_server::{Connection, RpcError},
 };
 
 pub const THREAD_NAME: &str = "cellhost conversation";
@@ -306,25 +305,4 @@ async fn start(codex: &Connection, mut params: Value, tools: Vec<Value>, is_kept
     params["dynamicTools"] = tools.into();
     params["serviceName"] = "cellhost".into();
     codex.request("thread/start", params).await.map_err(explain_tools)
-}
-
-/// The parameters with which a thread is started or resumed.
-pub async fn load_params(
-    codex: &Connection,
-    policies: &Policies,
-    caller: &Caller,
-    settings: &ConversationSettings,
-) -> Result<Value, RpcError> {
-    let mut params = settings.thread_params();
-    let folders = policies.all().flat_map(|policy| &policy.folders);
-    workspace::guard(&mut params, settings, &Vec::from_iter(folders.map(|folder| &**folder).chain(codex.home())));
-    if !policies.of(caller).codex_mcp {
-        // Codex has no switch for all its servers, and reads its config again for each thread.
-        for server in checkup::own_mcp_servers(codex).await? {
-            params["config"]["mcp_servers"][server] = json!({ "enabled": false });
-        }
-        params["config"]["features.apps"] = false.into();
-        params["config"]["features.plugins"] = false.into();
-    }
-    Ok(params)
 }

@@ -62,7 +62,7 @@ impl Active<Waiters> {
                 if notes.has_approved(consents.ask(id, kind, item, json)) {
                     consents.close(id);
                     record::note_decision(gate, id, Some(item), "approved");
-                    return self.turn.answer(Instant::now(), id, Answer::Approval(Decision::Once));
+                    return self.turn.decide(Instant::now(), id, Decision::Once);
                 }
                 record::note_decision(gate, id, Some(item), "asked");
             }
@@ -85,7 +85,7 @@ impl Active<Waiters> {
         let Waiters { log, gate, calls, consents, .. } = &mut self.waiters;
         log.mark_answered(question);
         match answer {
-            Answer::Tool(ref outcome) => calls.note_answer(question, outcome.is_ok()),
+            Answer::Tool(result) => calls.answer(question, result),
             Answer::Approval(decision) => {
                 // If it is not one of Codex's own requests, Codex waits for a tool's answer and not for the decision.
                 let Some(needed) = consents.close(question) else { return calls.decide(question, decision, notes) };
@@ -98,9 +98,9 @@ impl Active<Waiters> {
                 if decision == Decision::RestOfConversation {
                     notes.approve(needed);
                 }
+                self.turn.decide(Instant::now(), question, decision);
             }
         }
-        self.turn.answer(Instant::now(), question, answer);
     }
 
     /// Call this at each sign that the turn goes on. A turn whose last answer used up the budget then still completes.

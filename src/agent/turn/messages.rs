@@ -6,12 +6,12 @@ use serde_json::{Value, json, value::RawValue};
 use tracing::debug;
 
 use super::{
-    BRIEF_WAIT, Origin, Turn,
+    Turn,
     questions::{Asked, Form, refusal},
 };
 use crate::{
     agent::{
-        codex::{Failure, Item, Params},
+        codex::{Item, Params},
         error::{ErrorKind, TurnError},
         events::{ApprovalKind, Event, Status},
     },
@@ -43,7 +43,7 @@ impl Turn {
                 if !self.is_retrying {
                     self.last_heard = now;
                 }
-                self.apply(now, method, params);
+                self.apply(method, params);
             }
             _ => {}
         }
@@ -52,30 +52,16 @@ impl Turn {
     /// Whether a message with the turn id `named` is about this turn. The turn may learn its id from the message.
     fn claims(&mut self, method: &str, named: &str, is_stale: bool) -> bool {
         if named.is_empty() {
-            return method != "turn/completed" || self.setup.origin == Origin::Adopted;
+            return method != "turn/completed";
         }
         if self.id.is_none() && !is_stale && method == "turn/started" {
             self.id = Some(named.into());
+            self.send_what_waits_for_the_id();
         }
-        if self.id.as_deref() == Some(named) {
-            if !std::mem::replace(&mut self.confirmed, true) && self.stand_in.take().is_some() {
-                (self.text, self.provisional) = (None, None);
-                self.usage_before = self.usage_total.take().or(self.usage_before);
-            }
-        } else if self.confirmed
-            || is_stale
-            || self.id.is_none()
-            || method == "thread/tokenUsage/updated" && self.stand_in.is_none()
-        {
-            return false;
-        } else {
-            self.stand_in = Some(named.into());
-        }
-        self.send_what_waits_for_the_id();
-        true
+        self.id.as_deref() == Some(named)
     }
 
-    fn apply(&mut self, now: Instant, method: &str, params: Params) {
+    fn apply(&mut self, method: &str, params: Params) {
         match method {
             "item/agentMessage/delta" => {
                 self.emit(Event::TextDelta {
@@ -117,7 +103,6 @@ impl Turn {
             }
             "error" => {
                 let failure = params.error.unwrap_or_default();
-                let failure = Failure { message: failure.message.or(params.message), ..failure };
                 let error = TurnError::of_upstream(&failure, self.setup.shows_upstream_text);
                 if let Some(variable) = failure.missing_variable() {
                     tracing::warn!("a turn failed: Codex needs its provider's key in the variable {variable}");
@@ -125,14 +110,8 @@ impl Turn {
                 if params.will_retry == Some(true) {
                     self.emit(Event::Retrying(error));
                 } else {
-                    self.provisional = Some((Status::Failed(error), now + BRIEF_WAIT));
+                    self.cause = Some(error);
                 }
-            }
-            // The stand-in turn has completed. Its ending is this turn's ending, unless this turn is only now about to
-            // start.
-            "turn/completed" if self.stand_in.is_some() => {
-                let status = self.status_of(&params.turn.unwrap_or_default());
-                self.provisional = Some((status, now + BRIEF_WAIT));
             }
             "turn/completed" => self.end(&params.turn.unwrap_or_default()),
             _ => {}
@@ -146,8 +125,8 @@ impl Turn {
 
     /// Requests are served by thread, since a cell's calls may carry the id of an earlier turn.
     pub fn handle_request(&mut self, now: Instant, method: &str, params: Params, raw: &RawValue, responder: Responder) {
-        let Some(form) = form_of(method, &params).filter(|_| !self.is_settled()) else {
-            return refuse_without_turn(method, &params, responder);
+        let Some(form) = form_of(method).filter(|_| !self.is_settled()) else {
+            return refuse_without_turn(method, responder);
         };
         self.last_heard = now;
         let local_name = [&params.call_id, &params.approval_id, &params.item_id].into_iter().flatten().next();
@@ -186,18 +165,17 @@ impl Turn {
     }
 }
 
-fn form_of(method: &str, params: &Params) -> Option<Form> {
+fn form_of(method: &str) -> Option<Form> {
     match method {
-        "item/tool/call" if params.supported_result_format == "structuredContent" => Some(Form::Structured),
-        "item/tool/call" => Some(Form::Plain),
+        "item/tool/call" => Some(Form::ToolCall),
         "item/commandExecution/requestApproval" | "item/fileChange/requestApproval" => Some(Form::Approval),
         _ => None,
     }
 }
 
 /// Refuses a request in the form that its method expects, or with a JSON-RPC error if the method is unknown.
-pub fn refuse_without_turn(method: &str, params: &Params, responder: Responder) {
-    let reply: Value = match (form_of(method, params), method) {
+pub fn refuse_without_turn(method: &str, responder: Responder) {
+    let reply: Value = match (form_of(method), method) {
         (Some(form), _) => refusal(form, "no turn is running"),
         (_, "item/permissions/requestApproval") => json!({ "permissions": {} }),
         (_, "item/tool/requestUserInput") => json!({ "answers": {} }),

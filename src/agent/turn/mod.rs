@@ -8,10 +8,7 @@ mod questions;
 #[cfg(test)]
 pub mod tests;
 
-use std::{
-    collections::VecDeque,
-    time::{Duration, Instant},
-};
+use std::{collections::VecDeque, time::Instant};
 
 use uuid::Uuid;
 
@@ -28,9 +25,6 @@ pub use self::{
     messages::refuse_without_turn,
     questions::{Answer, Decision},
 };
-
-/// How long an uncertain ending is held back, in case a more reliable ending arrives.
-const BRIEF_WAIT: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Origin {
@@ -85,12 +79,8 @@ pub struct Turn {
     phase: Phase,
     /// Codex's id. A compaction has none until it starts.
     id: Option<String>,
-    /// Whether Codex has used that id in an event. Older releases answered with ids that never ran.
-    confirmed: bool,
-    /// While unconfirmed: another turn that is running on the thread, and so may be carrying our input.
-    stand_in: Option<String>,
-    /// An uncertain ending, which becomes final unless a more reliable ending arrives by this time.
-    provisional: Option<(Status, Instant)>,
+    /// The error that Codex has reported without a retry. The turn's ending follows it.
+    cause: Option<TurnError>,
     /// When the turn last made progress. A retry does not count, because Codex can retry for ever.
     last_heard: Instant,
     is_retrying: bool,
@@ -115,9 +105,7 @@ impl Turn {
             model,
             usage_before,
             id: None,
-            confirmed: false,
-            stand_in: None,
-            provisional: None,
+            cause: None,
             last_heard: now,
             is_retrying: false,
             rejoin_by: None,
@@ -140,7 +128,7 @@ impl Turn {
 
     /// The id under which Codex is running this turn.
     pub fn codex_id(&self) -> Option<&str> {
-        self.stand_in.as_deref().or(self.id.as_deref()).filter(|id| !id.is_empty())
+        self.id.as_deref()
     }
 
     /// The thread's total token usage, as far as this turn has seen.
@@ -170,7 +158,6 @@ impl Turn {
         self.last_heard = now;
         match reply {
             Err(error) => self.settle(Status::Failed(error)),
-            Ok(turn) if !turn.is_running() && !turn.status.is_null() => self.end(&turn),
             Ok(turn) => {
                 self.id = Some(turn.id().into()).filter(|id: &String| !id.is_empty());
                 self.send_what_waits_for_the_id();
@@ -199,8 +186,13 @@ impl Turn {
         self.resolve_steer(id, false);
     }
 
-    pub fn answer(&mut self, now: Instant, question: Uuid, answer: Answer) {
-        self.questions.answer(question, answer);
+    pub fn decide(&mut self, now: Instant, approval: Uuid, decision: Decision) {
+        self.reply(now, approval, questions::reply_with(decision));
+    }
+
+    /// `reply` is the JSON of the result of Codex's request.
+    pub fn reply(&mut self, now: Instant, question: Uuid, reply: String) {
+        self.questions.reply(question, reply);
         self.last_heard = now;
     }
 
@@ -242,11 +234,7 @@ impl Turn {
             Phase::Interrupting { give_up_at, .. } => Some(give_up_at),
             Phase::Running | Phase::Compacting => None,
         };
-        let provisional = self.provisional.as_ref().map(|&(_, at)| at);
-        [give_up_at, provisional, self.rejoin_by, self.stalls_at(), self.questions.next_deadline()]
-            .into_iter()
-            .flatten()
-            .min()
+        [give_up_at, self.rejoin_by, self.stalls_at(), self.questions.next_deadline()].into_iter().flatten().min()
     }
 
     pub fn handle_timeout(&mut self, now: Instant) {
@@ -255,9 +243,7 @@ impl Turn {
             self.last_heard = now;
             self.withdraw(expired);
         }
-        if let Some((status, _)) = self.provisional.take_if(|(_, at)| *at <= now) {
-            self.settle(status);
-        } else if matches!(self.phase, Phase::Interrupting { give_up_at, .. } if give_up_at <= now) {
+        if matches!(self.phase, Phase::Interrupting { give_up_at, .. } if give_up_at <= now) {
             self.settle(Status::Canceled);
         } else if self.rejoin_by.is_some_and(|at| at <= now) {
             self.abort("the link to Codex broke during the turn and did not come back in time");
@@ -313,14 +299,9 @@ impl Turn {
         questions.into_iter().for_each(|id| self.emit(Event::Withdrawn(id)));
     }
 
-    fn status_of(&mut self, turn: &TurnInfo) -> Status {
-        self.text = turn.final_text().or(self.text.take());
-        let cause = if let Some((Status::Failed(cause), _)) = self.provisional.take() { Some(cause) } else { None };
-        Status::of(turn, cause, self.setup.shows_upstream_text)
-    }
-
     fn end(&mut self, turn: &TurnInfo) {
-        let status = self.status_of(turn);
+        self.text = turn.final_text().or(self.text.take());
+        let status = Status::of(turn, self.cause.take(), self.setup.shows_upstream_text);
         self.settle(status);
     }
 

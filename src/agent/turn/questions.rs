@@ -2,18 +2,18 @@
 
 use std::{collections::HashMap, time::Instant};
 
+use cellhost_frames::CallResult;
 use serde_json::{Value, json};
 use uuid::Uuid;
 
-use crate::{app_server::Responder, plumbing::recent::Recent};
+use crate::{agent::tool_results, app_server::Responder, plumbing::recent::Recent};
 
 /// The most open questions. It is more than Codex lets one session's cells have pending.
 const MAX_OPEN: usize = 8192;
 
 #[derive(Debug)]
 pub enum Answer {
-    /// JSON, or the text of a failure.
-    Tool(Result<String, String>),
+    Tool(CallResult),
     Approval(Decision),
 }
 
@@ -30,9 +30,7 @@ pub type Name = (String, String);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Form {
     Approval,
-    /// A tool call whose cell can be told of a failure.
-    Structured,
-    Plain,
+    ToolCall,
 }
 
 #[derive(Debug)]
@@ -97,15 +95,8 @@ impl Questions {
         Asked::New(id)
     }
 
-    pub fn answer(&mut self, id: Uuid, answer: Answer) {
-        let Some(Question { name, form, responder, .. }) = self.open.remove(&id) else { return };
-        let reply = match answer {
-            Answer::Approval(Decision::Decline) => refusal(form, "").to_string(),
-            // Codex would forget a lasting approval when it unloads the thread, so the conversation remembers it.
-            Answer::Approval(_) => json!({ "decision": "accept" }).to_string(),
-            Answer::Tool(Err(message)) => refusal(form, &message).to_string(),
-            Answer::Tool(Ok(output)) => success(form, output),
-        };
+    pub fn reply(&mut self, id: Uuid, reply: String) {
+        let Some(Question { name, responder, .. }) = self.open.remove(&id) else { return };
         responder.reply(&reply);
         if self.keeps_replies {
             self.replies.insert(name, reply);
@@ -143,25 +134,14 @@ impl Questions {
     }
 }
 
-/// The output stays text, since a tree of it could take fifty times its size.
-fn success(form: Form, output: String) -> String {
-    let text = match crate::plumbing::json::compact(&output) {
-        Ok(json) if form == Form::Structured && json != "null" => {
-            return format!(r#"{{"success":true,"structuredContent":{json}}}"#);
-        }
-        _ => serde_json::from_str(&output).unwrap_or(output),
-    };
-    json!({ "success": true, "contentItems": [{ "type": "inputText", "text": text }] }).to_string()
+pub fn reply_with(decision: Decision) -> String {
+    // Codex would forget a lasting approval when it unloads the thread, so the conversation remembers it.
+    json!({ "decision": if decision == Decision::Decline { "decline" } else { "accept" } }).to_string()
 }
 
 pub fn refusal(form: Form, why: &str) -> Value {
-    let why = if why.is_empty() { "the tool call failed" } else { why };
     match form {
         Form::Approval => json!({ "decision": "decline" }),
-        Form::Structured => json!({ "success": false, "errorMessage": why }),
-        // In this form, only the text tells the reader that the call failed.
-        Form::Plain => {
-            json!({ "success": false, "contentItems": [{ "type": "inputText", "text": format!("Tool call failed: {why}") }] })
-        }
+        Form::ToolCall => tool_results::failure(why),
     }
 }

@@ -1,5 +1,7 @@
 //! Drives a turn through arbitrary orders of events, with a clock that jumps.
 
+use std::time::Duration;
+
 use std::collections::HashSet;
 
 use futures_util::{FutureExt, StreamExt};

@@ -1,14 +1,14 @@
 //! Checks requests and turns them into the agent's types.
 
-use cellhost_frames::{CallResult, Limit, LimitOf};
+use cellhost_frames::{Limit, LimitOf};
 use cellhost_sandbox::Charge;
 use uuid::Uuid;
 
 use crate::{
-    admission::{Refusal, check_optional_id},
+    admission::{Acceptance, Refusal, check_optional_id},
     agent::{
-        Answer, Approvals, Decision, Feature, IfBusy, Input, OutputSchema, RESULT_BYTES, SandboxMode, ToolSpec, Tools,
-        TurnRequest, Wishes,
+        Answer, Approvals, Decision, Feature, IfBusy, Input, OutputSchema, SandboxMode, ToolSpec, Tools, TurnRequest,
+        Wishes, tool_results::RESULT_BYTES,
     },
     grpc::{cells, known, v1},
     sources::Credentials,
@@ -29,7 +29,12 @@ pub fn input(prompt: String, images: Vec<v1::InlineImage>) -> Result<Input, Refu
     Input::new(prompt, images.into_iter().map(|image| (image.media_type, image.data)).collect())
 }
 
-pub fn turn(request: v1::RunTurnRequest, parent: Parent, charge: Charge) -> Result<TurnRequest, Refusal> {
+pub fn turn(
+    request: v1::RunTurnRequest,
+    parent: Parent,
+    charge: Charge,
+    acceptance: Acceptance,
+) -> Result<TurnRequest, Refusal> {
     check_optional_id("request_id", &request.request_id)?;
     if let Some(index) = request.tools.iter().position(|tool| tool.kind() == v1::ToolKind::Freeform) {
         return Err(Refusal::invalid(format!("tools[{index}].kind"), "cannot be FREEFORM in a turn"));
@@ -62,6 +67,7 @@ pub fn turn(request: v1::RunTurnRequest, parent: Parent, charge: Charge) -> Resu
         detach: request.detach,
         parent,
         charge,
+        acceptance,
     })
 }
 
@@ -117,18 +123,8 @@ pub fn tool_answer(result: Option<v1::ToolResult>) -> Result<(Uuid, Answer), Ref
     let crate::session::Answer::Result(result) = result else {
         return Err(Refusal::invalid("result.approve", "cannot be used in a turn; call ResolveApproval"));
     };
-    let answer = match result {
-        CallResult::Json(json) => Ok(json),
-        // Codex wraps the output in its own MCP result. Pass an MCP failure on as an error, so that Codex does not wrap
-        // it as a success.
-        CallResult::McpJson(json) if crate::plumbing::json::is_mcp_failure(&json) => Err(json),
-        CallResult::McpJson(json) => Ok(json),
-        CallResult::Error(message) => Err(message),
-        // Codex passes only text on to the model.
-        CallResult::DetailedError { message, fields } => Err(format!("{message} {fields}")),
-        CallResult::TooManyPending => Err(String::new()),
-    };
-    let (Ok(text) | Err(text)) = &answer;
-    at_most("result", text, Limit::ToolResult, RESULT_BYTES)?;
-    Ok((call, Answer::Tool(answer)))
+    if result.bytes() > RESULT_BYTES {
+        return Err(Refusal::TooLarge { field: "result".into(), limit: Limit::ToolResult(RESULT_BYTES) });
+    }
+    Ok((call, Answer::Tool(result)))
 }

@@ -8,7 +8,7 @@ use std::{ops::RangeInclusive, sync::Arc};
 use tonic::{Code, Request, Response, Status};
 
 use super::{
-    origin, parse_uuid,
+    acceptance, origin, parse_uuid,
     replies::ReplyStream,
     status::status,
     v1::{self, agent_service_server::AgentService},
@@ -74,14 +74,14 @@ impl AgentService for Agents {
     type WatchTurnStream = ReplyStream<v1::RunTurnResponse>;
 
     async fn run_turn(&self, request: Request<v1::RunTurnRequest>) -> Reply<Self::RunTurnStream> {
-        let (_, parent) = origin(&request);
+        let ((_, parent), acceptance) = (origin(&request), acceptance(&request));
         self.serve(request, async |agent, caller, mut request| {
             let conversation = std::mem::take(&mut request.conversation);
             check_optional_id("conversation", &conversation)?;
             let schemas = request.tools.iter().map(|tool| &*tool.input_schema_json);
             let tree_bytes = schemas.chain([&*request.output_schema_json]).map(json::tree_bytes).sum();
             let charge = agent.host().reserve_for_schemas(&caller, tree_bytes)?;
-            let request = heavy::run(charge.get(), || decode::turn(request, parent, charge))?;
+            let request = heavy::run(charge.get(), || decode::turn(request, parent, charge, acceptance))?;
             let started = agent.run_turn(&caller, &conversation, request).await;
             // Only the operator can lift these refusals.
             if let Err(error @ (AgentError::BudgetSpent { .. } | AgentError::Denied(_))) = &started {
@@ -100,10 +100,11 @@ impl AgentService for Agents {
     }
 
     async fn steer_turn(&self, request: Request<v1::SteerTurnRequest>) -> Reply<v1::SteerTurnResponse> {
+        let acceptance = acceptance(&request);
         self.serve(request, async |agent, caller, request| {
             let (turn, input) =
                 (parse_uuid("turn_id", &request.turn_id)?, decode::input(request.prompt, request.images)?);
-            Ok(v1::SteerTurnResponse { delivered: agent.steer(&caller, turn, input).await? })
+            Ok(v1::SteerTurnResponse { delivered: agent.steer(&caller, turn, input, &acceptance).await? })
         })
         .await
     }
@@ -185,10 +186,14 @@ impl AgentService for Agents {
         &self,
         request: Request<v1::ForkConversationRequest>,
     ) -> Reply<v1::ForkConversationResponse> {
+        let acceptance = acceptance(&request);
         self.serve(request, async |agent, caller, request| {
             let source = (key(&request.conversation)?, optional_turn("last_turn_id", &request.last_turn_id)?);
             check_id("new_conversation", &request.new_conversation)?;
-            agent.fork(&caller, source, &request.new_conversation).await.map(|()| v1::ForkConversationResponse {})
+            agent
+                .fork(&caller, source, &request.new_conversation, &acceptance)
+                .await
+                .map(|()| v1::ForkConversationResponse {})
         })
         .await
     }
@@ -197,8 +202,9 @@ impl AgentService for Agents {
         &self,
         request: Request<v1::CompactConversationRequest>,
     ) -> Reply<v1::CompactConversationResponse> {
+        let acceptance = acceptance(&request);
         self.serve(request, async |agent, caller, request| {
-            let result = agent.compact(&caller, key(&request.conversation)?).await?;
+            let result = agent.compact(&caller, key(&request.conversation)?, acceptance).await?;
             Ok(v1::CompactConversationResponse { result: Some(encode::result(result)) })
         })
         .await
@@ -218,8 +224,12 @@ impl AgentService for Agents {
         &self,
         request: Request<v1::DeleteConversationRequest>,
     ) -> Reply<v1::DeleteConversationResponse> {
+        let acceptance = acceptance(&request);
         self.serve(request, async |agent, caller, request| {
-            agent.delete(&caller, key(&request.conversation)?).await.map(|()| v1::DeleteConversationResponse {})
+            agent
+                .delete(&caller, key(&request.conversation)?, acceptance)
+                .await
+                .map(|()| v1::DeleteConversationResponse {})
         })
         .await
     }

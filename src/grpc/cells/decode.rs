@@ -1,7 +1,7 @@
 //! Checks requests and turns them into the session's types.
 
 use cellhost_catalog::{Catalog, Route, ToolKind};
-use cellhost_frames::{CallResult, Edition, Marks};
+use cellhost_frames::{CallResult, Marks, ScriptRules};
 use uuid::Uuid;
 
 use crate::{
@@ -21,8 +21,8 @@ pub fn source(source: Option<String>) -> Result<String, Refusal> {
     source.ok_or_else(|| Refusal::invalid("source", "is required"))
 }
 
-pub fn edition(number: u32) -> Result<Edition, Refusal> {
-    number.try_into().map_err(|unknown| Refusal::invalid("edition", unknown))
+pub fn rules(edition: u32) -> Result<ScriptRules, Refusal> {
+    ScriptRules::of_edition(edition).map_err(|unknown| Refusal::invalid("edition", unknown))
 }
 
 pub fn budget(tokens: Option<u64>) -> TokenBudget {
@@ -89,7 +89,7 @@ fn declared(tool: v1::Tool) -> Result<DeclaredTool, Refusal> {
 pub fn run(request: v1::RunRequest) -> Result<(Plan, Vec<String>), Refusal> {
     let plan = Plan {
         source: source(request.source)?,
-        edition: edition(request.edition)?,
+        rules: rules(request.edition)?,
         tools: catalogs::convert("tools", request.tools, declared)?,
         source_tools: Vec::new(),
         store: request.store,

@@ -123,8 +123,9 @@ fn pending_calls(mut calls: Vec<Call>, room: usize) -> Vec<v1::ToolCall> {
 }
 
 fn content(item: Content) -> v1::Content {
+    let note = matches!(item, Content::Note(_));
     let item = match item {
-        Content::Text(text) => v1::content::Item::Text(text),
+        Content::Text(text) | Content::Note(text) => v1::content::Item::Text(text),
         Content::Audio { url } => v1::content::Item::Audio(v1::Audio { url }),
         Content::Image { url, detail } => {
             let detail = match detail {
@@ -136,10 +137,10 @@ fn content(item: Content) -> v1::Content {
             v1::content::Item::Image(v1::Image { url, detail: detail.into() })
         }
     };
-    v1::Content { item: Some(item) }
+    v1::Content { item: Some(item), note }
 }
 
-fn error(Failure { kind, message }: Failure) -> v1::CellError {
+fn error(Failure { kind, message, .. }: Failure) -> v1::CellError {
     let kind = match kind {
         FailureKind::Syntax => v1::CellErrorKind::Syntax,
         FailureKind::Exception => v1::CellErrorKind::Exception,

@@ -10,7 +10,7 @@ use cellhost_catalog::exec_input_schema;
 use tonic::{Request, Response, Status};
 
 use super::{
-    origin,
+    acceptance, origin,
     v1::{self, cell_service_server::CellService},
 };
 use crate::{
@@ -33,7 +33,8 @@ fn requester<T>(
 ) -> Result<Requester, Refusal> {
     let ((caller, parent), credentials) =
         (origin(request), Credentials::new(std::mem::take(credentials(request.get_mut())))?);
-    Ok(Requester { caller, parent, credentials, charge: request.extensions().get().cloned().unwrap_or_default() })
+    let charge = request.extensions().get().cloned().unwrap_or_default();
+    Ok(Requester { caller, parent, credentials, charge, acceptance: acceptance(request) })
 }
 
 #[tonic::async_trait]
@@ -91,18 +92,18 @@ impl CellService for Cells {
     }
 
     async fn delete_run(&self, request: Request<v1::DeleteRunRequest>) -> Reply<v1::DeleteRunResponse> {
-        self.0.delete(&origin(&request).0, request.into_inner().run_id).await?;
+        self.0.delete(&origin(&request).0, &acceptance(&request), request.into_inner().run_id).await?;
         Ok(Response::new(v1::DeleteRunResponse {}))
     }
 
     async fn describe_tools(&self, request: Request<v1::DescribeToolsRequest>) -> Reply<v1::DescribeToolsResponse> {
         let ((caller, _), request, host) = (origin(&request), request.into_inner(), &self.0.host);
         host.admit_work(&caller)?;
-        let (edition, own) = (decode::edition(request.edition)?, decode::catalog(request.tools, &caller)?);
+        let (rules, own) = (decode::rules(request.edition)?, decode::catalog(request.tools, &caller)?);
         let (toolbox, unavailable_mcp_servers) =
             host.connect_sources(&caller, &Credentials::new(request.credentials)?, &request.mcp_servers).await?;
         let catalog = Offer::new(own, toolbox.as_ref()).catalog(&caller)?;
-        let description = host.describe(&caller, catalog, edition, request.max_tokens).await?;
+        let description = host.describe(&caller, catalog, rules, request.max_tokens).await?;
         Ok(Response::new(v1::DescribeToolsResponse {
             tokens: description.tokens() as u64,
             description: description.text,

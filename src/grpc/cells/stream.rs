@@ -9,7 +9,7 @@ use std::{
 use bytes::{BufMut, Bytes};
 use futures_util::stream::unfold;
 use http_body_util::StreamBody;
-use hyper::{body::Frame, header};
+use hyper::body::Frame;
 use prost::Message;
 use tokio_stream::StreamExt;
 use tonic::{Status, body::Body};
@@ -21,7 +21,7 @@ use crate::{
         DEFAULT_YIELD_MS,
         intake::{HEADER_BYTES, Intake, Received},
         lists::next_field,
-        outflow::trailers,
+        outflow::{self, trailers},
         replies::{self, Replies},
         v1::{self, session_request::Request, session_response::Response},
     },
@@ -66,9 +66,7 @@ pub fn open_session(
             Err(status) => (trailers(&status), None),
         })
     });
-    let mut response = hyper::Response::new(Body::new(StreamBody::new(frames)));
-    response.headers_mut().insert(header::CONTENT_TYPE, tonic::metadata::GRPC_CONTENT_TYPE);
-    Ok(response)
+    Ok(outflow::response(Body::new(StreamBody::new(frames))))
 }
 
 async fn serve(
@@ -78,6 +76,8 @@ async fn serve(
     mut requests: Box<Intake>,
     replies: Replies<Bytes>,
 ) {
+    // The response's headers leave before any cell starts. `admission/acceptance.rs` says why.
+    tokio::task::yield_now().await;
     let (host, suspensions) = (runs.host.clone(), Suspensions::new(runs));
     let settings = SessionOptions::new(host.limits.session);
     let mut closing = pin!(host.closing.clone().cancelled_owned());
@@ -199,7 +199,7 @@ impl Stream {
         let (host, caller) = (self.driver.host.clone(), self.driver.session.caller().clone());
         host.admit_work(&caller)?;
         let limits = decode::limits(request.limits).grant(&host.limits)?;
-        let defaults = SessionOptions::in_edition(decode::edition(request.edition)?, limits);
+        let defaults = SessionOptions::under(decode::rules(request.edition)?, limits);
         let store = host.import_store(&caller, request.store, limits.store_bytes)?;
         let own = decode::catalog(request.tools, &caller)?;
         let (toolbox, unavailable) = host
@@ -211,7 +211,7 @@ impl Stream {
         host.admit_work(&caller)?;
         let settings = SessionOptions {
             fails_stalled: request.fail_stalled_cells || defaults.fails_stalled,
-            checks_inputs: !request.skip_input_validation,
+            checks_inputs: defaults.checks_inputs && !request.skip_input_validation,
             can_approve: request.can_approve,
             ..defaults
         };

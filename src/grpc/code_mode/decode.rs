@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use cellhost_catalog::{Catalog, Definition, Route, Tool, ToolKind};
-use cellhost_frames::{CallResult, HostErrors, Listing};
+use cellhost_frames::{CallResult, Listing, ScriptRules};
 
 use crate::{
     admission::{Caller, HostLimits, Refusal, catalogs, check_id, check_json, check_optional_id},
@@ -35,6 +35,12 @@ pub struct Terms {
 }
 
 impl Options {
+    /// A turn's cells follow cellhost's own rules. The turn checks their inputs itself.
+    pub fn for_turns(&self) -> SessionOptions {
+        let SessionOptions { limits, overflow, reports_memory, .. } = self.settings;
+        SessionOptions { overflow, reports_memory, checks_inputs: false, ..SessionOptions::new(limits) }
+    }
+
     pub fn budget(&self, terms: Terms) -> Option<TokenBudget> {
         self.truncates.then(|| terms.max_output_tokens.map_or(DEFAULT_BUDGET, Into::into))
     }
@@ -66,14 +72,8 @@ pub fn options(request: &pb::OpenSessionRequest, host: &HostLimits) -> Result<Op
         limits.memory_bytes = bytes.min(limits.memory_bytes as u64) as usize;
     }
     let overflow = if truncates { Overflow::DropMiddle } else { Overflow::EndCell };
-    let settings = SessionOptions {
-        host_errors: HostErrors::Strings,
-        overflow,
-        reports_memory: false,
-        finds_tools: false,
-        checks_inputs: false,
-        ..SessionOptions::new(limits)
-    };
+    let settings =
+        SessionOptions { overflow, reports_memory: false, ..SessionOptions::under(ScriptRules::Codex, limits) };
     Ok(Options { settings, truncates, max_yield_time_ms: asked.max_yield_time_ms.unwrap_or(u64::MAX) })
 }
 

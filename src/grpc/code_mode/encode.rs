@@ -39,7 +39,7 @@ pub fn nanos(duration: Duration) -> u64 {
 }
 
 /// `asked_cell` is the cell id from the request. The outcome for a missing cell has no other id to report.
-pub fn outcome(asked_cell: String, outcome: Outcome) -> Observed {
+pub fn outcome(asked_cell: String, outcome: Outcome, truncates: bool) -> Observed {
     use pb::execution_outcome::Outcome as Kind;
     let Outcome { execution, state, mut output, budget, duration, usage: _, .. } = outcome;
     let missing = execution.is_none();
@@ -51,7 +51,7 @@ pub fn outcome(asked_cell: String, outcome: Outcome) -> Observed {
         State::Yielded | State::Pending(_) => (Kind::Yielded(pb::Empty {}), None),
         State::Terminated | State::Suspended(_) => (Kind::Terminated(pb::Empty {}), None),
     };
-    if let (Some(_), Kind::Completed(pb::ExecutionCompleted { error_text: Some(error) })) = (budget, &mut kind) {
+    if let (true, Kind::Completed(pb::ExecutionCompleted { error_text: Some(error) })) = (truncates, &mut kind) {
         output.append(Content::Text(format!("Script error:\n{error}")));
         *error = abridge(std::mem::take(error), BUDGETED_ERROR_BYTES, "…");
     }
@@ -67,7 +67,7 @@ pub fn outcome(asked_cell: String, outcome: Outcome) -> Observed {
 fn content(item: Content) -> pb::ContentItem {
     use pb::content_item::Item;
     let item = match item {
-        Content::Text(text) => Item::Text(pb::TextContent { text }),
+        Content::Text(text) | Content::Note(text) => Item::Text(pb::TextContent { text }),
         Content::Audio { url } => Item::Audio(pb::AudioContent { audio_url: url }),
         Content::Image { url, detail } => {
             let detail = match detail {

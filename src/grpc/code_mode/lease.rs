@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     admission::{Caller, Refusal},
-    agent::Patron,
+    agent::{Patron, tool_results},
     grpc::{codex as pb, codex::session_event::Event as LeaseEvent, replies::Replies, status::status},
     host::{Delivery, Driver, Host},
     plumbing::heavy,
@@ -151,6 +151,9 @@ impl Lease {
             Command::Execute { mut execute, revision, terms, observer, patron, reply } => {
                 // A session can outlive the unloading of its conversation, which has a new patron at its next load.
                 self.patron = patron.or(self.patron.take());
+                if self.patron.is_some() || session.caller().is_own_codex() {
+                    session.change_settings(self.options.for_turns());
+                }
                 if let Some(patron) = &self.patron {
                     execute.parent = Some(patron.span());
                     patron.note_script(&execute.tool_call_id, &execute.source);
@@ -213,6 +216,10 @@ impl Lease {
             }
             Command::Complete { invocation, result, reply } => {
                 self.subscriptions.settle(invocation);
+                let result = match session.open_call(invocation).filter(|_| session.settings().rules.are_own()) {
+                    Some(call) => heavy::run(result.bytes(), || tool_results::unwrap(&call.tool, result)),
+                    None => result,
+                };
                 respond(reply, session.settle(now, invocation, result));
             }
             Command::Close(reply) => return Some(reply),
@@ -277,7 +284,8 @@ impl Lease {
                 let Some(mut observer) = observer else { return };
                 self.waits.finish(&mut observer);
                 let execution = outcome.execution.clone();
-                let observed = heavy::run(outcome.bytes(), || encode::outcome(observer.cell_id, *outcome));
+                let observed =
+                    heavy::run(outcome.bytes(), || encode::outcome(observer.cell_id, *outcome, self.options.truncates));
                 if let Some((patron, execution)) = self.patron.as_ref().zip(execution) {
                     observed.tell(patron, &execution.tool_call_id);
                 }

@@ -126,6 +126,9 @@ impl CodeModeHost for CodeMode {
         request: Request<pb::OpenSessionRequest>,
     ) -> Result<Response<Self::OpenSessionStream>, Status> {
         let (patron, (caller, _), request) = (self.patron_of(&request), origin(&request), request.into_inner());
+        if patron.is_none() {
+            self.patrons.sessions_without_ticket.send_replace(());
+        }
         let payer = patron.as_ref().map(|patron| patron.caller.clone());
         let caller = payer.clone().unwrap_or(caller);
         let options = decode::options(&request, &self.host.limits)?;

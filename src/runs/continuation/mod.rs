@@ -4,7 +4,7 @@ mod reading;
 mod transcript;
 mod writing;
 
-use cellhost_frames::Limit;
+use cellhost_frames::{Limit, ScriptRules};
 
 pub use self::{
     reading::{Opened, open, open_sequel},
@@ -18,11 +18,19 @@ mod stored {
 }
 
 const MAGIC: [u8; 3] = *b"CHC";
-const VERSION: u8 = 2;
+const VERSION: u8 = 3;
 const CHECK_BYTES: usize = 8;
 /// An empty, final DEFLATE block. It ends the chunks of a transcript, which each end on a whole byte.
 const LAST_BLOCK: [u8; 2] = [3, 0];
 pub const UNPACKED_LIMIT: Limit = Limit::UnpackedContinuation(UNPACKED_CONTINUATION_BYTES);
+
+/// The number under which each set of rules is stored.
+const STORED_RULES: [(u32, ScriptRules); 4] = [
+    (0, ScriptRules::StoredEdition1),
+    (2, ScriptRules::StoredEdition2),
+    (3, ScriptRules::Codex),
+    (4, ScriptRules::Own),
+];
 
 /// Adds a fixed cost for each record. Otherwise a flood of empty records could take far more memory than its size in
 /// bytes suggests.

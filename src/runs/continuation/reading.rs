@@ -10,7 +10,7 @@ use sha2::{Digest, Sha256};
 use uuid::Uuid;
 
 use super::{
-    CHECK_BYTES, LAST_BLOCK, MAGIC, Transcript, UNPACKED_LIMIT, VERSION,
+    CHECK_BYTES, LAST_BLOCK, MAGIC, STORED_RULES, Transcript, UNPACKED_LIMIT, VERSION,
     stored::{self, Record, record::Kind, settled},
     weight,
 };
@@ -61,7 +61,9 @@ pub fn open(continuation: &[u8], charge: impl Fn(usize) -> Result<(), Refusal>) 
         return Err(damaged("it has no call"));
     }
     // Version 1 did not record when a run paused. Taking its start instead can only make a held timer late.
-    opened.journal.pause.get_or_insert(Pause { at: opened.journal.origin.began, was_suspended: false });
+    if !opened.journal.is_empty() {
+        opened.journal.pause.get_or_insert(Pause { at: opened.journal.origin.began, was_suspended: false });
+    }
     let weight = weight(bytes.len(), count - 1);
     opened.transcript = match packed.strip_suffix(&LAST_BLOCK).filter(|_| version > 1) {
         Some(chunks) => Transcript::reopened(chunks.into(), Vec::new(), weight, &opened.journal),
@@ -106,7 +108,11 @@ impl Opened {
             Kind::Release(stored::Release { call, approved, rest_of_cell, still_held }) => {
                 journal.releases.push(Release { call, is_sent: !still_held, is_approved: approved, rest_of_cell });
             }
-            Kind::Settled(stored) => journal.steps.push(settlement(stored)?),
+            Kind::Settled(stored) => {
+                let (call, result) = settlement(stored)?;
+                journal.steps.push(Step::Settle { call, result });
+            }
+            Kind::SavedResult(stored) => journal.saved_results.push(settlement(stored)?),
             Kind::Timer(timer) => journal.steps.push(Step::Wake { timer }),
             Kind::HeldMicros(micros) => journal.steps.push(Step::Hold { time: Duration::from_micros(micros) }),
             Kind::Clock(readings) => journal.facts.push(Fact::Clock(readings)),
@@ -152,11 +158,12 @@ fn begin(start: stored::Start) -> Result<Opened, Refusal> {
     }
     let seed = start.seed.try_into().map_err(|_| damaged("its seed is not 32 bytes"))?;
     let origin = Origin { began: Duration::from_micros(start.began_unix_micros), seed, place: Place { zone, locale } };
-    let unknown_edition =
-        |_| Refusal::BadContinuation(format!("is of edition {}, which this host does not know", start.edition));
+    let Some(&(_, rules)) = STORED_RULES.iter().find(|(number, _)| *number == start.rules) else {
+        return Err(Refusal::BadContinuation("has the rules of a later release, which this host does not know".into()));
+    };
     let plan = Plan {
         source,
-        edition: start.edition.try_into().map_err(unknown_edition)?,
+        rules,
         limits: copy_limits!(start.limits.unwrap_or_default() => AskedLimits),
         max_output_tokens,
         skip_input_validation,
@@ -200,7 +207,7 @@ fn call(call: &stored::Call) -> Result<MadeCall, Refusal> {
     Ok(MadeCall { invocation: uuid(&call.invocation_id)?, fate })
 }
 
-fn settlement(stored::Settled { call, result, error_fields }: stored::Settled) -> Result<Step, Refusal> {
+fn settlement(stored::Settled { call, result, error_fields }: stored::Settled) -> Result<(u64, CallResult), Refusal> {
     let result = match result.ok_or_else(|| damaged("a result is missing"))? {
         settled::Result::Json(json) => CallResult::Json(json),
         settled::Result::McpJson(json) => CallResult::McpJson(json),
@@ -208,7 +215,7 @@ fn settlement(stored::Settled { call, result, error_fields }: stored::Settled) -
         settled::Result::Error(message) => CallResult::DetailedError { message, fields: error_fields },
         settled::Result::TooManyPending(_) => CallResult::TooManyPending,
     };
-    Ok(Step::Settle { call, result })
+    Ok((call, result))
 }
 
 fn uuid(bytes: &[u8]) -> Result<Uuid, Refusal> {

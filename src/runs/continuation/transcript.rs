@@ -1,9 +1,7 @@
 //! The records of a run so far. Each is compressed once, however many pauses follow.
 
-use std::io::Write;
-
-use cellhost_frames::Limit;
-use flate2::{Compression, write::DeflateEncoder};
+use cellhost_frames::{CallResult, Limit};
+use flate2::{Compress, Compression, FlushCompress};
 use prost::Message;
 use sha2::{Digest, Sha256};
 
@@ -71,12 +69,20 @@ impl Transcript {
         }));
     }
 
+    pub fn note_saved_result(&mut self, call: u64, result: CallResult) {
+        self.push(Kind::SavedResult(writing::settled(call, result)));
+    }
+
     pub fn note_lowered_limits(&mut self, limits: AskedLimits) {
         self.push(Kind::LoweredLimits(copy_limits!(limits => stored::Limits)));
     }
 
     pub fn memory_bytes(&self) -> usize {
         self.packed.len() + self.fresh.len()
+    }
+
+    pub fn recorded_calls(&self) -> usize {
+        self.recorded[0]
     }
 
     pub fn recorded_steps(&self) -> usize {
@@ -98,10 +104,7 @@ impl Transcript {
         if self.weight > UNPACKED_CONTINUATION_BYTES {
             return Err(UNPACKED_LIMIT);
         }
-        let mut deflate = DeflateEncoder::new(Vec::new(), Compression::fast());
-        // Writing into memory cannot fail. Flushing ends the chunk on a whole byte, without ending the stream.
-        _ = deflate.write_all(&std::mem::take(&mut self.fresh)).and_then(|()| deflate.flush());
-        Ok(std::mem::take(deflate.get_mut()))
+        Ok(deflate_chunk(&std::mem::take(&mut self.fresh)))
     }
 
     /// Returns the continuation, or the limit that it would exceed.
@@ -127,6 +130,43 @@ impl Transcript {
     }
 }
 
+/// Compresses `records` so that the chunk ends on a whole byte, without ending the stream.
+///
+/// It takes one call into a buffer that surely has room. A flush that fills its buffer can stop short when it is
+/// continued, as that of flate2's `DeflateEncoder` does.
+fn deflate_chunk(records: &[u8]) -> Vec<u8> {
+    // DEFLATE's worst case is nine bits for a byte, and a few bytes for each block.
+    let mut chunk = Vec::with_capacity(records.len() + records.len() / 4 + 1024);
+    // It fails only for a compressor that has been used before.
+    _ = Compress::new(Compression::fast(), false).compress_vec(records, &mut chunk, FlushCompress::Sync);
+    chunk.shrink_to_fit();
+    chunk
+}
+
 fn lengths(journal: &Journal) -> [usize; 4] {
     [journal.calls.len(), journal.steps.len(), journal.facts.len(), journal.releases.len()]
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Read;
+
+    use flate2::bufread::DeflateDecoder;
+    use rand::{RngExt, SeedableRng, rngs::ChaCha20Rng};
+
+    use super::*;
+
+    #[test]
+    fn a_chunk_of_any_size_is_whole_and_can_be_followed_by_another() {
+        let mut random = ChaCha20Rng::seed_from_u64(7);
+        for kinds_of_bytes in [64, 256] {
+            let noise: Vec<u8> = (0..200_000).map(|_| random.random_range(0..kinds_of_bytes) as u8).collect();
+            for size in [0, 1].into_iter().chain((30_000..noise.len()).step_by(1499)) {
+                let packed = [&deflate_chunk(&noise[..size]), &deflate_chunk(b"next"), &LAST_BLOCK[..]].concat();
+                let mut unpacked = Vec::new();
+                DeflateDecoder::new(&packed[..]).read_to_end(&mut unpacked).unwrap();
+                assert!(unpacked == [&noise[..size], b"next"].concat(), "{size} bytes of {kinds_of_bytes} kinds");
+            }
+        }
+    }
 }

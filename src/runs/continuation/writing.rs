@@ -1,9 +1,12 @@
 //! The parts of a run as stored records.
 
 use cellhost_catalog::ToolKind;
-use cellhost_frames::{CallResult, Edition, Fact};
+use cellhost_frames::{CallResult, Fact};
 
-use super::stored::{self, record::Kind, settled};
+use super::{
+    STORED_RULES,
+    stored::{self, record::Kind, settled},
+};
 use crate::{
     admission::{DeclaredTool, copy_limits},
     runs::plan::Plan,
@@ -22,7 +25,7 @@ pub fn beginning(plan: &Plan, Journal { run, origin, .. }: &Journal) -> impl Ite
         seed: origin.seed.into(),
         zone: origin.place.zone.clone(),
         locale: origin.place.locale.clone(),
-        edition: if plan.edition == Edition::One { 0 } else { plan.edition as u32 },
+        rules: STORED_RULES.iter().find(|(_, rules)| *rules == plan.rules).map_or(0, |(number, _)| *number),
         can_approve: plan.can_approve,
     };
     let entries = plan.store.iter().map(|(key, json)| stored::StoreEntry { key: key.clone(), json: json.clone() });
@@ -68,11 +71,14 @@ pub fn release(&Release { call, is_sent, is_approved, rest_of_cell }: &Release) 
 }
 
 pub fn step(step: &Step) -> Kind {
-    let (call, result) = match step.clone() {
-        Step::Wake { timer } => return Kind::Timer(timer),
-        Step::Hold { time } => return Kind::HeldMicros(time.as_micros() as u64),
-        Step::Settle { call, result } => (call, result),
-    };
+    match step.clone() {
+        Step::Wake { timer } => Kind::Timer(timer),
+        Step::Hold { time } => Kind::HeldMicros(time.as_micros() as u64),
+        Step::Settle { call, result } => Kind::Settled(settled(call, result)),
+    }
+}
+
+pub fn settled(call: u64, result: CallResult) -> stored::Settled {
     let (result, error_fields) = match result {
         CallResult::Json(json) => (settled::Result::Json(json), String::new()),
         CallResult::McpJson(json) => (settled::Result::McpJson(json), String::new()),
@@ -80,7 +86,7 @@ pub fn step(step: &Step) -> Kind {
         CallResult::DetailedError { message, fields } => (settled::Result::Error(message), fields),
         CallResult::TooManyPending => (settled::Result::TooManyPending(true), String::new()),
     };
-    Kind::Settled(stored::Settled { call, result: Some(result), error_fields })
+    stored::Settled { call, result: Some(result), error_fields }
 }
 
 pub fn fact(fact: &Fact) -> Kind {

@@ -12,6 +12,7 @@ use sqlx::{
 use tokio::sync::OnceCell;
 use tracing::warn;
 
+use super::postgres_url;
 use crate::admission::Refusal;
 
 /// Applied in order, once each. A released migration never changes.
@@ -35,7 +36,7 @@ impl Database {
             // The error may quote the URL, and with it a password.
             Some(("postgres" | "postgresql", _)) => options
                 .max_connections(POSTGRES_CONNECTIONS)
-                .connect_lazy(location)
+                .connect_lazy(&postgres_url::for_driver(location)?)
                 .ok()
                 .context("it is not a valid URL")?,
             Some(_) => anyhow::bail!("expected the name of an SQLite file, or a postgres:// URL"),

@@ -2,6 +2,7 @@
 
 mod connection;
 mod lease;
+mod postgres_url;
 pub mod standing;
 
 use std::{

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use cellhost_catalog::{Route, Tool, ToolKind};
-use cellhost_frames::{Content, Detail, Edition, since_1970};
+use cellhost_frames::{Content, Detail, ScriptRules, since_1970};
 use cellhost_sandbox::{Allowance, Failure, FailureKind};
 use prost::{DecodeError, Message};
 
@@ -23,20 +23,25 @@ const DETAILS: [Detail; 4] = [Detail::Auto, Detail::Low, Detail::High, Detail::O
 /// How a run's output is cut to its budget.
 #[derive(Clone, Copy)]
 pub struct Showing {
-    pub edition: Edition,
+    pub rules: ScriptRules,
     pub budget: TokenBudget,
 }
 
 impl Showing {
     pub fn cut(self, output: Unread) -> Unread {
-        match self.edition {
-            Edition::One => output.render(Some(self.budget)).into_iter().collect(),
-            Edition::Two => Spent::default().fit(output, self.budget, true),
+        if self.rules.are_own() {
+            Spent::default().fit(output, self.budget, true)
+        } else {
+            output.render(Some(self.budget)).into_iter().collect()
         }
     }
 
     fn standing(self) -> stored::Standing {
-        stored::Standing { edition: self.edition as u32, max_output_tokens: self.budget.tokens(), ..Default::default() }
+        stored::Standing {
+            edition: self.rules.edition(),
+            max_output_tokens: self.budget.tokens(),
+            ..Default::default()
+        }
     }
 
     pub fn while_running(self) -> Vec<u8> {
@@ -92,8 +97,8 @@ pub fn read(
     most_bytes: usize,
 ) -> Result<(Box<Outcome>, BTreeMap<String, String>), DecodeError> {
     let (standing, execution) = (stored::Standing::decode(&found.standing[..])?, execution(&found.id));
-    let showing =
-        Showing { edition: standing.edition.try_into().unwrap_or_default(), budget: standing.max_output_tokens.into() };
+    let rules = ScriptRules::of_edition(standing.edition).unwrap_or_default();
+    let showing = Showing { rules, budget: standing.max_output_tokens.into() };
     let failure =
         Failure::new(FailureKind::named(&standing.error_kind).unwrap_or(FailureKind::Crashed), standing.error);
     let outcome = Outcome {
@@ -136,19 +141,21 @@ pub fn add_output(output: &mut Unread, bytes: &[u8], most_bytes: usize) -> Resul
 
 fn store_output(items: &[Content]) -> stored::Output {
     let items = items.iter().cloned().map(|item| {
+        let note = matches!(item, Content::Note(_));
         let (kind, detail) = match item {
-            Content::Text(text) => (Kind::Text(text), None),
+            Content::Text(text) | Content::Note(text) => (Kind::Text(text), None),
             Content::Image { url, detail } => (Kind::Image(url), DETAILS.iter().position(|known| *known == detail)),
             Content::Audio { url } => (Kind::Audio(url), None),
         };
-        stored::Item { kind: Some(kind), detail: detail.unwrap_or(0) as u32 }
+        stored::Item { kind: Some(kind), detail: detail.unwrap_or(0) as u32, note }
     });
     stored::Output { items: items.collect() }
 }
 
 fn items(output: stored::Output) -> Vec<Content> {
-    let item = |stored::Item { kind, detail }| {
+    let item = |stored::Item { kind, detail, note }| {
         Some(match kind? {
+            Kind::Text(text) if note => Content::Note(text),
             Kind::Text(text) => Content::Text(text),
             Kind::Image(url) => {
                 Content::Image { url, detail: DETAILS.get(detail as usize).copied().unwrap_or(Detail::High) }

@@ -65,12 +65,12 @@ impl<O> Session<O> {
         let open = Invocation { call, promise, expects_mcp_result, watch: None, since: now };
         match repeated {
             Some(repeated) => return self.repeat_call(id, open, &repeated),
-            None => self.open_call(now, id, open, judge),
+            None => self.begin_call(now, id, open, judge),
         }
         Ok(())
     }
 
-    fn open_call(&mut self, now: Instant, id: CellId, mut open: Invocation, judge: Judge<'_>) {
+    fn begin_call(&mut self, now: Instant, id: CellId, mut open: Invocation, judge: Judge<'_>) {
         let call = &mut open.call;
         let decided = self.admit_call(id, call).and_then(|()| {
             let recorder = self.cells.get(&id).and_then(|cell| cell.recorder());
@@ -159,10 +159,18 @@ impl<O> Session<O> {
         Ok(())
     }
 
-    /// The calls that sources are working on, and for how long each has been open.
-    pub fn calls_with_sources(&self, now: Instant) -> impl Iterator<Item = (&Call, std::time::Duration)> {
-        let running = self.invocations.all().filter(|open| open.call.is_with_a_source());
-        running.map(move |open| (&open.call, now.saturating_duration_since(open.since)))
+    pub fn has_calls_with_sources(&self) -> bool {
+        self.invocations.all().any(|open| open.call.is_with_a_source())
+    }
+
+    /// The calls that would end with the session, and for how long each has been open. Those of a paused cell stay
+    /// open in its journal.
+    pub fn live_calls(&self, now: Instant) -> impl Iterator<Item = (&Call, std::time::Duration)> {
+        let live = self.invocations.all().filter(|open| {
+            let recorder = self.cells.get(&open.call.execution.cell).and_then(|cell| cell.recorder());
+            recorder.is_none_or(|recorder| !recorder.is_paused && !recorder.is_replaying())
+        });
+        live.map(move |open| (&open.call, now.saturating_duration_since(open.since)))
     }
 
     /// Rejects the calls that only the caller could answer.

@@ -13,11 +13,12 @@ use std::{
     time::{Duration, Instant},
 };
 
-use cellhost_frames::{CallLimits, Edition, Job, Limit};
+use cellhost_frames::{CallLimits, Content, Job, Limit};
 use cellhost_sandbox::{Failure, FailureKind, Label, Meter};
 
 use super::{
     budget::TokenBudget,
+    call::Call,
     cell::{Cell, Phase, Script},
     clippings::Clippings,
     deadlines::{Deadlines, Timer},
@@ -95,6 +96,11 @@ impl<O> Session<O> {
         &self.settings
     }
 
+    /// The cells that are running keep their rules.
+    pub fn change_settings(&mut self, settings: SessionOptions) {
+        self.settings = settings;
+    }
+
     pub fn caller(&self) -> &Caller {
         &self.caller
     }
@@ -139,19 +145,17 @@ impl<O> Session<O> {
             source,
             tools: catalog.identifiers(),
             absent_servers: catalog.absent_servers(),
-            edition: own.edition,
+            rules: own.rules,
             call_limits: CallLimits {
                 concurrent: own.limits.concurrent_calls.map(|most| most.min(own.limits.pending_calls)),
                 concurrent_bytes: own.limits.pending_bytes,
                 total: own.limits.tool_calls,
             },
-            host_errors: self.settings.host_errors,
             memory_bytes: limits.memory_bytes,
             output_bytes: limits.output_bytes,
             payload_bytes: limits.message_bytes.saturating_sub(ENVELOPE_BYTES),
             store_bytes: limits.store_bytes,
             store_room: limits.store_bytes.saturating_sub(store.bytes()),
-            finds_tools: self.settings.finds_tools,
             checks_inputs: own.checks_inputs && catalog.has_input_schemas(),
             recording: recorder.as_deref().map(Recorder::recording),
         };
@@ -166,7 +170,7 @@ impl<O> Session<O> {
             phase: Phase::Running(Box::new(Script {
                 catalog,
                 store,
-                edition: own.edition,
+                rules: own.rules,
                 most_calls: own.limits.tool_calls,
                 approved: Vec::new(),
                 held_since: None,
@@ -175,7 +179,7 @@ impl<O> Session<O> {
                 next_timer: None,
                 timers_after: 0,
                 recorder,
-                recap: (own.edition == Edition::Two).then(Recap::default),
+                recap: own.rules.are_own().then(Recap::default),
                 watch,
             })),
             observer: None,
@@ -275,6 +279,16 @@ impl<O> Session<O> {
         wall_time.max(cpu_time.saturating_mul(REPLAY_SLOWNESS))
     }
 
+    /// Whether a script is running, or somebody waits for an outcome.
+    pub fn is_busy(&self) -> bool {
+        self.cells.values().any(|cell| matches!(cell.phase, Phase::Running(_)) || cell.observer.is_some())
+    }
+
+    /// Adds a note of the host's to a cell's output.
+    pub fn add_note(&mut self, id: CellId, note: &str) {
+        self.cells.entry(id).and_modify(|cell| cell.output.append(Content::note(note)));
+    }
+
     pub fn is_drained(&self) -> bool {
         self.draining && self.cells.is_empty()
     }
@@ -287,9 +301,8 @@ impl<O> Session<O> {
         self.open_executions.get(execution_id).copied()
     }
 
-    /// The cell that made an open call.
-    pub fn cell_of_call(&self, invocation: uuid::Uuid) -> Option<CellId> {
-        Some(self.invocations.get(invocation)?.execution.cell)
+    pub fn open_call(&self, invocation: uuid::Uuid) -> Option<&Call> {
+        self.invocations.get(invocation)
     }
 
     pub fn knows_execution(&self, id: &str) -> bool {

@@ -96,12 +96,20 @@ impl<O> Session<O> {
         let Some(recorder) = &mut script.recorder else { return };
         (recorder.is_paused, recorder.is_suspending, recorder.held_for) = (false, false, Duration::ZERO);
         recorder.resumed_at = time.saturating_sub(recorder.began());
+        let saved_results = recorder.take_saved_results();
         script.watch.get_or_insert_with(|| Watch::start(Subject::Cell, &parent, &execution.id));
         if self.draining {
             self.deadlines.set(id, Timer::WallTime, now, self.settings.limits.wall_time);
         }
         if !hold.is_zero() {
             self.hold_timers(id, hold);
+        }
+        for (promise, result) in saved_results {
+            // The end of the call was put on record when its result came.
+            if let Some(invocation) = self.invocations.with_promise(id, promise) {
+                _ = self.invocations.finish(invocation);
+                self.send(now, id, Step::Settle { call: promise, result });
+            }
         }
         // A call that was sent and has no result was cut off by the end of its host.
         let undecided = self.calls_where(id, |call| call.tool.route == Route::Source && call.fate != Fate::Asking);

@@ -2,7 +2,7 @@
 
 use std::{mem::replace, time::Instant};
 
-use cellhost_frames::{Answer, Edition, Input, Limit, Report};
+use cellhost_frames::{Answer, Input, Limit, Report};
 use cellhost_sandbox::{Failure, FailureKind};
 use uuid::Uuid;
 
@@ -92,7 +92,7 @@ impl<O> Session<O> {
                     .recap
                     .iter_mut()
                     .for_each(|recap| recap.called(call, tool, input.as_deref().unwrap_or_default()));
-                let expects_mcp_result = script.edition == Edition::Two && script.catalog.gives_mcp_results(tool);
+                let expects_mcp_result = script.rules.are_own() && script.catalog.gives_mcp_results(tool);
                 let tool = script.catalog.get(tool).ok_or_else(|| Failure::protocol("it called an unknown tool"))?;
                 input.as_deref().map(json::check).transpose().map_err(Failure::protocol)?;
                 self.take_call(now, id, Attempt { promise: call, tool, expects_mcp_result, input }, judge)?;

@@ -219,6 +219,7 @@ impl Reader<'_> {
         };
         let token_url = if is_service { text("token_url")? } else { None };
         let (scopes, port) = (table.names("scopes")?.or(scopes).unwrap_or_default(), table.number("callback_port")?);
+        let is_shared = table.flag("shared")?.unwrap_or_default();
         table.take_if("enabled", |value| *value == true);
         table.finish(self.entry.is_strict)?;
         Ok(Some(OAuthOptions {
@@ -228,6 +229,7 @@ impl Reader<'_> {
             callback_port: port.unwrap_or_default() as u16,
             is_service,
             token_url,
+            is_shared,
         }))
     }
 }

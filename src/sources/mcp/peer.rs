@@ -25,7 +25,7 @@ use crate::{
     sources::{
         config::{Kind, SourcesConfig},
         oauth::Login,
-        source::{Listed, Source, SourceCall, Unavailable},
+        source::{ConnectionId, Listed, Source, SourceCall, Unavailable},
         view::View,
         web::Web,
     },
@@ -45,6 +45,7 @@ pub struct Peer {
     state: watch::Sender<State>,
     freshness: watch::Sender<Freshness>,
     warned: Mutex<HashSet<String>>,
+    latest_connection: Mutex<ConnectionId>,
     this: Weak<Self>,
 }
 
@@ -81,6 +82,7 @@ impl Peer {
             state: watch::Sender::new(State::Down),
             freshness: watch::Sender::default(),
             warned: Mutex::default(),
+            latest_connection: Mutex::new(ConnectionId { source: uuid::Uuid::new_v4(), number: 0 }),
             this: this.clone(),
         })
     }
@@ -140,6 +142,7 @@ impl Peer {
                     connection.link.exchange.changes.subscribe(),
                 );
                 tokio::spawn(connection.retired.clone().run_until_cancelled_owned(keeping));
+                self.latest_connection.lock().number += 1;
                 State::Up(connection)
             }
             Some(Err(failure)) => {
@@ -313,6 +316,10 @@ impl Source for Peer {
 
     fn missing_credential(&self) -> Option<&str> {
         self.view.missing_credential()
+    }
+
+    fn connection_id(&self) -> Option<ConnectionId> {
+        Some(*self.latest_connection.lock())
     }
 
     fn call<'a>(&'a self, call: SourceCall<'a>) -> BoxFuture<'a, CallResult> {

@@ -30,6 +30,8 @@ pub struct OAuthOptions {
     pub is_service: bool,
     /// Spares a service the search for the authorization server.
     pub token_url: Option<String>,
+    /// A named caller without a login of its own uses the operator's.
+    pub is_shared: bool,
 }
 
 pub struct Login {
@@ -37,21 +39,22 @@ pub struct Login {
     caller: String,
     url: Url,
     options: OAuthOptions,
-    /// The caller's own login, and then the one that all callers share.
-    files: [PathBuf; 2],
+    own_file: PathBuf,
+    /// The operator's login, if the entry shares it.
+    shared_file: Option<PathBuf>,
     manager: Mutex<Option<AuthorizationManager>>,
     had_own_login: AtomicBool,
 }
 
 impl Login {
     pub fn new(server: &str, url: &Url, options: OAuthOptions, folder: &Path, caller: &str) -> Self {
-        let files = [caller, ""].map(|caller| token_file::path(folder, url, caller));
         Self {
             server: server.into(),
             caller: caller.into(),
             url: url.clone(),
+            own_file: token_file::path(folder, url, caller),
+            shared_file: options.is_shared.then(|| token_file::path(folder, url, "")),
             options,
-            files,
             manager: Mutex::default(),
             had_own_login: false.into(),
         }
@@ -61,7 +64,7 @@ impl Login {
     pub async fn token(&self, rejected: Option<&str>) -> Result<Option<String>, Unavailable> {
         let mut known = self.manager.lock().await;
         // The caller may have logged in since the shared login was loaded.
-        let has_own_login = self.files[0].exists();
+        let has_own_login = self.own_file.exists();
         if self.had_own_login.swap(has_own_login, Relaxed) != has_own_login {
             *known = None;
         }
@@ -83,7 +86,7 @@ impl Login {
         if self.options.is_service {
             return Unavailable::with_advice("it does not accept the host's client credentials".into());
         }
-        let is_own = !self.caller.is_empty() && self.files[0].exists();
+        let is_own = !self.caller.is_empty() && (self.shared_file.is_none() || self.own_file.exists());
         let owner = if is_own { format!(" --caller {}", shell_word(&self.caller)) } else { String::new() };
         Unavailable::with_advice(format!(
             "it needs a login, or its login has expired; run `cellhost login {}{owner}` on the host, with the host's --config or --mcp-config",
@@ -121,7 +124,9 @@ impl Login {
             manager.exchange_client_credentials(&config).await?;
             return Ok(Some(manager));
         }
-        let Some(file) = self.files.iter().find(|file| file.exists()) else { return Ok(None) };
+        let Some(file) = [&self.own_file].into_iter().chain(&self.shared_file).find(|file| file.exists()) else {
+            return Ok(None);
+        };
         let mut manager = new_manager(&self.url).await?;
         manager.set_credential_store(TokenFile(file.clone()));
         if !manager.initialize_from_store().await? {

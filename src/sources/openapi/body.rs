@@ -129,10 +129,10 @@ impl Body {
             Format::Raw => {
                 read_file(value).map(|(media_type, bytes)| (media_type.filter(|_| self.media_type == BYTES), bytes))?
             }
-            Format::Form => (
-                None,
-                join(fields()?.flat_map(|(name, value)| self.encoding_of(name, value).pairs(name, value)), "&").into(),
-            ),
+            Format::Form => {
+                let pairs = fields()?.map(|(name, value)| self.encoding_of(name, value).some_pairs(name, value));
+                (None, join(pairs.collect::<Result<Vec<_>, _>>()?.concat(), "&").into())
+            }
             Format::Multipart => {
                 let each = fields()?.flat_map(|(name, value)| {
                     value

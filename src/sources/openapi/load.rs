@@ -141,6 +141,7 @@ fn read(name: &str, text: &str, (url, place): (Option<Url>, &Url), own_headers: 
     );
     let first = first_server(&document, is_swagger, place);
     let server = url.or(first.clone()).context("it names no server; give the entry a url")?;
+    let is_moved = first.as_ref().is_some_and(|first| first.origin() != server.origin());
     let (reader, mut converter) = (
         Reader { document: &document, is_swagger, server: &server, replaced: first.as_ref(), own_headers },
         Converter::new(&document),
@@ -167,6 +168,12 @@ fn read(name: &str, text: &str, (url, place): (Option<Url>, &Url), own_headers: 
             else {
                 continue;
             };
+            // The operator has pointed the API elsewhere, so no call may go to the description's own hosts.
+            if operation.server.origin() != server.origin() && is_moved {
+                let origin = operation.server.origin().ascii_serialization();
+                warn!(server = name, "leaving out {verb} {path:?}: it goes to {origin:?}, and not to the entry's url");
+                continue;
+            }
             let tool = Tool {
                 name: name_of(verb, path, described, &operations),
                 namespace: Some(name.into()),

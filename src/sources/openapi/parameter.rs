@@ -106,8 +106,20 @@ impl Encoding {
         }
     }
 
+    /// As `pairs`. It refuses a value that has none, since the server would take that for a value that was not given.
+    pub fn some_pairs(self, name: &str, value: &Value) -> Result<Vec<(String, String)>, String> {
+        let pairs = self.pairs(name, value);
+        if pairs.is_empty() {
+            return Err(format!(
+                "{} is empty, which cannot be sent; leave it out if that is what you mean",
+                quote(name)
+            ));
+        }
+        Ok(pairs)
+    }
+
     /// The value as encoded names and values, for a query, a form or cookies.
-    pub fn pairs(self, name: &str, value: &Value) -> Vec<(String, String)> {
+    fn pairs(self, name: &str, value: &Value) -> Vec<(String, String)> {
         let pair = |name: &str, value| (encode(name), encode(&text_of(value)));
         match (self.style, value) {
             (Style::DeepObject, _) => nested(name, value),

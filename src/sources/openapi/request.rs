@@ -34,7 +34,12 @@ impl Request {
         let (mut headers, mut cookies) = (HeaderMap::new(), Vec::new());
         for parameter in &operation.parameters {
             let Parameter { key, name, encoding, .. } = parameter;
-            let Some(value) = input.remove(key).filter(|value| !value.is_null()) else {
+            let given = input.remove(key);
+            // A filter that turns out to be null must not make a write apply to everything.
+            if given == Some(Value::Null) && parameter.place == Place::Query && !operation.method.is_safe() {
+                return Err(format!("{key} is null, which cannot be sent; leave it out if that is what you mean"));
+            }
+            let Some(value) = given.filter(|value| !value.is_null()) else {
                 if parameter.is_required {
                     return Err(format!("{key} is required"));
                 }
@@ -119,6 +124,6 @@ fn pairs(operation: &Operation, parameter: &Parameter, value: &Value) -> Result<
         |key: &&String| parameter.object_keys.as_ref().is_none_or(|known| known.contains(key)) && !is_anothers(key);
     match value.as_object().filter(|_| is_spread).and_then(|members| members.keys().find(|key| !is_allowed(key))) {
         Some(key) => Err(format!("{} cannot have the key {}", parameter.key, quote(key))),
-        None => Ok(parameter.encoding.pairs(&parameter.name, value)),
+        None => parameter.encoding.some_pairs(&parameter.name, value),
     }
 }

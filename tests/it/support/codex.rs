@@ -89,9 +89,17 @@ impl Codex {
 
     /// This Codex on a socket of its own, and the socket's path.
     pub fn listen(&self) -> (Child, PathBuf) {
-        let (socket, mut command) = (self.home.path().join("app.sock"), Command::new(&self.program));
-        self.isolate(&mut command).args(["app-server", "--listen", &format!("unix://{}", socket.display())]);
-        (command.stdin(Stdio::null()).stderr(Stdio::null()).spawn().unwrap(), socket)
+        (self.listen_with(&[]), self.socket())
+    }
+
+    pub fn listen_with(&self, flags: &[&str]) -> Child {
+        let mut command = Command::new(&self.program);
+        self.isolate(&mut command).args(["app-server", "--listen", &format!("unix://{}", self.socket().display())]);
+        command.args(flags).stdin(Stdio::null()).stderr(Stdio::null()).spawn().unwrap()
+    }
+
+    pub fn socket(&self) -> PathBuf {
+        self.home.path().join("app.sock")
     }
 
     /// Gives a command no account, proxy or home but this one.

@@ -43,6 +43,7 @@ impl Books {
             "initialize" | "thread/name/set" | "thread/resume" | "thread/unsubscribe" => json!({}),
             "thread/backgroundTerminals/clean"
             | "config/read"
+            | "skills/list"
             | "account/read"
             | "command/exec"
             | "thread/settings/update" => json!({}),

@@ -1,6 +1,6 @@
 // Shows a value as Node's `util.inspect` does.
 
-import { edition } from "../define.js";
+import { rules } from "../define.js";
 import { withoutMedia } from "../printing.js";
 import { enclose, grid } from "./layout.js";
 
@@ -226,7 +226,7 @@ class Inspector {
 
   /** @param {any} value */
   #object(value) {
-    if (edition.isTwo) value = withoutMedia(value);
+    if (rules.areOwn) value = withoutMedia(value);
     const [name, level] = [className(value), this.#ancestors.length];
     const { alone, prefix = "", items = () => [], isList, ...shape } = this.#shape(value, name);
     const keys = shape.keys ?? Reflect.ownKeys(value).filter((key) => Object.prototype.propertyIsEnumerable.call(value, key));

@@ -6,7 +6,7 @@ mod wording;
 
 use std::{cell::Cell, io};
 
-use cellhost_frames::{Edition, Fault, MIB, text::abridge};
+use cellhost_frames::{Fault, MIB, text::abridge};
 use rquickjs::{Ctx, Error, Function, Object, Result, Value, qjs};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
@@ -81,7 +81,7 @@ pub fn fault(ctx: &Ctx<'_>, kind: fn(String) -> Fault, error: Error) -> Fault {
     }
     let thrown = ctx.catch();
     let mut text = describe(&thrown);
-    if cell::edition() == Edition::Two && thrown.is_object() {
+    if cell::has_own_rules() && thrown.is_object() {
         let details = roots::prelude(ctx, "thrownDetails").and_then(|details| lossy(&details.call((thrown,))?));
         // A value that cannot be printed, such as one with a circle, keeps its plain text.
         let details = details.map_err(|_| ctx.catch()).unwrap_or_default();
@@ -93,7 +93,7 @@ pub fn fault(ctx: &Ctx<'_>, kind: fn(String) -> Fault, error: Error) -> Fault {
     }
     let (tools, payload_bytes) = cell::with(|cell| (cell.tools.clone(), cell.payload_bytes));
     wording::add_hint(&mut text, &tools);
-    if cell::edition() == Edition::Two {
+    if cell::has_own_rules() {
         text = cell::with(|cell| slips::explain(text, cell));
     }
     // The error shares its message with up to half a message of output.

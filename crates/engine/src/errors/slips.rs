@@ -1,4 +1,4 @@
-//! What edition 2 adds to a failure, so that the model can mend its script at the next try.
+//! What cellhost's own rules add to a failure, so that the model can mend its script at the next try.
 
 use std::fmt::Write;
 
@@ -42,6 +42,9 @@ fn advice(header: &str, cell: &Cell) -> Option<String> {
     }
     if header.starts_with("TypeError: crypto.") {
         return Some("`crypto` is the Web Crypto API, as in `await crypto.subtle.digest(\"SHA-256\", bytes)`.".into());
+    }
+    if header.ends_with("of null (reading 'structuredContent')") {
+        return Some("A tool that resolves to its plain value may give null. Use the result itself.".into());
     }
     if let Some(key) = cell.loose_ends.missing_key.as_ref().filter(|_| header.contains("undefined")) {
         return Some(format!("load({key}) returned undefined, because no script has stored that key."));

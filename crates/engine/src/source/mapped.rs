@@ -12,7 +12,7 @@ pub struct Source {
     pub(super) wrapped_lines: Option<usize>,
     /// With types stripped: where each token now starts, in order, and where it did before.
     pub(super) moved: Option<Vec<(Position, Position)>>,
-    /// Where edition 2 has inserted text into a line, in order, and how many bytes.
+    /// Where marks have been inserted into a line, in order, and how many bytes.
     pub(super) inserted: Vec<(Position, usize)>,
 }
 

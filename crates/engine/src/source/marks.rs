@@ -1,5 +1,6 @@
-//! Marks the values that edition 2 waits for, calls or prints, by passing each to a function of `ending`.
+//! Marks the values that the cell waits for, calls or prints, by passing each to a function of `ending`.
 
+use cellhost_frames::ScriptRules;
 use oxc::{
     ast::ast::{ExportDefaultDeclarationKind, Expression, ExpressionStatement, Function, Program, Statement},
     ast_visit::Visit,
@@ -16,10 +17,10 @@ use super::{
 const SILENT: [&str; 6] = ["text", "store", "notify", "exit", "setTimeout", "setInterval"];
 
 /// The marked code, and the position and size of each insertion in it.
-pub fn insert(program: &Program<'_>) -> (String, Vec<(Position, usize)>) {
+pub fn insert(program: &Program<'_>, rules: ScriptRules) -> (String, Vec<(Position, usize)>) {
     let (insertions, last, closing) = Default::default();
     let mut marker = Marker { source: program.source_text, survey: Survey::of(program), insertions, last, closing };
-    if !marker.mark_entry(program) {
+    if !marker.mark_entry(program, rules) {
         find_last(&program.body, &mut marker.last);
     }
     for statement in &program.body {
@@ -31,6 +32,10 @@ pub fn insert(program: &Program<'_>) -> (String, Vec<(Position, usize)>) {
     for (method, test) in &marker.survey.async_tests {
         let opening = format!("(import.meta.cell.asyncTest('{method}'), ");
         marker.insertions.extend([(test.start, opening), (test.end, ")".into())]);
+    }
+    // A mark inside a function shows in that function's text, which a stored pause may have sent to a tool.
+    for list in marker.survey.lists_of_functions.iter().filter(|_| rules == ScriptRules::Own) {
+        marker.insertions.extend([(list.start, "(import.meta.cell.dropped(), ".into()), (list.end, ")".into())]);
     }
     marker.apply()
 }
@@ -67,16 +72,24 @@ struct Marker<'a> {
 
 impl Marker<'_> {
     /// Says whether the source has a function to call, or a default export.
-    fn mark_entry(&mut self, program: &Program<'_>) -> bool {
+    fn mark_entry(&mut self, program: &Program<'_>, rules: ScriptRules) -> bool {
         let default = program.body.iter().find_map(|statement| match statement {
             Statement::ExportDefaultDeclaration(export) => Some(export),
             _ => None,
         });
+        let counts_as_called = |name| match rules {
+            ScriptRules::StoredEdition2 => self.survey.mentions(name),
+            _ => self.survey.may_call(name),
+        };
         let name = match (default.map(|export| &export.declaration), self.survey.default_function()) {
-            (_, Some(name)) if self.survey.uses(name) => return false,
+            (_, Some(name)) if counts_as_called(name) => {
+                self.watch(name);
+                return false;
+            }
             (_, Some(name)) => name,
             (Some(ExportDefaultDeclarationKind::ClassDeclaration(_)), None) => return false,
             (Some(ExportDefaultDeclarationKind::Identifier(value)), None) if self.survey.calls(&value.name) => {
+                self.watch(&value.name);
                 return false;
             }
             (Some(value), None) => {
@@ -85,15 +98,26 @@ impl Marker<'_> {
                 return true;
             }
             (None, None) => match self.survey.uncalled {
-                Some(name) if only_declares(program) => name,
+                // A function that takes arguments is a helper, and would act on `undefined`.
+                Some(name) if only_declares(program) && (rules != ScriptRules::Own || !self.survey.is_helper(name)) => {
+                    name
+                }
                 uncalled => {
-                    self.closing = uncalled.map(|name| format!("uncalled('{name}')"));
+                    let any_unused = || self.survey.first_unused.filter(|_| only_declares(program));
+                    if let Some(name) = uncalled.or_else(|| self.survey.main_function()).or_else(any_unused) {
+                        self.watch(name);
+                    }
                     return false;
                 }
             },
         };
         self.closing = Some(format!("entry({name})"));
         true
+    }
+
+    /// Has the cell say so if the function never runs.
+    fn watch(&mut self, function: &str) {
+        self.closing = Some(format!("watch({function}, '{function}')"));
     }
 
     fn mark_statement(&mut self, statement: &ExpressionStatement<'_>, is_outermost: bool) {
@@ -107,6 +131,8 @@ impl Marker<'_> {
                 self.wrap(statement.expression.span(), "");
                 sequence.expressions.iter().for_each(|operand| self.keep(operand, is_outermost));
             }
+        } else if expression.is_function() {
+            self.wrap(statement.expression.span(), "dropped");
         } else if !is_silent {
             self.keep(expression, is_outermost);
         }
@@ -208,7 +234,7 @@ mod tests {
         ][..]), 0..8)) {
             let (arena, source) = (Allocator::default(), parts.concat());
             if let Ok(program) = parse(&arena, &source, SourceType::mjs()) {
-                let (code, _) = insert(&program);
+                let (code, _) = insert(&program, ScriptRules::Own);
                 let count = |program: &Program<'_>| {
                     program.body.iter().filter(|statement| !matches!(statement, Statement::EmptyStatement(_))).count()
                 };

@@ -9,6 +9,7 @@ mod returns;
 mod survey;
 mod typescript;
 
+use cellhost_frames::ScriptRules;
 use oxc::{allocator::Allocator, ast::ast::Program, span::SourceType};
 
 pub use self::{
@@ -23,15 +24,15 @@ pub struct MissingTool {
     pub position: Option<Position>,
 }
 
-/// Makes a source ready for edition 2. `tools` has one name a line. Returns `None` if the source does not parse.
-pub fn prepare(written: &str, tools: &str) -> Result<Option<Source>, MissingTool> {
+/// Makes a source ready for cellhost's own rules. `tools` has one name a line. Returns `None` if the source does not parse.
+pub fn prepare(written: &str, tools: &str, rules: ScriptRules) -> Result<Option<Source>, MissingTool> {
     let arena = Allocator::default();
     let Some((program, moved)) = as_javascript(&arena, written) else { return Ok(None) };
     if let Some((name, offset)) = missing_tools::first(&program, tools) {
         let position = Source { moved, ..Source::default() }.original(Lines::new(program.source_text).position(offset));
         return Err(MissingTool { name, position });
     }
-    let (code, inserted) = marks::insert(&program);
+    let (code, inserted) = marks::insert(&program, rules);
     let wrapped = || returns::wrap(&typescript::parse(&arena, &code, SourceType::mjs()).ok()?);
     let source = if returns::is_in(&program) { wrapped() } else { Some(Source::of(code)) };
     Ok(source.map(|source| Source { moved, inserted, ..source }))

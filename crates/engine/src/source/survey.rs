@@ -1,11 +1,11 @@
-//! What edition 2 must know of a whole program before it marks the program's statements.
+//! What cellhost's own rules must know of a whole program before they mark the program's statements.
 
 use std::collections::HashSet;
 
 use oxc::{
     ast::ast::{
         Argument, CallExpression, Declaration, ExportDefaultDeclaration, ExportDefaultDeclarationKind, ExportSpecifier,
-        Expression, IdentifierReference, Program, Statement,
+        Expression, FormalParameters, IdentifierReference, Program, Statement, StaticMemberExpression, UnaryExpression,
     },
     ast_visit::{Visit, walk},
     span::{GetSpan, Span},
@@ -14,16 +14,29 @@ use oxc::{
 /// These methods of an array take a promise for `true`.
 const TESTING_METHODS: [&str; 7] = ["filter", "find", "findIndex", "findLast", "some", "every", "sort"];
 
+/// Through these members of a function a script can run it, or have a tool run its text.
+const CALLING_MEMBERS: [&str; 4] = ["call", "apply", "bind", "toString"];
+
 #[derive(Default)]
 pub struct Survey<'a> {
     /// The variables that are listed in a `Promise.race` or a `Promise.any`.
     pub raced: HashSet<&'a str>,
     /// Each async function that is passed to one of the [`TESTING_METHODS`].
     pub async_tests: Vec<(&'a str, Span)>,
+    /// Each argument of a `Promise.all` that has functions where promises belong.
+    pub lists_of_functions: Vec<Span>,
     /// The function that holds the script's work, if nothing calls it: `main`, or the one that nothing else uses.
     pub uncalled: Option<&'a str>,
-    /// The names that the program uses, except where a function uses its own.
-    used: HashSet<&'a str>,
+    /// The first function that nothing mentions.
+    pub first_unused: Option<&'a str>,
+    /// The functions that have a parameter without a default.
+    with_parameters: HashSet<&'a str>,
+    /// The names that the program mentions, except where a function mentions its own.
+    mentioned: HashSet<&'a str>,
+    /// Those of them that stand where their value may be called, now or later.
+    callable: HashSet<&'a str>,
+    /// The places where a name is only looked at, as in `job.name` or `typeof job`.
+    looked_at: HashSet<Span>,
     within: Option<&'a str>,
     called: HashSet<&'a str>,
     functions: HashSet<&'a str>,
@@ -39,10 +52,14 @@ impl<'a> Survey<'a> {
             survey.within = declared_function(statement);
             uses_tools_at_once |= survey.within.is_none() && uses_tools(statement);
             survey.functions.extend(survey.within);
+            if declaration_of_function(statement).is_some_and(|(_, parameters)| needs_argument(parameters)) {
+                survey.with_parameters.extend(survey.within);
+            }
             survey.visit_statement(statement);
         }
         let functions = program.body.iter().filter_map(|statement| Some((declared_function(statement)?, statement)));
-        let unused: Vec<_> = functions.filter(|(name, _)| !survey.used.contains(name)).collect();
+        let unused: Vec<_> = functions.filter(|(name, _)| !survey.mentioned.contains(name)).collect();
+        survey.first_unused = unused.first().map(|(name, _)| *name);
         survey.uncalled = match unused[..] {
             _ if unused.iter().any(|(name, _)| *name == "main") => Some("main"),
             [(only, function)] if !uses_tools_at_once && (only_declares(program) || uses_tools(function)) => Some(only),
@@ -56,8 +73,20 @@ impl<'a> Survey<'a> {
         self.default_export.filter(|name| self.functions.contains(name))
     }
 
-    pub fn uses(&self, name: &str) -> bool {
-        self.used.contains(name)
+    pub fn main_function(&self) -> Option<&'a str> {
+        self.functions.get("main").copied()
+    }
+
+    pub fn is_helper(&self, name: &str) -> bool {
+        name != "main" && self.with_parameters.contains(name)
+    }
+
+    pub fn mentions(&self, name: &str) -> bool {
+        self.mentioned.contains(name)
+    }
+
+    pub fn may_call(&self, name: &str) -> bool {
+        self.callable.contains(name)
     }
 
     pub fn calls(&self, name: &str) -> bool {
@@ -75,31 +104,77 @@ pub fn only_declares(program: &Program<'_>) -> bool {
     })
 }
 
+/// Whether a list is written as `[() => …]`, or as `list.map(x => () => …)`.
+fn holds_functions(list: &Expression<'_>) -> bool {
+    let is_function = |value: &Expression<'_>| value.without_parentheses().is_function();
+    match list {
+        Expression::ArrayExpression(array) => {
+            array.elements.iter().filter_map(|item| item.as_expression()).any(is_function)
+        }
+        Expression::CallExpression(call) => {
+            let is_map =
+                call.callee.as_member_expression().and_then(|member| member.static_property_name()) == Some("map");
+            let Some(Argument::ArrowFunctionExpression(mapper)) = call.arguments.first() else { return false };
+            is_map && mapper.get_expression().is_some_and(is_function)
+        }
+        _ => false,
+    }
+}
+
+fn needs_argument(parameters: &FormalParameters<'_>) -> bool {
+    parameters.items.iter().any(|parameter| parameter.initializer.is_none())
+}
+
 /// The name of the function that a statement declares.
 fn declared_function<'a>(statement: &Statement<'a>) -> Option<&'a str> {
+    declaration_of_function(statement).map(|(name, _)| name)
+}
+
+fn declaration_of_function<'a, 's>(statement: &'s Statement<'a>) -> Option<(&'a str, &'s FormalParameters<'a>)> {
     let declaration = match statement {
         Statement::ExportDeclaration(export) => &export.declaration,
         Statement::ExportDefaultDeclaration(export) => {
             let ExportDefaultDeclarationKind::FunctionDeclaration(function) = &export.declaration else { return None };
-            return Some(function.id.as_ref()?.name.as_str());
+            return Some((function.id.as_ref()?.name.as_str(), &function.params));
         }
         other => other.as_declaration()?,
     };
     match declaration {
-        Declaration::FunctionDeclaration(function) => Some(function.id.as_ref()?.name.as_str()),
-        Declaration::VariableDeclaration(variables) => match &variables.declarations[..] {
-            [variable] if variable.init.as_ref()?.without_parentheses().is_function() => {
-                Some(variable.id.get_binding_identifier()?.name.as_str())
-            }
-            _ => None,
-        },
+        Declaration::FunctionDeclaration(function) => Some((function.id.as_ref()?.name.as_str(), &function.params)),
+        Declaration::VariableDeclaration(variables) => {
+            let [variable] = &variables.declarations[..] else { return None };
+            let parameters = match variable.init.as_ref()?.without_parentheses() {
+                Expression::FunctionExpression(function) => &function.params,
+                Expression::ArrowFunctionExpression(function) => &function.params,
+                _ => return None,
+            };
+            Some((variable.id.get_binding_identifier()?.name.as_str(), parameters))
+        }
         _ => None,
     }
 }
 
 impl<'a> Visit<'a> for Survey<'a> {
     fn visit_identifier_reference(&mut self, reference: &IdentifierReference<'a>) {
-        self.used.extend(Some(reference.name.as_str()).filter(|name| Some(*name) != self.within));
+        let name = reference.name.as_str();
+        if Some(name) != self.within {
+            self.mentioned.insert(name);
+            if !self.looked_at.remove(&reference.span) {
+                self.callable.insert(name);
+            }
+        }
+    }
+
+    fn visit_static_member_expression(&mut self, member: &StaticMemberExpression<'a>) {
+        if !CALLING_MEMBERS.contains(&member.property.name.as_str()) {
+            self.looked_at.extend(member.object.get_identifier_reference().map(|reference| reference.span));
+        }
+        walk::walk_static_member_expression(self, member);
+    }
+
+    fn visit_unary_expression(&mut self, unary: &UnaryExpression<'a>) {
+        self.looked_at.extend(unary.argument.get_identifier_reference().map(|reference| reference.span));
+        walk::walk_unary_expression(self, unary);
     }
 
     /// Nothing imports a cell, so to export a function is not to use it.
@@ -136,6 +211,10 @@ impl<'a> Visit<'a> for Survey<'a> {
                 .iter()
                 .filter_map(|runner| runner.as_expression().and_then(Expression::get_identifier_reference));
             self.raced.extend(variables.map(|variable| variable.name.as_str()));
+        }
+        if ["all", "allSettled"].iter().any(|name| call.callee.is_specific_member_access("Promise", name)) {
+            let list = call.arguments.first().and_then(Argument::as_expression);
+            self.lists_of_functions.extend(list.filter(|list| holds_functions(list)).map(GetSpan::span));
         }
         walk::walk_call_expression(self, call);
     }

@@ -1,6 +1,6 @@
 //! A tool call, from the script's request to the settling of its promise.
 
-use cellhost_frames::{CallResult, Edition, Limit, NOT_CALLED, Report};
+use cellhost_frames::{CallResult, Limit, NOT_CALLED, Report};
 use rquickjs::{Ctx, Error, Function, Object, Persistent, Promise, Result, Value, function::Opt};
 
 use super::{shape::shape, validation};
@@ -10,7 +10,7 @@ use crate::{
     convert::to_json,
     define::define,
     helpers::too_large,
-    mcp, roots,
+    mcp, notes, roots,
     throw::{call_site, host_error},
     values::lossy,
 };
@@ -32,7 +32,7 @@ fn call<'js>(ctx: Ctx<'js>, tool: usize, input: Value<'js>, opened: Opt<Function
     }
 
     let is_garbled = |json: &String| json.contains("[object Object]") || json.contains("[object Promise]");
-    if cell::edition() == Edition::Two && input.as_ref().is_some_and(is_garbled) {
+    if cell::has_own_rules() && input.as_ref().is_some_and(is_garbled) {
         cell::with(|cell| _ = cell.loose_ends.tool_given_object_text.get_or_insert(tool));
     }
     let input_bytes = input.as_ref().map_or(0, String::len);
@@ -93,14 +93,16 @@ pub fn settle<'js>(ctx: &Ctx<'js>, call: u64, result: CallResult) -> Result<()> 
 fn value_of<'js>(ctx: &Ctx<'js>, tool: usize, site: Option<Object<'js>>, result: CallResult) -> Result<Value<'js>> {
     let fail = |message: &str, fields| Err(ctx.throw(tool_error(ctx, site.clone(), tool, message, fields)?));
     let value = match result {
-        CallResult::Json(json) => ctx.json_parse(json)?,
+        CallResult::Json(json) => {
+            let value = ctx.json_parse(json)?;
+            notes::see_plain_result(&value)?;
+            value
+        }
         CallResult::McpJson(json) => {
             let value = ctx.json_parse(json)?;
             mcp::mark_result(&value)?;
-            let failure: Option<Object<'js>> = match cell::edition() {
-                Edition::One => None,
-                Edition::Two => roots::prelude(ctx, "mcpFailure")?.call((&value,))?,
-            };
+            let failure: Option<Object<'js>> =
+                if cell::has_own_rules() { roots::prelude(ctx, "mcpFailure")?.call((&value,))? } else { None };
             match failure {
                 Some(fields) => return fail(&lossy(&fields.get("message")?)?, Some(fields.into_value())),
                 None => value,
@@ -110,7 +112,7 @@ fn value_of<'js>(ctx: &Ctx<'js>, tool: usize, site: Option<Object<'js>>, result:
         CallResult::DetailedError { message, fields } => return fail(&message, Some(ctx.json_parse(fields)?)),
         CallResult::TooManyPending => return fail(TOO_MANY_PENDING, None),
     };
-    if cell::edition() == Edition::Two {
+    if cell::has_own_rules() {
         let shape = shape(&value)?;
         cell::with(|cell| cell.result_shapes.insert(tool, shape));
     }
@@ -125,8 +127,7 @@ fn tool_error<'js>(
     fields: Option<Value<'js>>,
 ) -> Result<Value<'js>> {
     let error = host_error(ctx, site, message)?;
-    let name =
-        cell::with(|cell| cell.tools.lines().nth(tool).filter(|_| cell.edition == Edition::Two).map(String::from));
+    let name = cell::with(|cell| cell.tools.lines().nth(tool).filter(|_| cell.rules.are_own()).map(String::from));
     if error.is_object() && (name.is_some() || fields.is_some()) {
         roots::prelude(ctx, "describeFailure")?.call::<_, ()>((&error, name, fields))?;
     }

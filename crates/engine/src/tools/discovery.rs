@@ -70,6 +70,7 @@ fn describe_tool<'js>(ctx: Ctx<'js>, name: Opt<Value<'js>>) -> Result<String> {
         let Answer::Defined { description, schemas } = channel::ask(&Report::Define { tool }) else {
             return String::new();
         };
+        let Some(schemas) = schemas else { return abridge(description, DECLARATION_BYTES, "…") };
         if schemas.is_operation {
             return declare_operation(name, &description, &schemas);
         }

@@ -5,7 +5,7 @@ mod discovery;
 mod shape;
 mod validation;
 
-use cellhost_frames::{Answer, Edition, Report};
+use cellhost_frames::{Answer, Report};
 use rquickjs::{Array, Ctx, Object, Result, Value, object::Property};
 
 pub use self::calls::{send_waiting, settle};
@@ -24,13 +24,13 @@ pub fn install(host: &Object<'_>) -> Result<()> {
 }
 
 /// Fills the global `tools` with this cell's functions.
-pub fn begin(ctx: &Ctx<'_>, finds_tools: bool) -> Result<()> {
-    for name in ["searchTools", "describeTool"].into_iter().filter(|_| finds_tools) {
+pub fn begin(ctx: &Ctx<'_>) -> Result<()> {
+    let (names, rules) = cell::with(|cell| (cell.tools.clone(), cell.rules));
+    for name in ["searchTools", "describeTool"].into_iter().filter(|_| rules.have_tool_search()) {
         ctx.globals().set(name, roots::host(ctx)?.get::<_, Value<'_>>(name)?)?;
     }
-    let (names, is_edition_two) = cell::with(|cell| (cell.tools.clone(), cell.edition == Edition::Two));
-    if is_edition_two {
-        roots::prelude(ctx, "beginEditionTwo")?.call::<_, ()>(())?;
+    if rules.are_own() {
+        roots::prelude(ctx, "beginOwnRules")?.call::<_, ()>(())?;
     }
     match names.lines().take(EAGER_TOOLS + 1).count() {
         0 => Ok(()),

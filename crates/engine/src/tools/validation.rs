@@ -26,5 +26,5 @@ fn check(tool: usize, input: Option<&str>) -> Option<String> {
 
 fn compile(tool: usize) -> Option<InputCheck> {
     let Answer::Defined { schemas, .. } = channel::ask(&Report::Define { tool }) else { return None };
-    InputCheck::new(schemas.checked_input()?)
+    InputCheck::new(schemas?.checked_input()?)
 }

@@ -23,7 +23,6 @@ from ._wire import cells
 from ._workers import Workers, encode
 
 _log = logging.getLogger("cellhost")
-_EDITION = 2
 DECLINED = "the call was not approved"
 
 OnOutput = Callable[[str | Media], Any] | None
@@ -36,7 +35,6 @@ def describe(connection: Connection, toolbox: Toolbox, options: Options) -> tupl
         tools=toolbox.definitions,
         mcp_servers=connection.mcp_servers,
         max_tokens=options.get("max_description_tokens"),
-        edition=_EDITION,
         credentials=options.get("credentials"),
     )
     response: cells.DescribeToolsResponse = connection.call("CellService.DescribeTools", request)
@@ -129,7 +127,6 @@ class Runner:
                 store=self.store,
                 fail_stalled_cells=True,
                 mcp_servers=self._connection.mcp_servers,
-                edition=_EDITION,
                 can_approve=True,
                 credentials=self._options.get("credentials"),
             )

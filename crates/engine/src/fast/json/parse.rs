@@ -296,6 +296,10 @@ fn number(text: &[u8]) -> Option<(JSValue, &[u8])> {
     if let [b'e' | b'E', b'+' | b'-', exponent @ ..] | [b'e' | b'E', exponent @ ..] = rest {
         rest = digits(exponent)?.1;
     }
-    let number = str::from_utf8(&text[..text.len() - rest.len()]).ok()?.parse().ok()?;
+    let written = &text[..text.len() - rest.len()];
+    if whole.len() > f64::DIGITS as usize {
+        crate::rounding::see_number(written);
+    }
+    let number = str::from_utf8(written).ok()?.parse().ok()?;
     Some((qjs::JSValue { u: qjs::JSValueUnion { float64: number }, tag: qjs::JS_TAG_FLOAT64.into() }, rest))
 }

@@ -1,4 +1,4 @@
-//! Edition 2: a script's work is done or reported, and its output is bounded.
+//! The rules for scripts: work is done or reported, and output is bounded.
 
 use std::sync::{
     Arc,
@@ -11,6 +11,7 @@ use cellhost::client::{
 use serde_json::json;
 
 use crate::{
+    code_mode::Lease,
     runs::{KEEP_NONE, calls, resume, run_of},
     support::{Server, assert_has, assert_refused, cellhost, finish, said, soon, try_outcome},
 };
@@ -23,7 +24,7 @@ async fn builder(server: &Server) -> SessionBuilder {
         call.cancellation.cancelled().await;
         Ok(json!(null))
     });
-    [echo, mcp, fail, hang].into_iter().fold(server.client().await.session().edition(2), SessionBuilder::tool)
+    [echo, mcp, fail, hang].into_iter().fold(server.client().await.session(), SessionBuilder::tool)
 }
 
 async fn open(server: &Server) -> Session {
@@ -51,6 +52,8 @@ async fn work_that_a_statement_starts_is_finished() {
         &format!("const main = [{main}][0]\nexport default main\nawait main()"),
         "class K {}; export { K as default }; text(7) // list.filter(async n => n)",
         main,
+        "async function job() { text(await tools.echo(7)) }\nexport default job\njob.name; typeof job",
+        "[7].forEach(text)",
         "let t; t = new Promise((_, no) => setTimeout(no, 1e9)); t.catch(() => {}); text(await Promise.race([tools.echo(7), t]))",
         "(async () => { text(await tools.echo(7)) })()",
         "async () => await tools.echo(7)",
@@ -81,6 +84,16 @@ async fn work_that_is_lost_is_reported() {
             "[1].forEach(async () => { await new Promise(go => setTimeout(go, 1e6)); await Promise.race([]) })",
             &["before a timer fired"],
         ),
+        (
+            "async function job() { await tools.echo() }; export default job; const later = [job]",
+            &["job was never called"],
+        ),
+        ("async function refund(order) { await tools.echo(order) }", &["refund was never called"]),
+        ("await Promise.all([1, 2].map(n => () => tools.echo(n)))", &["made a function and did not call it"]),
+        ("async () => { await tools.echo() }; text(1)", &["made a function and did not call it"]),
+        ("await tools.echo({ ids: new Set([1]).values() })", &["spread it into an array"]),
+        ("text((await tools.echo({ n: 1 })).structuredContent)", &["undefined\n[Note: ", "plain value"]),
+        ("text(JSON.parse('[9007199254740993]'))", &["9007199254740993 has too many digits"]),
         ("throw { status: 500 }", &[r#"Uncaught {"status":500}"#]),
         ("await Promise.any([tools.fail()])", &["AggregateError", "Caused by: ToolError: too fast"]),
         ("text(JSON.stringify(await Promise.allSettled([tools.fail()])))", &[r#""message":"too fast""#]),
@@ -125,17 +138,13 @@ async fn a_failed_tool_rejects_with_all_that_is_known() {
         "try {{ await tools.mcp({failure}); text('saved') }} catch (e) {{ text([e.message, e.tool, e.code, e.result.isError]) }}"
     );
     assert_eq!(said(&open(&server).await, &source).await, r#"["no dir","mcp","ENOENT",true]"#);
-    let first = builder(&server).await.edition(1).open().await.unwrap();
-    assert_eq!(said(&first, &source).await, "saved");
-    for session in [first, open(&server).await] {
-        assert_eq!(said(&session, "await tools.fail().catch(e => text(e.retryAfter))").await, "30");
-    }
+    assert_eq!(said(&open(&server).await, "await tools.fail().catch(e => text(e.retryAfter))").await, "30");
 }
 
 #[tokio::test]
 async fn the_function_that_is_missing_is_the_one_named() {
     let server = Server::start(&[]).await;
-    for session in [open(&server).await, server.session().await] {
+    for session in [open(&server).await, builder(&server).await.edition(1).open().await.unwrap()] {
         for (source, callee) in [
             ("const xs = []; xs.foo('a'.trim())", "xs.foo"),
             ("const o = { f: () => ({}) };\no.f(1).g(o.f(\n2))", "o.f(...).g"),
@@ -162,7 +171,7 @@ async fn calls_wait_their_turn_and_are_capped_and_can_be_aborted() {
     let flood = "const all = await Promise.allSettled(Array.from({ length: 1502 }, () => tools.counted()));
         text(all.filter(result => result.status === 'fulfilled').length)";
     let told = said(&session, flood).await;
-    assert!(told.starts_with("1500\n[2 calls were not made") && most.load(SeqCst) <= 5, "{told}");
+    assert!(told.starts_with("1500\n[Note: 2 calls were not made") && most.load(SeqCst) <= 5, "{told}");
 
     let aborted = "await tools.hang(1, { signal: AbortSignal.timeout(1) }).catch(e => e.name)";
     assert_eq!(said(&session, aborted).await, "TimeoutError");
@@ -190,12 +199,12 @@ async fn cut_text_can_be_loaded_and_media_count() {
 }
 
 #[tokio::test]
-async fn a_run_keeps_its_edition_its_budget_and_its_timers() {
+async fn a_run_keeps_its_budget_and_its_timers() {
     for flags in [&[][..], &KEEP_NONE] {
         let server = Server::start(flags).await;
         let client = server.client().await;
         let source = "for (let n = 0; n < 50; n++) { text('x'.repeat(4000)); await tools.t() } text('the end')";
-        let mut progress = client.run(run_of(source).edition(2).max_output_tokens(1000)).await.unwrap();
+        let mut progress = client.run(run_of(source).max_output_tokens(1000)).await.unwrap();
         let mut shown = progress.outcome.text();
         while let [call] = calls(&progress) {
             progress = client.resume(resume(&progress).output(&call.invocation_id, &json!(0))).await.unwrap();
@@ -204,7 +213,7 @@ async fn a_run_keeps_its_edition_its_budget_and_its_timers() {
         assert!(shown.len() <= 4000 && shown.ends_with("the end"), "{}", shown.len());
 
         let source = "await Promise.race([tools.t(), new Promise(resolve => setTimeout(resolve, 20, 'timeout'))])";
-        let paused = client.run(run_of(source).edition(2)).await.unwrap();
+        let paused = client.run(run_of(source)).await.unwrap();
         // The time that the host names is the subject of this test.
         tokio::time::sleep(paused.outcome.next_timer.unwrap()).await;
         let ended = client.resume(resume(&paused)).await.unwrap().outcome;
@@ -228,15 +237,53 @@ async fn hmac_and_intl_give_the_standard_results() {
 }
 
 #[tokio::test]
-async fn each_edition_is_described_truly_and_chosen_by_number() {
+async fn cellhosts_own_rules_are_the_default_and_each_set_is_described_truly() {
     let server = Server::start(&[]).await;
     let client = server.client().await;
     let described = async |edition| client.describe_tools(Describe::default().edition(edition)).await;
-    assert_has(described(0).await.unwrap().description, "check `isError`");
-    assert_has(described(2).await.unwrap().description, "the last expression's value is shown");
+    assert_has(described(1).await.unwrap().description, "check `isError`");
+    assert_has(described(0).await.unwrap().description, "the last expression's value is shown");
     assert_refused(described(3).await.unwrap_err(), Code::INVALID_ARGUMENT);
     assert_refused(client.session().edition(3).open().await.unwrap_err(), Code::INVALID_ARGUMENT);
-    for (flags, printed) in [(&["--edition=2"][..], "42\n"), (&[], "")] {
+    for (flags, printed) in [(&["--edition=2"][..], "42\n"), (&[], "42\n"), (&["--edition=1"], "")] {
         assert_eq!(finish(cellhost().args(["run", "-"]).args(flags), "6 * 7").await.1, printed);
     }
+}
+
+#[tokio::test]
+async fn a_default_export_runs_though_its_name_is_read() {
+    let source = "async function job() { text(await tools.echo(7)) } export default job; text(job.name)";
+    assert_eq!(said(&open(&Server::start(&[]).await).await, source).await, "job\n7");
+}
+
+#[tokio::test]
+async fn codexs_wire_notes_what_it_drops_and_edition_1_is_the_same() {
+    let server = Server::start(&[]).await;
+    let mut lease = Lease::open(&server, Default::default()).await;
+    let hang = |name| Tool::new(name, |_| std::future::pending());
+    let session = server.client().await.session().edition(1).tool(hang("a")).tool(hang("b")).open().await.unwrap();
+    for (source, expected) in [
+        ("async function main() { await tools.a(); await tools.b() } main()", "may not have taken effect: tools.a (1)"),
+        ("async function main() { await tools.a() }", "[Note: The script printed nothing and called no tool"),
+        ("setTimeout(() => text('never'), 1e6); text('on')", "[Note: The script ended before a timer fired"),
+        ("Promise.reject(new Error('lost')); text('on')", "The first rejection: Error: lost]"),
+        ("text(12345678901234567891)", "12345678901234567891 has too many digits"),
+        ("text(Number('9007199254740993'))", "9007199254740993 has too many digits"),
+        ("try { notify('') } catch (e) { text([typeof e, typeof searchTools], 2) }", r#"["string","undefined"]"#),
+    ] {
+        let outcome = try_outcome(&session, source).await.unwrap();
+        assert_has(outcome.text(), expected);
+        assert_eq!(lease.run(source).await, format!("completed {}", outcome.text().replace('\n', " ")));
+    }
+    let sound = "text(await Promise.race([1, new Promise(r => setTimeout(r, 1e6))]) + 9007199254740991)";
+    assert_eq!(lease.run(sound).await, "completed 9007199254740992");
+}
+
+#[tokio::test]
+async fn no_budget_cuts_a_note() {
+    let server = Server::start(&[]).await;
+    let source = "text('x'.repeat(9000)); setTimeout(() => text('never'), 1e6); exit()";
+    let outcome = server.client().await.run(run_of(source).max_output_tokens(100)).await.unwrap().outcome;
+    let [note] = &outcome.notes[..] else { panic!("{outcome:?}") };
+    assert!(note.starts_with("[Note: The script ended before a timer") && outcome.text().ends_with(note));
 }

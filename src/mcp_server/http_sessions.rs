@@ -1,0 +1,104 @@
+//! One caller's MCP sessions over HTTP. A client may leave without ending its session, so the one that has been idle
+//! longest makes room for a new one.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Weak},
+    time::{Duration, Instant},
+};
+
+use rmcp::transport::streamable_http_server::{SessionId, SessionManager, session::local::LocalSessionManager};
+
+use super::handler::Desk;
+
+/// How long a session that has been told to end may take to let go of its slot.
+const CLOSING_TIME: Duration = Duration::from_secs(1);
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub enum SessionKey {
+    /// Of a client with a handshake.
+    Id(SessionId),
+    /// The newest revision has no sessions. Requests with the same credentials and name share one here.
+    Named([u8; 32], String),
+}
+
+pub struct HttpSessions {
+    /// Holds the sessions of clients with a handshake, and ends each when it has been idle.
+    pub manager: Arc<LocalSessionManager>,
+    /// Every session that counts towards the limit, also one that has no id yet or is ending.
+    all: Vec<Weak<Desk>>,
+    by_key: HashMap<SessionKey, Entry>,
+}
+
+struct Entry {
+    desk: Weak<Desk>,
+    /// Set for a session that the manager does not hold.
+    owned: Option<Arc<Desk>>,
+    last_request: Instant,
+}
+
+impl Entry {
+    /// `None` while the session has work, or is gone.
+    fn idle_since(&self) -> Option<Instant> {
+        Some(self.desk.upgrade()?.idle_since()?.max(self.last_request))
+    }
+}
+
+impl HttpSessions {
+    pub fn new(idle: Duration) -> Self {
+        let mut manager = LocalSessionManager::default();
+        manager.session_config.keep_alive = Some(idle);
+        Self { manager: Arc::new(manager), all: Vec::new(), by_key: HashMap::new() }
+    }
+
+    pub fn count(&mut self) -> usize {
+        self.all.retain(|desk| desk.strong_count() > 0);
+        self.by_key.retain(|_, entry| entry.desk.strong_count() > 0);
+        self.all.len()
+    }
+
+    pub fn add(&mut self, desk: &Arc<Desk>) {
+        self.all.push(Arc::downgrade(desk));
+    }
+
+    pub fn set_key(&mut self, key: SessionKey, desk: Weak<Desk>) {
+        let owned = matches!(key, SessionKey::Named(..)).then(|| desk.upgrade()).flatten();
+        self.by_key.insert(key, Entry { desk, owned, last_request: Instant::now() });
+    }
+
+    /// Notes a request to a session, and returns the session.
+    pub fn touch(&mut self, key: &SessionKey) -> Option<Arc<Desk>> {
+        let entry = self.by_key.get_mut(key)?;
+        entry.last_request = Instant::now();
+        entry.desk.upgrade()
+    }
+
+    /// Returns the work of ending the session, or `None` if no session is idle.
+    pub fn end_longest_idle(&mut self) -> Option<impl Future<Output = ()> + use<>> {
+        let idle = self.by_key.iter().filter_map(|(key, entry)| Some((entry.idle_since()?, key)));
+        let key = idle.min_by_key(|(since, _)| *since)?.1.clone();
+        let closed = self.by_key.remove(&key)?.desk.upgrade().map(|desk| desk.closed());
+        let manager = self.manager.clone();
+        Some(async move {
+            if let SessionKey::Id(id) = key {
+                // It fails only for a session that is ending already.
+                _ = manager.close_session(&id).await;
+            }
+            if let Some(closed) = closed {
+                _ = tokio::time::timeout(CLOSING_TIME, closed.cancelled()).await;
+            }
+        })
+    }
+
+    /// Ends the sessions without a handshake that have had no request for `idle`. Returns whether anything is in use.
+    pub fn expire(&mut self, idle: Duration) -> bool {
+        self.by_key.retain(|_, entry| {
+            let Some(desk) = &entry.owned else { return true };
+            if Arc::strong_count(desk) > 1 {
+                entry.last_request = Instant::now();
+            }
+            entry.last_request.elapsed() < idle
+        });
+        self.count() > 0 || Arc::strong_count(&self.manager) > 1
+    }
+}

@@ -1,0 +1,107 @@
+//! On real Codex: the rules of a turn's scripts, and what the model is told of them.
+
+use cellhost::client::{Client, Consent, Prompt, Tool, ToolFailure};
+use serde_json::json;
+
+use crate::{
+    mcp::listing,
+    support::{
+        Files, Server, assert_has,
+        codex::Codex,
+        mcp::FakeMcp,
+        turns::{result_of, script},
+    },
+};
+
+const OWN_RULES: &str = "resolve to their plain value";
+
+fn with_tools(source: &str) -> Prompt {
+    let echo = Tool::new("echo", |call| async { Ok(call.input.unwrap()["v"].take()) }).description("Repeats a value.");
+    let fail = Tool::new("fail", |_| async { Err(ToolFailure::new("no funds").with("code", 402).into()) });
+    script(json!([{ "exec": source }])).tool(echo).tool(fail)
+}
+
+/// What the model reads after Codex's own heading.
+async fn output(client: &Client, prompt: Prompt) -> String {
+    let text = result_of(client, prompt).await.text;
+    text.split_once("Output:\n").unwrap_or_else(|| panic!("{text}")).1.trim().into()
+}
+
+#[tokio::test]
+#[ignore = "needs Codex"]
+async fn a_callers_tool_gives_its_plain_value_or_throws() {
+    let codex = Codex::set_up().await;
+    let host = codex.host(&[]).await;
+    let client = host.client().await;
+    let values = r#"[0,false,"",null,"7",[],{},{"isError":true,"content":[]},{"structuredContent":1}]"#;
+    for (source, expected) in [
+        (&*format!("text(await Promise.all({values}.map(v => tools.echo({{v}}))))"), values),
+        ("async function main() { for (const v of [1, 2]) text(await tools.echo({v})) } main()", "1\n2"),
+        ("await tools.fail({}).then(() => 'refunded', e => [e.message, e.code])", r#"["no funds",402]"#),
+        ("searchTools('repeats')[0].name + describeTool('echo').includes('Repeats a value')", "echotrue"),
+    ] {
+        assert_eq!(output(&client, with_tools(source)).await, expected, "{source}");
+    }
+    let outdated = output(&client, with_tools("text((await tools.echo({v: 5})).structuredContent)")).await;
+    assert_has(outdated, "undefined\n[Note: The script read `.structuredContent`");
+    assert!(codex.model.latest_with(OWN_RULES).is_some());
+}
+
+#[tokio::test]
+#[ignore = "needs Codex"]
+async fn a_servers_tool_gives_its_whole_result_and_a_declined_call_throws() {
+    let (codex, mcp, files) = (Codex::set_up().await, FakeMcp::start().await, Files::new());
+    let host =
+        codex.host(&["--mcp-config", &listing(&files, &json!({ "fake": mcp.stdio() })), "--ask=fake/grow"]).await;
+    let client = host.client().await;
+    let exec =
+        |source| script(json!([{ "exec": source }])).mcp_server("fake").on_consent(|_| async { Consent::Decline });
+    let whole = "const r = await tools.fake__echo({n: 0}); text(r); text(r.content[0].text)";
+    assert_eq!(output(&client, exec(whole)).await, "{\"structuredContent\":{\"n\":0}}\n{\"n\":0}");
+    let declined = output(&client, exec("await tools.fake__grow({}); text('refunded')")).await;
+    assert!(declined.contains("declined") && !declined.contains("refunded"), "{declined}");
+
+    mcp.script(|request| {
+        let result = json!({ "content": [{ "type": "text", "text": "no dir" }], "isError": true });
+        (request["method"] == "tools/call").then(|| json!({ "id": request["id"], "result": result }).to_string().into())
+    });
+    let failed = exec("await tools.fake__echo({}).catch(e => [e.message, e.result.isError])");
+    assert_eq!(output(&client, failed).await, r#"["no dir",true]"#);
+}
+
+#[tokio::test]
+#[ignore = "needs Codex"]
+async fn the_model_is_told_the_rules_once_and_the_transcript_lacks_them() {
+    let codex = Codex::set_up().await;
+    let host = codex.host(&[]).await;
+    let client = host.client().await;
+    for word in ["one", "two"] {
+        result_of(&client, Prompt::new(word).conversation("k")).await;
+    }
+    assert_eq!(codex.model.latest_with("two").unwrap().matches(OWN_RULES).count(), 1);
+    assert!(
+        !format!("{:?}", client.list_items(cellhost::client::Transcript::of("k")).await.unwrap()).contains(OWN_RULES)
+    );
+    client.compact_conversation("k").await.unwrap();
+    result_of(&client, Prompt::new("three").conversation("k")).await;
+    assert_eq!(codex.model.latest_with("three").unwrap().matches(OWN_RULES).count(), 1);
+}
+
+#[tokio::test]
+#[ignore = "needs Codex"]
+async fn an_attached_codex_has_the_rules_of_the_host_that_runs_its_cells() {
+    for runs_here in [true, false] {
+        let codex = Codex::set_up().await;
+        let host = Server::start(&["--app-server", &format!("unix://{}", codex.socket().display())]).await;
+        let _app_server = codex.listen_with(&["--code-mode-host", &host.url][..if runs_here { 2 } else { 0 }]);
+        host.until_agent_is(true).await;
+        let source =
+            "const r = await tools.echo({v: 0}); text(typeof r == 'object' ? [r.isError, r.structuredContent] : r)";
+        assert_eq!(output(&host.client().await, with_tools(source)).await, if runs_here { "0" } else { "[false,0]" });
+        assert_eq!(codex.model.latest_with(OWN_RULES).is_some(), runs_here);
+        assert_eq!(
+            codex.model.latest_with("Repeats a value.\\n\\nIn a script, this resolves to an MCP result").is_some(),
+            !runs_here
+        );
+    }
+}

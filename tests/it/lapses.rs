@@ -1,0 +1,63 @@
+//! A stream lasts only as long as the credential that opened it.
+
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD as BASE64};
+use cellhost::client::{Client, Session};
+use ring::signature::{Ed25519KeyPair, KeyPair};
+use serde_json::json;
+
+use crate::support::{
+    Files, Server, assert_has,
+    certificates::Authority,
+    parked, soon, try_cell, try_outcome,
+    web::{FakeWeb, json_response},
+};
+
+/// The stream ends without a further request, and takes its running cell with it.
+async fn assert_ends(session: &Session, cause: impl FnOnce(), why: &str) {
+    let cell = parked(session, "").await;
+    cause();
+    assert_has(soon(cell.finish()).await.unwrap_err(), why);
+    assert_has(try_outcome(session, "text(1)").await.unwrap_err(), why);
+}
+
+#[tokio::test]
+async fn a_stream_ends_with_its_token() {
+    let files = Files::new();
+    let server = Server::start(&["--token-file", &files.write("tokens", "ann a\nbob b\ncy c")]).await;
+    let open = async |token| server.client_with(token).await.session().open().await.unwrap();
+    let (ann, bob, cy) = (open("a").await, open("b").await, open("c").await);
+    assert_ends(&ann, || drop(files.write("tokens", "bob b\ncy c")), "has been withdrawn").await;
+    assert_ends(&cy, || drop(files.write("tokens", "bob b\nother c")), "has been withdrawn").await;
+    assert_eq!(try_outcome(&bob, "text(1)").await.unwrap().text(), "1");
+}
+
+#[tokio::test]
+async fn a_stream_ends_with_its_jwt() {
+    let key = Ed25519KeyPair::from_seed_unchecked(&[1; 32]).unwrap();
+    let public = json!({ "kty": "OKP", "crv": "Ed25519", "x": BASE64.encode(key.public_key()) });
+    let provider = FakeWeb::start(move |seen| {
+        json_response(200, json!({ "jwks_uri": format!("http://{}/keys", seen.header("host")), "keys": [public] }))
+    })
+    .await;
+    let server = Server::start(&["--jwt-issuer", &provider.origin, "--jwt-audience=cells"]).await;
+    let expiry = SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs() + 4;
+    let claims = json!({ "iss": provider.origin, "aud": "cells", "sub": "ann", "exp": expiry });
+    let signed = [json!({ "alg": "EdDSA" }), claims].map(|part| BASE64.encode(part.to_string())).join(".");
+    let token = format!("{signed}.{}", BASE64.encode(key.sign(signed.as_bytes())));
+    assert_ends(&server.client_with(&token).await.session().open().await.unwrap(), || (), "has expired").await;
+}
+
+#[tokio::test]
+async fn a_stream_ends_with_its_certificate() {
+    let (files, authority) = (Files::new(), Authority::new());
+    let ((certificate, key), ca) = (authority.certify_server(&files), files.write("ca.pem", authority.pem()));
+    let server = Server::start(&["--tls-cert", &certificate, "--tls-key", &key, "--tls-client-ca", &ca]).await;
+    let (certificate, key) = authority.certify("ann");
+    let client = Client::builder(&server.url).ca_certificate(authority.pem()).identity(certificate, key);
+    let client = client.connect().await.unwrap();
+    let distrust = || drop(files.write("ca.pem", Authority::new().pem()));
+    assert_ends(&client.session().open().await.unwrap(), distrust, "has been withdrawn").await;
+    assert_has(try_cell(&client, "").await.unwrap_err(), "no longer trusted");
+}
