@@ -87,9 +87,7 @@ def validator(description):
 
 async def main(config):
     descriptions = {name: read(file) for name, file in FILES.items()}
-    async with Client(
-        StdioServerParameters(command=sys.argv[1], args=["mcp", "--mcp-config", config])
-    ) as client:
+    async with Client(StdioServerParameters(command=sys.argv[1], args=["mcp", "--mcp-config", config])) as client:
 
         async def run(source):
             result = await client.call_tool("exec", {"source": source})
@@ -99,7 +97,9 @@ async def main(config):
         await wait_for_servers(client)
         counts = f"{json.dumps([name + '__' for name in FILES])}.map(start => Object.keys(tools).filter(name => name.startsWith(start)).length)"
         for (name, description), count in zip(descriptions.items(), json.loads(await run(counts)), strict=True):
-            operations = sum(len(METHODS & item.keys()) for item in description.get("paths", {}).values())
+            # An operation with a server of its own is left out if that server has another origin.
+            items = [item for item in description.get("paths", {}).values() if not item.get("servers")]
+            operations = sum(not item[method].get("servers") for item in items for method in METHODS & item.keys())
             assert count >= operations, f"{FILES[name]}: {count} tools for {operations} operations"
         sizes = "ALL_TOOLS.filter((_, n) => n % 97 == 0).map(({ name }) => describeTool(name).length)"
         assert max(json.loads(await run(sizes))) <= 16 << 10

@@ -19,7 +19,7 @@ fn tool(name: &'static str) -> Tool {
 }
 
 fn calling(name: &str) -> Prompt {
-    script(json!([{ "exec": format!("text((await tools.{name}({{}})).structuredContent)") }]))
+    script(json!([{ "exec": format!("text(await tools.{name}({{}}))") }]))
 }
 
 /// Oldest first.

@@ -266,9 +266,7 @@ async fn two_hundred_conversations_of_ten_callers_run_at_once_and_each_turn_ends
             let all_running = all_running.clone();
             async move { Ok((all_running.wait().await, json!({ "asked": call.input, "by": serial })).1) }
         });
-        let source = format!(
-            "// @exec: {{\"yield_time_ms\": 600000}}\ntext((await tools.mine({{n: {serial}}})).structuredContent)"
-        );
+        let source = format!("// @exec: {{\"yield_time_ms\": 600000}}\ntext(await tools.mine({{n: {serial}}}))");
         // The callers use the same keys.
         let prompt =
             script(json!([{ "exec": source }])).conversation((serial / 10).to_string()).request_id("r").tool(mine);

@@ -131,7 +131,7 @@ async fn a_real_http_server_is_called_again_after_its_restart() {
     everything.kill().await.unwrap();
     assert_has(said(&session, source).await, "the MCP server web");
     let _everything = start().await;
-    assert_eq!(said(&session, source).await, "The sum of 1 and 2 is 3.");
+    assert_has(said(&session, source).await, "The sum of 1 and 2 is 3.\n[Note: The server \"web\" had restarted");
 }
 
 #[tokio::test]
