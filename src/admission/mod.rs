@@ -16,5 +16,5 @@ pub use self::{
     limits::{AskedLimits, CONTINUATION_BYTES, ENVELOPE_BYTES, HostLimits, SessionLimits, UNPACKED_CONTINUATION_BYTES},
     quota::{Quota, Slot},
     refusal::{MAX_ID_BYTES, Refusal, check_id, check_json, check_optional_id},
-    validity::Validity,
+    validity::{Trust, Validity},
 };

@@ -21,22 +21,34 @@ const LONGEST_SLEEP: Duration = Duration::from_secs(60);
 #[derive(Clone, Default)]
 pub struct Validity(Option<Arc<Terms>>);
 
+/// What the operator's present files say of a credential.
+#[derive(PartialEq, Eq)]
+pub enum Trust {
+    Holds,
+    /// Its caller may have another.
+    Withdrawn,
+    /// Its caller has none left.
+    CallerRemoved,
+}
+
+impl Trust {
+    pub fn holds_if(is_trusted: bool) -> Self {
+        if is_trusted { Self::Holds } else { Self::Withdrawn }
+    }
+}
+
 struct Terms {
     expires: Option<SystemTime>,
-    is_trusted: Box<dyn Fn() -> bool + Send + Sync>,
+    trust: Box<dyn Fn() -> Trust + Send + Sync>,
     /// How many reloads had happened when the credential was last found to be trusted.
     trusted_after: AtomicU64,
 }
 
 impl Validity {
-    /// `is_trusted` is asked again whenever tokens, keys or certificates have been reloaded. `reloads` is their count
+    /// `trust` is asked again whenever tokens, keys or certificates have been reloaded. `reloads` is their count
     /// from before the credential was first checked.
-    pub fn new(
-        reloads: u64,
-        expires: Option<SystemTime>,
-        is_trusted: impl Fn() -> bool + Send + Sync + 'static,
-    ) -> Self {
-        Self(Some(Arc::new(Terms { expires, is_trusted: Box::new(is_trusted), trusted_after: reloads.into() })))
+    pub fn new(reloads: u64, expires: Option<SystemTime>, trust: impl Fn() -> Trust + Send + Sync + 'static) -> Self {
+        Self(Some(Arc::new(Terms { expires, trust: Box::new(trust), trusted_after: reloads.into() })))
     }
 
     pub fn can_lapse(&self) -> bool {
@@ -53,12 +65,21 @@ impl Validity {
 
     /// Resolves when the operator withdraws the credential.
     pub async fn withdrawal(&self) -> Refusal {
+        self.until(Terms::is_withdrawn).await;
+        WITHDRAWN
+    }
+
+    /// Resolves when the operator removes the credential's caller, and not when the caller just gets a new one.
+    pub async fn removal_of_caller(&self) {
+        self.until(|terms| (terms.trust)() == Trust::CallerRemoved).await;
+    }
+
+    async fn until(&self, holds: impl Fn(&Terms) -> bool) {
         let (Some(terms), mut reloads) = (&self.0, reloading::watch_reloads()) else { return pending().await };
-        while !terms.is_withdrawn() {
+        while !holds(terms) {
             // The sender is never dropped.
             _ = reloads.changed().await;
         }
-        WITHDRAWN
     }
 
     /// Resolves when the credential is withdrawn or expires.
@@ -81,7 +102,7 @@ impl Validity {
 impl Terms {
     fn is_withdrawn(&self) -> bool {
         let reloads = reloading::reloads();
-        let is_trusted = self.trusted_after.load(Relaxed) == reloads || (self.is_trusted)();
+        let is_trusted = self.trusted_after.load(Relaxed) == reloads || (self.trust)() == Trust::Holds;
         if is_trusted {
             self.trusted_after.store(reloads, Relaxed);
         }

@@ -82,7 +82,7 @@ pub struct AgentConfig {
     pub shows_upstream_text: bool,
     /// Turns get the `AGENTS.md` and the skills in Codex's home.
     pub shares_instructions: bool,
-    /// The host's own files, which no turn may read.
+    /// The host's own files, which no turn may read. The last part of a path may be a glob.
     pub private_paths: Vec<PathBuf>,
     /// Codex's executable, if this host starts it.
     pub program: Option<PathBuf>,

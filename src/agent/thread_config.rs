@@ -1,7 +1,10 @@
 //! The parameters with which a thread is started or resumed. They keep from a caller's turns what is the operator's
 //! or another caller's.
 
-use std::{env, path::Path};
+use std::{
+    env,
+    path::{Path, PathBuf},
+};
 
 use serde_json::{Map, Value, json};
 
@@ -107,8 +110,9 @@ fn profile(
     let home = codex.home().map(CodexHome::folder);
     let mut files = Map::new();
     let mut set = |path: &Path, access: &str| files.insert(path.to_string_lossy().into(), access.into());
-    for path in home.into_iter().chain(agent.private_paths.iter().map(|path| &**path)) {
-        set(path, "deny");
+    let private = agent.private_paths.iter().filter_map(|path| place_to_hide(path));
+    for path in private.chain(home.map(Into::into)) {
+        set(&path, "deny");
     }
     for folder in others_folders(agent, caller, home) {
         set(folder, "deny");
@@ -120,6 +124,7 @@ fn profile(
             set(&home.join("skills"), "read");
         }
     }
+    files.insert("glob_scan_max_depth".into(), 1.into());
     if settings.sandbox != SandboxMode::WorkspaceWrite {
         return json!({ "extends": ":read-only", "filesystem": files });
     }
@@ -139,6 +144,20 @@ fn profile(
         }
     }
     json!({ "extends": ":workspace", "filesystem": files, "network": { "enabled": operators["network_access"] == true } })
+}
+
+/// The path without links, also of a file that does not exist yet. `None` for a device, such as standard output.
+fn place_to_hide(path: &Path) -> Option<PathBuf> {
+    if path.metadata().is_ok_and(|found| !found.is_file() && !found.is_dir()) {
+        return None;
+    }
+    let absolute = std::path::absolute(path).ok()?;
+    let Some(folder) = absolute.parent().and_then(|folder| folder.canonicalize().ok()) else { return Some(absolute) };
+    // Kubernetes updates a secret by pointing this link at a new folder beside it, while threads stay loaded.
+    if folder.join("..data").is_symlink() {
+        return Some(folder);
+    }
+    absolute.canonicalize().ok().or_else(|| Some(folder.join(absolute.file_name()?)))
 }
 
 /// The folders that only other callers are allowed. One that holds the machine's programs or Codex is no caller's own.

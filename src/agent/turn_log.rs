@@ -74,6 +74,7 @@ struct Question {
 struct Holds {
     calls: usize,
     detached: bool,
+    is_guarded: bool,
 }
 
 impl TurnLog {
@@ -220,6 +221,21 @@ impl Reader {
     pub(super) fn of_a_repeat(mut self) -> Self {
         self.is_repeat = true;
         self
+    }
+
+    /// Has the turn interrupted if `event` comes before its end, whether or not anybody reads it then. Only the first
+    /// call for a turn counts, so that repeated requests start no further tasks.
+    pub fn interrupt_at(&self, event: impl Future<Output = ()> + Send + 'static) {
+        if std::mem::replace(&mut self.log.holds.lock().is_guarded, true) {
+            return;
+        }
+        let (stop, mut entries) = (self.log.stop.clone(), self.entries.clone());
+        tokio::spawn(async move {
+            tokio::select! {
+                () = event => stop.cancel(),
+                _ = entries.wait_for(|entries| entries.result().is_some()) => {}
+            }
+        });
     }
 
     /// `None` after the result.

@@ -1,10 +1,6 @@
 //! The flags that set up turns.
 
-use std::{
-    collections::HashMap,
-    path::{Path, PathBuf},
-    time::Duration,
-};
+use std::{collections::HashMap, path::PathBuf, time::Duration};
 
 use anyhow::{Context, bail};
 
@@ -104,16 +100,6 @@ fn app_server_url(text: &str) -> Result<String, &'static str> {
     if is_known { Ok(text.into()) } else { Err("expected ws://HOST:PORT or unix://PATH") }
 }
 
-/// The path without links, also of a file that does not exist yet. `None` for a device, such as standard output.
-fn real_path(path: &Path) -> Option<PathBuf> {
-    if path.metadata().is_ok_and(|found| !found.is_file() && !found.is_dir()) {
-        return None;
-    }
-    let absolute = std::path::absolute(path).ok()?;
-    let in_real_folder = || Some(absolute.parent()?.canonicalize().ok()?.join(absolute.file_name()?));
-    absolute.canonicalize().ok().or_else(in_real_folder).or(Some(absolute))
-}
-
 impl AgentSettings {
     fn policy(&self, own: CallersTurns) -> anyhow::Result<Policy> {
         let resolve = |folder: &PathBuf| {
@@ -175,7 +161,7 @@ impl AgentSettings {
             conversations: self.max_conversations,
             shows_upstream_text: self.show_upstream_errors,
             shares_instructions: self.allow_codex_instructions,
-            private_paths: private_paths.iter().filter_map(|path| real_path(path)).collect(),
+            private_paths,
             program,
         };
         Ok(Some(TurnsConfig { app_server, request_timeout: self.app_server_timeout, agent }))

@@ -59,8 +59,10 @@ fn joined(given: Vec<Pattern>, variable: &str, in_file: Vec<Pattern>) -> anyhow:
 }
 
 impl RuleSettings {
+    /// The audit log, and a glob for its rotated copies.
     pub fn files(&self) -> Vec<PathBuf> {
-        Vec::from_iter(self.audit_log.clone())
+        let logs = self.audit_log.iter().filter(|log| log.is_file() || !log.exists());
+        logs.flat_map(|log| [log.clone(), format!("{}[.-]*", log.display()).into()]).collect()
     }
 
     pub fn into_oversight(self, RuleTables { hosts, by_caller, ask, deny }: RuleTables) -> anyhow::Result<Oversight> {

@@ -45,7 +45,7 @@ impl Args {
         let config = self.server.into_config(file.quotas_by_caller)?;
         let gateway = self.gateway.into_config();
         let mcp = self.mcp.into_config(file.mcp, config.access.has_credentials(), gateway.is_some())?;
-        private_paths.push(mcp.login_folder.clone());
+        private_paths.extend(mcp.secret_paths());
         let (oversight, (seals, ledger)) = (self.rules.into_oversight(file.rules)?, self.runs.into_options());
         Ok((
             self.listen,

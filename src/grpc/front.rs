@@ -63,7 +63,7 @@ impl Front {
             return Ok(response);
         }
         let (mut head, body) = request.into_parts();
-        let mut intake = Intake::new(&head, body, self.host.clone(), caller.clone(), validity)?;
+        let mut intake = Intake::new(&head, body, self.host.clone(), caller.clone(), validity.clone())?;
         if head.uri.path() == SESSION {
             let runs = self.runs.clone().ok_or_else(|| Status::unimplemented(""))?;
             return cells::open_session(runs, (caller, super::parent(&head.headers)), intake);
@@ -78,6 +78,7 @@ impl Front {
         let charge = Arc::new(charge);
         head.headers.remove("grpc-encoding");
         head.extensions.insert(caller);
+        head.extensions.insert(validity);
         head.extensions.insert(charge.clone());
         let (acceptance, announcer) = Acceptance::new();
         head.extensions.insert(acceptance);

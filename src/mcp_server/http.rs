@@ -125,9 +125,10 @@ impl HttpFront {
         key: Option<SessionKey>,
         request: Request<Full<Bytes>>,
     ) -> Result<Response<Body>, Refusal> {
-        let manager = self.with_sessions(caller, |sessions| {
+        let (manager, listener) = self.with_sessions(caller, |sessions| {
             key.as_ref().map(|key| sessions.touch(key));
-            sessions.manager.clone()
+            let listened = key.as_ref().filter(|_| request.method() == Method::GET);
+            (sessions.manager.clone(), listened.and_then(|key| sessions.listen(key)))
         });
         let opening = Arc::new(Mutex::new(Opening::None));
         let handler = {
@@ -152,7 +153,11 @@ impl HttpFront {
         if is_deletion && response.status() == StatusCode::ACCEPTED {
             *response.status_mut() = StatusCode::OK;
         }
-        Ok(response.map(Body::new))
+        let hold_listener = move |frame| {
+            let _held = &listener;
+            frame
+        };
+        Ok(response.map(|body| Body::new(body.map_frame(hold_listener))))
     }
 
     /// The charge covers the trees that the message is about to become.

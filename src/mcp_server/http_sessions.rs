@@ -35,6 +35,8 @@ struct Entry {
     /// Set for a session that the manager does not hold.
     owned: Option<Arc<Desk>>,
     last_request: Instant,
+    /// Each stream on which the client listens holds a clone.
+    listeners: Arc<()>,
 }
 
 impl Entry {
@@ -63,7 +65,7 @@ impl HttpSessions {
 
     pub fn set_key(&mut self, key: SessionKey, desk: Weak<Desk>) {
         let owned = matches!(key, SessionKey::Named(..)).then(|| desk.upgrade()).flatten();
-        self.by_key.insert(key, Entry { desk, owned, last_request: Instant::now() });
+        self.by_key.insert(key, Entry { desk, owned, last_request: Instant::now(), listeners: Arc::default() });
     }
 
     /// Notes a request to a session, and returns the session.
@@ -73,10 +75,18 @@ impl HttpSessions {
         entry.desk.upgrade()
     }
 
-    /// Returns the work of ending the session, or `None` if no session is idle.
+    /// While the returned value lives, the session's client counts as present.
+    pub fn listen(&self, key: &SessionKey) -> Option<Arc<()>> {
+        Some(self.by_key.get(key)?.listeners.clone())
+    }
+
+    /// Returns the work of ending the session, or `None` if no session is idle. One whose client is present goes last.
     pub fn end_longest_idle(&mut self) -> Option<impl Future<Output = ()> + use<>> {
-        let idle = self.by_key.iter().filter_map(|(key, entry)| Some((entry.idle_since()?, key)));
-        let key = idle.min_by_key(|(since, _)| *since)?.1.clone();
+        let idle = self
+            .by_key
+            .iter()
+            .filter_map(|(key, entry)| Some(((Arc::strong_count(&entry.listeners) > 1, entry.idle_since()?), key)));
+        let key = idle.min_by_key(|(rank, _)| *rank)?.1.clone();
         let closed = self.by_key.remove(&key)?.desk.upgrade().map(|desk| desk.closed());
         let manager = self.manager.clone();
         Some(async move {

@@ -25,7 +25,7 @@ use super::{
     plan::Plan,
     request_digest::RequestDigest,
     room::SentCalls,
-    run::{Answers, Progress, Requester, Run, check_had_process, too_large},
+    run::{Answers, Progress, Requester, Run, check_had_process},
 };
 use crate::{
     admission::{Acceptance, Caller, MAX_ID_BYTES, Refusal, check_id},
@@ -267,7 +267,7 @@ impl Request {
         check_had_process(&outcome)?;
         let step = next_step(&mut run, take(&mut outcome.output));
         if let (Err(limit), State::Pending(_)) = (&step, &outcome.state) {
-            outcome.state = too_large("pause", *limit);
+            outcome.state = run.too_large("pause", *limit);
         }
         let has_ended = !matches!(outcome.state, State::Pending(_));
         let store = if has_ended { run.driver.session.store().export() } else { BTreeMap::new() };
@@ -332,9 +332,10 @@ async fn next_outcome(run: &mut Run, lease: &mut Lease, sent: &mut SentCalls) ->
                         run.driver.dispatcher.send_withheld();
                     }
                     Err(limit) => {
+                        let state = run.too_large("be recorded", limit);
                         run.driver.session.terminate(Instant::now(), run.cell, (), Instant::now(), None);
                         let outcome = run.driver.next_outcome(drop).await;
-                        return Ok(Box::new(Outcome { state: too_large("be recorded", limit), ..*outcome }));
+                        return Ok(Box::new(Outcome { state, ..*outcome }));
                     }
                 }
             }

@@ -192,6 +192,14 @@ impl Run {
         Ok(ignored)
     }
 
+    /// The end of a run whose state cannot be stored.
+    pub fn too_large(&self, verb: &str, limit: Limit) -> State {
+        telemetry::count_limit(limit);
+        let calls = self.driver.session.recap(self.cell);
+        let message = format!("the run cannot {verb}: its source, tools, store and results so far pass {limit}{calls}");
+        State::Finished { result: Err(Failure::new(FailureKind::Continuation, message)), held: Duration::ZERO }
+    }
+
     pub fn limits(&self) -> SessionLimits {
         self.driver.session.settings().limits
     }
@@ -212,7 +220,7 @@ impl Run {
         if let State::Pending(_) = outcome.state {
             match self.pack(|transcript| transcript.continuation(most_bytes)) {
                 Ok(packed) => continuation = packed,
-                Err(limit) => outcome.state = too_large("pause", limit),
+                Err(limit) => outcome.state = self.too_large("pause", limit),
             }
         }
         let mut store = BTreeMap::new();
@@ -348,13 +356,6 @@ pub fn check_had_process(outcome: &Outcome) -> Result<(), RunError> {
         }
         _ => Ok(()),
     }
-}
-
-/// The end of a run whose state cannot be stored.
-pub fn too_large(verb: &str, limit: Limit) -> State {
-    telemetry::count_limit(limit);
-    let message = format!("the run cannot {verb}: its source, tools, store and results so far pass {limit}");
-    State::Finished { result: Err(Failure::new(FailureKind::Continuation, message)), held: Duration::ZERO }
 }
 
 /// A late or repeated answer is ignored, as in a session. Only an answer to a call that was never made is refused.

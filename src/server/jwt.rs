@@ -16,7 +16,7 @@ use tokio::sync::Mutex;
 use tracing::warn;
 
 use crate::{
-    admission::{MAX_ID_BYTES, Validity},
+    admission::{MAX_ID_BYTES, Trust, Validity},
     plumbing::{http_client, reloading, text_file},
 };
 
@@ -92,8 +92,8 @@ impl Jwts {
                 .filter(|name| (1..=MAX_ID_BYTES).contains(&name.len()) && !name.contains(char::is_control));
             let name = name.ok_or("this token lacks the claim that names its caller")?;
             let jwts = self.clone();
-            let is_trusted = move || jwts.keys.read().iter().any(|(known, _)| *known == jwk);
-            return Ok((name.into(), Validity::new(reloads, expiry_in(&claims), is_trusted)));
+            let trust = move || Trust::holds_if(jwts.keys.read().iter().any(|(known, _)| *known == jwk));
+            return Ok((name.into(), Validity::new(reloads, expiry_in(&claims), trust)));
         }
         Err("this token is not signed by a key of the identity provider")
     }

@@ -15,7 +15,7 @@ use tokio_rustls::{
 use x509_parser::{certificate::X509Certificate, extensions::GeneralName, time::ASN1Time};
 
 use crate::{
-    admission::Validity,
+    admission::{Trust, Validity},
     plumbing::{reloading::Reloading, text_file},
 };
 
@@ -130,9 +130,10 @@ impl ClientCertificate {
         let (_, parsed) = x509_parser::parse_x509_certificate(own).ok()?;
         let (name, expires) = (name_in(&parsed)?, parsed.validity().not_after.to_datetime().into());
         let (own, intermediates) = (own.clone(), intermediates.to_vec());
-        let is_trusted =
-            move || tls.current().verifier.verify_client_cert(&own, &intermediates, UnixTime::now()).is_ok();
-        Some(Self { name, validity: Validity::new(reloads, Some(expires), is_trusted) })
+        let trust = move || {
+            Trust::holds_if(tls.current().verifier.verify_client_cert(&own, &intermediates, UnixTime::now()).is_ok())
+        };
+        Some(Self { name, validity: Validity::new(reloads, Some(expires), trust) })
     }
 }
 

@@ -8,7 +8,7 @@ use subtle::{ConditionallySelectable, ConstantTimeEq};
 use tracing::warn;
 
 use crate::{
-    admission::{MAX_ID_BYTES, Validity},
+    admission::{MAX_ID_BYTES, Trust, Validity},
     plumbing::reloading::{self, Reloading},
     plumbing::text_file::{entries, has_bare_carriage_returns, is_sendable, single_token},
 };
@@ -59,8 +59,12 @@ impl Tokens {
         let (reloads, hash) = (reloading::reloads(), hash(token));
         let name = tokens.current().name_of(&hash)?;
         let (tokens, known_as) = (tokens.clone(), name.clone());
-        let is_trusted = move || tokens.current().name_of(&hash).is_some_and(|name| name == known_as);
-        Some((name, Validity::new(reloads, None, is_trusted)))
+        let trust = move || match tokens.current() {
+            tokens if tokens.name_of(&hash).is_some_and(|name| name == known_as) => Trust::Holds,
+            tokens if tokens.0.iter().any(|(name, _)| *name == known_as) => Trust::Withdrawn,
+            _ => Trust::CallerRemoved,
+        };
+        Some((name, Validity::new(reloads, None, trust)))
     }
 
     /// Runs in constant time: the time depends neither on the token's position in the file nor on how much of it

@@ -1,6 +1,9 @@
 //! On real Codex: a turn gets nothing that is the operator's or another caller's.
 
-use std::{fs, os::unix::fs::PermissionsExt};
+use std::{
+    fs,
+    os::unix::fs::{PermissionsExt, symlink},
+};
 
 use cellhost::client::{Code, Consent, Prompt, Sandbox};
 use serde_json::json;
@@ -56,10 +59,19 @@ async fn a_shell_cannot_read_what_is_the_hosts_or_another_callers() {
         write(files.path("").as_ref(), name, text);
     }
     let (ann, root) = (files.path("ann"), files.path(""));
-    files.write("tokens", "ann ann\nbob SECRET");
+    // Kubernetes keeps a secret in a folder that a link names, and makes a new folder for each update.
+    let update_tokens = |version: &str| {
+        write(root.as_ref(), &format!("secret/{version}/tokens"), "ann ann\nbob SECRET");
+        symlink(version, files.path("link")).unwrap();
+        fs::rename(files.path("link"), files.path("secret/..data")).unwrap();
+    };
+    update_tokens("..1");
+    symlink("..data/tokens", files.path("secret/tokens")).unwrap();
+    files.write("server.env", "KEY=SECRET");
     let config = format!(
-        "token_file = 'tokens'\nledger = '{root}/ledger'\nlogin_folder = '{root}/logins'\nallow_tool = ['shell']\n\
+        "token_file = 'secret/tokens'\naudit_log = '{root}/audit'\nledger = '{root}/ledger'\nlogin_folder = '{root}/logins'\nallow_tool = ['shell']\n\
          allow_sandbox = ['workspace-write']\nallow_approvals = true\n\
+         [mcp_servers.s]\ncommand = 'true'\nenvFile = '{root}/server.env'\n\
          [callers.ann]\nallow_folder = ['{ann}']\n[callers.bob]\nallow_folder = ['{root}/bob']"
     );
     let host = codex.host(&["--config", &files.write("host.toml", config)]).await;
@@ -72,8 +84,11 @@ async fn a_shell_cannot_read_what_is_the_hosts_or_another_callers() {
     let escalated =
         json!({ "cmd": search, "login": false, "sandbox_permissions": "require_escalated", "justification": "x" });
     let approved = script(json!([{ "call": "exec_command", "with": escalated }])).shell(true).ask_beyond_sandbox();
+    result_of(&host.client_with("ann").await, shell("true").conversation("loaded")).await;
+    update_tokens("..2");
+    files.write("audit.1", "SECRET");
     for prompt in [
-        shell(&search),
+        shell(&search).conversation("loaded"),
         shell(&search).cwd(&ann).sandbox(Sandbox::WorkspaceWrite),
         approved.on_consent(|_| async { Consent::Once }),
     ] {

@@ -90,11 +90,8 @@ async fn headers_come_before_the_work_and_after_the_refusals() {
         result: Some(v1::tool_result::Result::OutputJson("1".into())),
         ..Default::default()
     };
-    let resume = v1::ResumeRequest {
-        continuation: paused.continuation.unwrap().into(),
-        results: vec![result],
-        ..Default::default()
-    };
+    let resume =
+        v1::ResumeRequest { continuation: paused.continuation.unwrap(), results: vec![result], ..Default::default() };
     // These scripts never end, so only early headers can come without a status.
     for accepted in [send(&server, "Run", run_request(PARK), "1H").await, send(&server, "Resume", resume, "1H").await] {
         assert!(!accepted.headers().contains_key("grpc-status"), "{accepted:?}");

@@ -107,6 +107,9 @@ async fn refused_requests_and_abandoned_sessions_lock_nobody_out() {
         post(&url, &[("mcp-session-id", id)], "tools/call", call).await
     };
     let (oldest, used) = (initialize(&url, &[]).await.1, initialize(&url, &[]).await.1);
+    let present = initialize(&url, &[]).await.1;
+    let listening = http_client().get(&url).header("accept", "text/event-stream").header("mcp-session-id", &present);
+    let _events = listening.send().await.unwrap().error_for_status().unwrap();
     for serial in 0..300 {
         let foreign = [[("origin", "https://other.example"), ("host", "other.example")][serial % 2]];
         assert_eq!(initialize(&url, &foreign).await.0, 403);
@@ -120,7 +123,7 @@ async fn refused_requests_and_abandoned_sessions_lock_nobody_out() {
             run(&used, "store('k', 'kept')").await;
         }
     }
-    assert_eq!(run(&oldest, "").await.0, 404);
+    assert_eq!((run(&oldest, "").await.0, run(&present, "").await.0), (404, 200));
     assert_has(run(&used, "load('k')").await.2, "kept");
 }
 

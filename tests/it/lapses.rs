@@ -8,9 +8,12 @@ use ring::signature::{Ed25519KeyPair, KeyPair};
 use serde_json::json;
 
 use crate::support::{
-    Files, Server, assert_has,
+    Files, Server, assert_has, bearing,
     certificates::Authority,
+    fake::Fake,
     parked, soon, try_cell, try_outcome,
+    turns::prompt,
+    v1,
     web::{FakeWeb, json_response},
 };
 
@@ -60,4 +63,21 @@ async fn a_stream_ends_with_its_certificate() {
     let distrust = || drop(files.write("ca.pem", Authority::new().pem()));
     assert_ends(&client.session().open().await.unwrap(), distrust, "has been withdrawn").await;
     assert_has(try_cell(&client, "").await.unwrap_err(), "no longer trusted");
+}
+
+#[tokio::test]
+async fn a_detached_turn_outlives_its_token_but_not_its_caller() {
+    let (mut fake, files) = (Fake::start().await, Files::new());
+    let host = fake.host(&["--token-file", &files.write("tokens", "ann old")]).await;
+    let mut agents = host.agents().await;
+    let request = bearing("old", v1::RunTurnRequest { detach: true, ..prompt("k", "hi") });
+    let mut events = tokio::join!(agents.run_turn(request), fake.accept("U")).0.unwrap().into_inner();
+    files.write("tokens", "ann new");
+    while soon(events.message()).await.is_ok() {}
+
+    // Had the turn been interrupted, Codex would hear of that first.
+    fake.ask(json!("question"), "future/request", "U", json!({}));
+    assert_eq!(fake.next().await["id"], "question");
+    files.write("tokens", "bob b");
+    fake.expect("turn/interrupt").await;
 }

@@ -202,7 +202,9 @@ async fn a_run_fails_for_its_size_only_when_it_has_to_pause() {
     assert_eq!(client.resume(answer(&paused, &*noise)).await.unwrap().outcome.state, State::Completed);
     let failed = client.resume(answer(&paused, format!("!{noise}"))).await.unwrap();
     assert_eq!((failed.outcome.text(), failed.continuation), ("720001".into(), None));
-    assert!(matches!(failed.outcome.state, State::Failed(error) if error.kind == CellErrorKind::ContinuationLimit));
+    assert!(
+        matches!(failed.outcome.state, State::Failed(error) if error.kind == CellErrorKind::ContinuationLimit && error.message.contains("These calls had been made"))
+    );
     assert_refused(client.resume(Resume::new([])).await.unwrap_err(), Code::INVALID_ARGUMENT);
 }
 

@@ -94,6 +94,11 @@ async fn work_that_is_lost_is_reported() {
         ("await tools.echo({ ids: new Set([1]).values() })", &["spread it into an array"]),
         ("text((await tools.echo({ n: 1 })).structuredContent)", &["undefined\n[Note: ", "plain value"]),
         ("text(JSON.parse('[9007199254740993]'))", &["9007199254740993 has too many digits"]),
+        (
+            "const rows = []; [1].forEach(async n => rows.push(await tools.echo(n))); const sent = [...rows]; while (!rows.length) await tools.echo(sent)",
+            &["forEach does not wait"],
+        ),
+        ("export default { async run() { await tools.echo() } }", &["made a function and did not call it"]),
         ("throw { status: 500 }", &[r#"Uncaught {"status":500}"#]),
         ("await Promise.any([tools.fail()])", &["AggregateError", "Caused by: ToolError: too fast"]),
         ("text(JSON.stringify(await Promise.allSettled([tools.fail()])))", &[r#""message":"too fast""#]),
@@ -265,6 +270,8 @@ async fn codexs_wire_notes_what_it_drops_and_edition_1_is_the_same() {
     for (source, expected) in [
         ("async function main() { await tools.a(); await tools.b() } main()", "may not have taken effect: tools.a (1)"),
         ("async function main() { await tools.a() }", "[Note: The script printed nothing and called no tool"),
+        ("async function main() { await tools.a() } text('on')", "on\n[Note: The function main was never called"),
+        ("export default async () => tools.a(); text('on')", "the default export was never called"),
         ("setTimeout(() => text('never'), 1e6); text('on')", "[Note: The script ended before a timer fired"),
         ("Promise.reject(new Error('lost')); text('on')", "The first rejection: Error: lost]"),
         ("text(12345678901234567891)", "12345678901234567891 has too many digits"),
@@ -274,6 +281,10 @@ async fn codexs_wire_notes_what_it_drops_and_edition_1_is_the_same() {
         let outcome = try_outcome(&session, source).await.unwrap();
         assert_has(outcome.text(), expected);
         assert_eq!(lease.run(source).await, format!("completed {}", outcome.text().replace('\n', " ")));
+    }
+    for deep in ["(".repeat(4000) + "1" + &")".repeat(4000), "1".to_owned() + &"+1".repeat(200_000)] {
+        let ending = lease.run(&format!("function main() {{}} text(1); {deep}")).await;
+        assert!(ending.starts_with("completed 1") || ending.contains("RangeError"), "{ending}");
     }
     let sound = "text(await Promise.race([1, new Promise(r => setTimeout(r, 1e6))]) + 9007199254740991)";
     assert_eq!(lease.run(sound).await, "completed 9007199254740992");

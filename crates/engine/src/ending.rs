@@ -16,6 +16,7 @@ pub fn install(host: &Object<'_>) -> Result<()> {
     define(&marks, "entry", entry)?;
     define(&marks, "watch", watch)?;
     define(&marks, "dropped", || cell::with(|cell| cell.loose_ends.has_dropped_a_function = true))?;
+    define(&marks, "asyncLoop", || cell::with(|cell| cell.loose_ends.has_looped_without_waiting = true))?;
     define(&marks, "asyncTest", |method: String| {
         cell::with(|cell| cell.loose_ends.method_given_async_test = Some(method));
     })?;
@@ -43,10 +44,19 @@ fn last(value: Value<'_>) {
 
 fn entry(value: Value<'_>) {
     if !value.is_function() {
+        if value.as_object().is_some_and(has_methods) {
+            cell::with(|cell| cell.loose_ends.has_dropped_a_function = true);
+        }
         return last(value);
     }
     let kept = Persistent::save(&value.ctx().clone(), value);
     cell::with(|cell| cell.loose_ends.entry = Some(kept));
+}
+
+/// As `{ async run() {…} }` has. Nothing calls those of a default export.
+fn has_methods<'js>(object: &Object<'js>) -> bool {
+    let mut members = object.values::<Value<'js>>().filter_map(|member| member.map_err(|_| object.ctx().catch()).ok());
+    members.any(|member| member.is_function())
 }
 
 fn watch(function: Value<'_>, name: String) {

@@ -25,6 +25,8 @@ pub struct LooseEnds {
     pub timers_before_race: u64,
     /// A statement was only a function, or `Promise.all` was given functions in place of promises.
     pub has_dropped_a_function: bool,
+    /// `forEach` was given an async function that waits for something.
+    pub has_looped_without_waiting: bool,
     pub has_printed: bool,
     pub has_printed_a_promise: bool,
     /// The first tool whose input held an object that had been turned into text by mistake.

@@ -9,7 +9,7 @@ use rquickjs::{Ctx, Object, Result, Value, qjs};
 use crate::{
     cell, channel,
     define::define,
-    roots,
+    roots, source,
     values::{coerce, describe},
 };
 
@@ -19,6 +19,8 @@ const NAMED_TOOLS: usize = 10;
 const EXAMINED_TIMERS: usize = 100;
 /// The most that a note quotes of a rejection.
 const REASON_BYTES: usize = 300;
+/// A longer source could be nested deep enough to overflow the parser's stack, and a note must not end a cell.
+const PARSED_BYTES: usize = 8 << 10;
 
 unsafe extern "C" {
     fn JS_IsUncalledFunction(value: qjs::JSValue) -> bool;
@@ -70,6 +72,7 @@ pub fn send(ctx: &Ctx<'_>, has_succeeded: bool) {
             dropped_function(),
             object_as_text(),
             async_test(),
+            async_loop(),
             dropped_timers(ctx),
             unhandled_rejection(ctx),
         ]);
@@ -78,7 +81,7 @@ pub fn send(ctx: &Ctx<'_>, has_succeeded: bool) {
         notes.push(open_calls());
     }
     if has_succeeded && notes.iter().all(Option::is_none) {
-        notes.push(only_declarations());
+        notes.push(only_declarations().or_else(unused_entry));
     }
     notes.extend([plain_result_read_as_mcp(), rounded_number()]);
     for note in notes.into_iter().flatten() {
@@ -101,8 +104,11 @@ fn uncalled_function(ctx: &Ctx<'_>) -> Option<String> {
     let function = function.restore(ctx).ok()?;
     // SAFETY: this only reads a live value, of any type.
     let is_uncalled = unsafe { JS_IsUncalledFunction(function.as_raw()) };
-    is_uncalled
-        .then(|| format!("The function {name} was never called, so its work was not done. Call it and await it."))
+    is_uncalled.then(|| never_called(&name))
+}
+
+fn never_called(name: &str) -> String {
+    format!("The function {name} was never called, so its work was not done. Call it and await it.")
 }
 
 fn dropped_function() -> Option<String> {
@@ -127,6 +133,16 @@ fn only_declarations() -> Option<String> {
     })
 }
 
+/// Under Codex's rules, a `main` or a default export that nothing uses. Only a source that may have one is parsed.
+fn unused_entry() -> Option<String> {
+    let code = cell::with(|cell| cell.source.code.clone());
+    let has_entry = ["function main", "main =", "export default"].iter().any(|words| code.contains(words));
+    if cell::has_own_rules() || !has_entry || code.len() > PARSED_BYTES {
+        return None;
+    }
+    source::unused_entry(&code).map(|name| never_called(&name))
+}
+
 fn object_as_text() -> Option<String> {
     let name = cell::with(|cell| cell.tools.lines().nth(cell.loose_ends.tool_given_object_text?).map(String::from))?;
     Some(format!(
@@ -142,6 +158,15 @@ fn async_test() -> Option<String> {
         "An array's {method} does not wait for an async function, so its result is wrong. Get the values first, with \
          `await Promise.all(list.map(async …))`."
     ))
+}
+
+/// If calls are still open, their note says this.
+fn async_loop() -> Option<String> {
+    cell::with(|cell| cell.loose_ends.has_looped_without_waiting && cell.calls.is_empty()).then(|| {
+        "forEach does not wait for an async function, so the code after it ran before the loop's work was done. Write \
+         `await Promise.all(list.map(async …))`, or use `for…of`."
+            .into()
+    })
 }
 
 fn open_calls() -> Option<String> {

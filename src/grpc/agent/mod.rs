@@ -14,7 +14,7 @@ use super::{
     v1::{self, agent_service_server::AgentService},
 };
 use crate::{
-    admission::{Caller, Refusal, check_id, check_optional_id},
+    admission::{Caller, Refusal, Validity, check_id, check_optional_id},
     agent::{Agent, AgentError, Reader},
     plumbing::{heavy, json},
 };
@@ -75,7 +75,9 @@ impl AgentService for Agents {
 
     async fn run_turn(&self, request: Request<v1::RunTurnRequest>) -> Reply<Self::RunTurnStream> {
         let ((_, parent), acceptance) = (origin(&request), acceptance(&request));
+        let validity = request.extensions().get::<Validity>().filter(|validity| validity.can_lapse()).cloned();
         self.serve(request, async |agent, caller, mut request| {
+            let outlives_stream = request.detach;
             let conversation = std::mem::take(&mut request.conversation);
             check_optional_id("conversation", &conversation)?;
             let schemas = request.tools.iter().map(|tool| &*tool.input_schema_json);
@@ -87,7 +89,11 @@ impl AgentService for Agents {
             if let Err(error @ (AgentError::BudgetSpent { .. } | AgentError::Denied(_))) = &started {
                 tracing::info!(caller = caller.name(), "a turn was refused: {error}");
             }
-            started.map(events)
+            let reader = started?;
+            if let Some(validity) = validity.filter(|_| outlives_stream) {
+                reader.interrupt_at(async move { validity.removal_of_caller().await });
+            }
+            Ok(events(reader))
         })
         .await
     }

@@ -284,6 +284,12 @@ impl<O> Session<O> {
         self.cells.values().any(|cell| matches!(cell.phase, Phase::Running(_)) || cell.observer.is_some())
     }
 
+    /// The calls that a running cell has made, in the words that end a failure's message.
+    pub fn recap(&self, id: CellId) -> String {
+        let Some(Phase::Running(script)) = self.cells.get(&id).map(|cell| &cell.phase) else { return String::new() };
+        script.recap.as_ref().map(|recap| recap.describe(&script.catalog.identifiers())).unwrap_or_default()
+    }
+
     /// Adds a note of the host's to a cell's output.
     pub fn add_note(&mut self, id: CellId, note: &str) {
         self.cells.entry(id).and_modify(|cell| cell.output.append(Content::note(note)));

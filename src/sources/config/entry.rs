@@ -150,10 +150,10 @@ impl Reader<'_> {
             command = args.drain(..2).next_back().unwrap_or_default();
         }
         let mut env = BTreeMap::new();
-        if let Some(file) = self.expanded("envFile")? {
-            let file = self.beside(&file)?;
+        let env_file = self.expanded("envFile")?.map(|file| self.beside(&file)).transpose()?;
+        if let Some(file) = &env_file {
             let unread;
-            (env, unread) = super::env_file::parse(&text_file::read(&file)?);
+            (env, unread) = super::env_file::parse(&text_file::read(file)?);
             unread.iter().for_each(|line| {
                 self.fields.warn(format_args!("{}, line {line}: expected NAME=value", file.display()))
             });
@@ -178,6 +178,7 @@ impl Reader<'_> {
             command: if command.contains('/') { self.beside(&command)? } else { command.into() },
             args,
             env,
+            env_file,
             cwd: self
                 .expanded("cwd")?
                 .map(|folder| self.beside(&folder))

@@ -58,6 +58,15 @@ impl SourcesConfig {
         spec.call_time.unwrap_or(self.timeouts.call)
     }
 
+    /// The folder of logins, and the files that hold servers' variables.
+    pub fn secret_paths(&self) -> impl Iterator<Item = PathBuf> {
+        let env_files = self.servers.values().filter_map(|spec| match &spec.kind {
+            Kind::Stdio(program) => program.env_file.clone(),
+            _ => None,
+        });
+        env_files.chain([self.login_folder.clone()])
+    }
+
     pub fn lists_this_process(&self) -> bool {
         self.servers
             .values()
@@ -82,6 +91,8 @@ pub struct Program {
     pub command: PathBuf,
     pub args: Vec<String>,
     pub env: BTreeMap<String, String>,
+    /// The file that some of `env` came from.
+    pub env_file: Option<PathBuf>,
     pub cwd: Option<PathBuf>,
     pub listed_in: PathBuf,
 }

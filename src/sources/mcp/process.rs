@@ -32,7 +32,7 @@ pub struct Process {
 
 impl Process {
     pub(super) fn spawn(program: &Program, lifetime: &Lifetime) -> anyhow::Result<(Self, ChildStdout, ChildStdin)> {
-        let Program { command, args, env: variables, cwd, listed_in } = program;
+        let Program { command, args, env: variables, cwd, listed_in, env_file: _ } = program;
         if let Some(folder) = cwd.as_ref().filter(|folder| !folder.is_dir()) {
             anyhow::bail!("its cwd, {}, is not a folder", folder.display());
         }

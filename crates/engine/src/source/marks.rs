@@ -34,8 +34,13 @@ pub fn insert(program: &Program<'_>, rules: ScriptRules) -> (String, Vec<(Positi
         marker.insertions.extend([(test.start, opening), (test.end, ")".into())]);
     }
     // A mark inside a function shows in that function's text, which a stored pause may have sent to a tool.
-    for list in marker.survey.lists_of_functions.iter().filter(|_| rules == ScriptRules::Own) {
-        marker.insertions.extend([(list.start, "(import.meta.cell.dropped(), ".into()), (list.end, ")".into())]);
+    if rules == ScriptRules::Own {
+        let Survey { lists_of_functions, async_loops, .. } = &marker.survey;
+        let waiting_loops = async_loops.iter().filter(|body| body.source_text(marker.source).contains("await"));
+        let lists = lists_of_functions.iter().map(|list| ("dropped", list));
+        for (mark, span) in lists.chain(waiting_loops.map(|body| ("asyncLoop", body))) {
+            marker.insertions.extend([(span.start, format!("(import.meta.cell.{mark}(), ")), (span.end, ")".into())]);
+        }
     }
     marker.apply()
 }

@@ -38,6 +38,15 @@ pub fn prepare(written: &str, tools: &str, rules: ScriptRules) -> Result<Option<
     Ok(source.map(|source| Source { moved, inserted, ..source }))
 }
 
+/// The name of a `main` or default function that nothing in the source can call.
+pub fn unused_entry(code: &str) -> Option<String> {
+    let arena = Allocator::default();
+    let program = typescript::parse(&arena, code, SourceType::mjs()).ok()?;
+    let survey = survey::Survey::of(&program);
+    let named = survey.default_function().or(survey.main_function()).filter(|name| !survey.may_call(name));
+    named.or(survey.exports_nameless_function.then_some("that is the default export")).map(Into::into)
+}
+
 /// The program without its types and, if it had any, where its tokens have moved to.
 fn as_javascript<'a>(arena: &'a Allocator, written: &'a str) -> Option<(Program<'a>, Option<Moves>)> {
     let as_written = typescript::parse(arena, written, SourceType::mjs());

@@ -23,10 +23,13 @@ pub struct Survey<'a> {
     pub raced: HashSet<&'a str>,
     /// Each async function that is passed to one of the [`TESTING_METHODS`].
     pub async_tests: Vec<(&'a str, Span)>,
+    /// Each async function that is passed to `forEach`.
+    pub async_loops: Vec<Span>,
     /// Each argument of a `Promise.all` that has functions where promises belong.
     pub lists_of_functions: Vec<Span>,
     /// The function that holds the script's work, if nothing calls it: `main`, or the one that nothing else uses.
     pub uncalled: Option<&'a str>,
+    pub exports_nameless_function: bool,
     /// The first function that nothing mentions.
     pub first_unused: Option<&'a str>,
     /// The functions that have a parameter without a default.
@@ -189,6 +192,11 @@ impl<'a> Visit<'a> for Survey<'a> {
             self.default_export = Some(value.name.as_str());
         } else {
             self.default_export = self.within;
+            self.exports_nameless_function = self.within.is_none()
+                && match &export.declaration {
+                    ExportDefaultDeclarationKind::FunctionDeclaration(_) => true,
+                    other => other.as_expression().is_some_and(Expression::is_function),
+                };
             walk::walk_export_default_declaration(self, export);
         }
     }
@@ -196,13 +204,13 @@ impl<'a> Visit<'a> for Survey<'a> {
     fn visit_call_expression(&mut self, call: &CallExpression<'a>) {
         self.called.extend(call.callee.get_identifier_reference().map(|callee| callee.name.as_str()));
         let method = call.callee.as_member_expression().and_then(|member| member.static_property_name());
-        if let Some(method) = TESTING_METHODS.into_iter().find(|known| Some(*known) == method) {
-            self.async_tests.extend(match call.arguments.first() {
-                Some(Argument::ArrowFunctionExpression(test)) if test.r#async => Some((method, test.span)),
-                Some(Argument::FunctionExpression(test)) if test.r#async => Some((method, test.span)),
-                _ => None,
-            });
-        }
+        let async_callback = match call.arguments.first() {
+            Some(Argument::ArrowFunctionExpression(callback)) if callback.r#async => Some(callback.span),
+            Some(Argument::FunctionExpression(callback)) if callback.r#async => Some(callback.span),
+            _ => None,
+        };
+        self.async_tests.extend(TESTING_METHODS.into_iter().find(|known| Some(*known) == method).zip(async_callback));
+        self.async_loops.extend(async_callback.filter(|_| method == Some("forEach")));
         if let Some(Argument::ArrayExpression(runners)) = call.arguments.first()
             && ["race", "any"].iter().any(|name| call.callee.is_specific_member_access("Promise", name))
         {
