@@ -7,6 +7,8 @@ mod admission;
 #[path = "../src/plumbing"]
 mod plumbing {
     pub mod json;
+    pub mod reloading;
+    pub mod text_file;
 }
 #[path = "../src/runs"]
 mod runs {
