@@ -1,17 +1,10 @@
 //! MCP over HTTP, and JWTs on both fronts.
 
-use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD as BASE64};
-use ring::signature::{Ed25519KeyPair, KeyPair};
 use serde_json::{Value, json};
 
 use crate::{
     mcp::listing,
-    support::{
-        Files, PARK, Server, assert_has, eventually,
-        mcp::FakeMcp,
-        try_cell,
-        web::{FakeWeb, http_client, json_response},
-    },
+    support::{Files, PARK, Server, assert_has, eventually, jwt::SigningKey, mcp::FakeMcp, try_cell, web::http_client},
 };
 
 /// Returns the status, the session's id and the body.
@@ -162,25 +155,16 @@ async fn an_answer_is_good_once_and_only_from_whoever_was_asked() {
 
 #[tokio::test]
 async fn only_a_sound_jwt_names_a_caller() {
-    let [key, other] = [1, 2].map(|seed| Ed25519KeyPair::from_seed_unchecked(&[seed; 32]).unwrap());
-    let public = json!({ "kty": "OKP", "crv": "Ed25519", "kid": "k", "x": BASE64.encode(key.public_key()) });
-    let provider = FakeWeb::start(move |seen| {
-        json_response(
-            200,
-            json!({ "jwks_uri": format!("http://{}/keys", seen.header("host")), "keys": [{ "kty": "odd" }, public] }),
-        )
-    })
-    .await;
+    let [key, other] = [1, 2].map(SigningKey::new);
+    let provider = key.provider().await;
     let (server, mut log) =
         Server::start_logged(&["--mcp-listen=127.0.0.1:0", "--jwt-issuer", &provider.origin, "--jwt-audience=cells"])
             .await;
     let url = log.url_of("mcp").await + "/mcp";
-    let token = |key: &Ed25519KeyPair, algorithm, (claim, value): (&str, Value)| {
+    let token = |key: &SigningKey, algorithm, (claim, value): (&str, Value)| {
         let mut claims = json!({ "iss": provider.origin, "aud": ["cells"], "sub": "ann", "exp": 1_u64 << 33 });
         claims[claim] = value;
-        let signed =
-            [json!({ "alg": algorithm, "kid": "k" }), claims].map(|part| BASE64.encode(part.to_string())).join(".");
-        format!("{signed}.{}", BASE64.encode(key.sign(signed.as_bytes())))
+        key.token(json!({ "alg": algorithm, "kid": "k" }), claims)
     };
     let mut tokens = vec![
         token(&key, "EdDSA", ("x", json!(0))),

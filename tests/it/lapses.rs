@@ -2,19 +2,12 @@
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD as BASE64};
 use cellhost::client::{Client, Session};
-use ring::signature::{Ed25519KeyPair, KeyPair};
 use serde_json::json;
 
 use crate::support::{
-    Files, Server, assert_has, bearing,
-    certificates::Authority,
-    fake::Fake,
-    parked, soon, try_cell, try_outcome,
-    turns::prompt,
-    v1,
-    web::{FakeWeb, json_response},
+    Files, Server, assert_has, bearing, certificates::Authority, fake::Fake, jwt::SigningKey, parked, soon, try_cell,
+    try_outcome, turns::prompt, v1,
 };
 
 /// The stream ends without a further request, and takes its running cell with it.
@@ -38,17 +31,12 @@ async fn a_stream_ends_with_its_token() {
 
 #[tokio::test]
 async fn a_stream_ends_with_its_jwt() {
-    let key = Ed25519KeyPair::from_seed_unchecked(&[1; 32]).unwrap();
-    let public = json!({ "kty": "OKP", "crv": "Ed25519", "x": BASE64.encode(key.public_key()) });
-    let provider = FakeWeb::start(move |seen| {
-        json_response(200, json!({ "jwks_uri": format!("http://{}/keys", seen.header("host")), "keys": [public] }))
-    })
-    .await;
+    let key = SigningKey::new(1);
+    let provider = key.provider().await;
     let server = Server::start(&["--jwt-issuer", &provider.origin, "--jwt-audience=cells"]).await;
     let expiry = SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs() + 4;
     let claims = json!({ "iss": provider.origin, "aud": "cells", "sub": "ann", "exp": expiry });
-    let signed = [json!({ "alg": "EdDSA" }), claims].map(|part| BASE64.encode(part.to_string())).join(".");
-    let token = format!("{signed}.{}", BASE64.encode(key.sign(signed.as_bytes())));
+    let token = key.token(json!({ "alg": "EdDSA" }), claims);
     assert_ends(&server.client_with(&token).await.session().open().await.unwrap(), || (), "has expired").await;
 }
 

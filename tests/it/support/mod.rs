@@ -3,6 +3,7 @@
 pub mod certificates;
 pub mod codex;
 pub mod fake;
+pub mod jwt;
 mod log;
 pub mod mcp;
 pub mod model;

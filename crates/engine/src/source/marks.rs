@@ -29,17 +29,18 @@ pub fn insert(program: &Program<'_>, rules: ScriptRules) -> (String, Vec<(Positi
             other => marker.visit_statement(other),
         }
     }
-    for (method, test) in &marker.survey.async_tests {
-        let opening = format!("(import.meta.cell.asyncTest('{method}'), ");
-        marker.insertions.extend([(test.start, opening), (test.end, ")".into())]);
+    for (method, test) in marker.survey.async_tests.clone() {
+        marker.announce(test, &format!("asyncTest('{method}')"));
     }
     // A mark inside a function shows in that function's text, which a stored pause may have sent to a tool.
     if rules == ScriptRules::Own {
-        let Survey { lists_of_functions, async_loops, .. } = &marker.survey;
-        let waiting_loops = async_loops.iter().filter(|body| body.source_text(marker.source).contains("await"));
-        let lists = lists_of_functions.iter().map(|list| ("dropped", list));
-        for (mark, span) in lists.chain(waiting_loops.map(|body| ("asyncLoop", body))) {
-            marker.insertions.extend([(span.start, format!("(import.meta.cell.{mark}(), ")), (span.end, ")".into())]);
+        for list in marker.survey.lists_of_functions.clone() {
+            marker.announce(list, "dropped()");
+        }
+        for body in marker.survey.async_loops.clone() {
+            if body.source_text(marker.source).contains("await") {
+                marker.announce(body, "asyncLoop()");
+            }
         }
     }
     marker.apply()
@@ -118,6 +119,12 @@ impl Marker<'_> {
         };
         self.closing = Some(format!("entry({name})"));
         true
+    }
+
+    /// Has `call` made just before the expression is evaluated, and leaves its value as it is.
+    fn announce(&mut self, expression: Span, call: &str) {
+        self.insertions
+            .extend([(expression.start, format!("(import.meta.cell.{call}, ")), (expression.end, ")".into())]);
     }
 
     /// Has the cell say so if the function never runs.
