@@ -18,12 +18,12 @@ mod runs {
 #[path = "../src/session"]
 mod session {
     mod budget;
-    mod fitting;
+    mod truncate;
     mod journal;
     #[path = "state/options.rs"]
     mod options;
     mod output;
-    pub use fitting::Spent;
+    pub use truncate::Spent;
     pub use journal::*;
     pub use options::SessionOptions;
 }
@@ -31,12 +31,12 @@ mod session {
 use std::io::Read;
 
 use flate2::{Compression, bufread::DeflateEncoder};
-use runs::continuation::{Opened, Transcript, open};
+use runs::continuation::{Opened, JournalWriter, open};
 use sha2::{Digest, Sha256};
 
 fn rewritten(continuation: &[u8]) -> Option<Vec<u8>> {
     let Opened { plan, journal, .. } = open(continuation, |_| Ok(())).ok()?;
-    let mut transcript = Transcript::begin(&plan, &journal);
+    let mut transcript = JournalWriter::begin(&plan, &journal);
     transcript.catch_up(&journal);
     Some(transcript.continuation(usize::MAX).unwrap())
 }

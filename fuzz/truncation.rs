@@ -9,14 +9,14 @@ mod output;
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use cellhost_frames::{Content, Detail};
-use output::{Overflow, Unread};
+use output::{Overflow, OutputBuffer};
 
 /// Room for the host's own remarks on what it cut.
 const NOTICE_BYTES: usize = 400;
 
 libfuzzer_sys::fuzz_target!(|input: (u16, u8, Vec<(u8, &[u8])>)| {
     let (limit, tokens, items) = (usize::from(input.0), input.1, input.2);
-    let (mut unread, count) = (Unread::default(), items.len());
+    let (mut unread, count) = (OutputBuffer::default(), items.len());
     for (kind, bytes) in items {
         let text = String::from_utf8_lossy(bytes).into_owned();
         let item = match kind {

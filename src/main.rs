@@ -6,7 +6,7 @@ mod admission;
 mod agent;
 mod app_server;
 mod cli;
-mod dispatch;
+mod calls;
 mod grpc;
 mod host;
 mod mcp_server;
@@ -14,7 +14,7 @@ mod plumbing;
 mod runs;
 mod server;
 mod session;
-mod sources;
+mod upstreams;
 mod telemetry;
 
 fn main() -> std::process::ExitCode {

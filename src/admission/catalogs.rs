@@ -51,7 +51,7 @@ impl DeclaredTool {
         }
         let kind = self.kind.unwrap_or(ToolKind::Function);
         let namespace = Some(self.namespace).filter(|namespace| !namespace.is_empty());
-        let gives_mcp_result = (route == Route::Source && !self.is_operation) || self.gives_mcp_results;
+        let gives_mcp_result = (route == Route::Upstream && !self.is_operation) || self.gives_mcp_results;
         let schemas = Schemas {
             input,
             output,
@@ -104,8 +104,8 @@ pub fn convert<T, U>(field: &str, tools: Vec<T>, convert: impl Fn(T) -> Result<U
 /// Refuses a catalog in which one tool would hide another.
 pub fn without_collisions(catalog: Catalog) -> Result<Catalog, Refusal> {
     let Some((earlier, later, name)) = catalog.collision() else { return Ok(catalog) };
-    let is_a_sources = catalog.get(later).is_some_and(|tool| tool.route == Route::Source);
-    let (index, other) = if is_a_sources { (earlier, "an MCP") } else { (later, "an earlier") };
+    let is_upstreams = catalog.get(later).is_some_and(|tool| tool.route == Route::Upstream);
+    let (index, other) = if is_upstreams { (earlier, "an MCP") } else { (later, "an earlier") };
     let problem = format!("collides with {other} tool: scripts would call both as tools.{name}");
     Err(Refusal::invalid(format!("tools[{index}].name"), problem))
 }

@@ -14,7 +14,7 @@ mod hosted;
 mod loose_schema;
 mod models;
 mod output_schema;
-mod patrons;
+mod cell_owners;
 mod policy;
 mod request;
 mod rollout;
@@ -61,7 +61,7 @@ pub use self::{
     events::{ApprovalKind, Arrival, Event, Status, TurnResult},
     models::Model,
     output_schema::OutputSchema,
-    patrons::{Patron, Patrons},
+    cell_owners::{CellOwner, CellOwners},
     policy::{Approvals, Feature, Policies, Policy, SandboxMode, Wishes, resolve as resolve_folder},
     request::{IfBusy, Input, TurnRequest},
     rollout::{ItemKind, TranscriptItem},
@@ -150,8 +150,8 @@ pub struct Agent {
     folder_claims: workspace::Claims,
     drafts: Drafts,
     accounts: Accounts,
-    patrons: Arc<Patrons>,
-    /// Checks schemas in its sandbox, and has the sources, the rules and the audit log.
+    cell_owners: Arc<CellOwners>,
+    /// Checks schemas in its sandbox, and has the upstreams, the rules and the audit log.
     host: Arc<Host>,
 }
 
@@ -164,7 +164,7 @@ struct Handle {
 }
 
 impl Agent {
-    pub fn new(link: CodexLink, host: Arc<Host>, patrons: Arc<Patrons>, config: AgentConfig) -> Arc<Self> {
+    pub fn new(link: CodexLink, host: Arc<Host>, cell_owners: Arc<CellOwners>, config: AgentConfig) -> Arc<Self> {
         let slots = Quota::new(Limit::Conversations, config.conversations);
         let (draining, closing) = Default::default();
         let agent = Arc::new(Self {
@@ -179,7 +179,7 @@ impl Agent {
             folder_claims: Default::default(),
             drafts: Drafts::default(),
             accounts: Accounts::default(),
-            patrons,
+            cell_owners,
             host,
         });
         if let Some(retention) = agent.config.retention {

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::{output_schema::OutputSchema, policy::Wishes, tools::Tools};
 use crate::{
     admission::{Acceptance, Refusal},
-    sources::Credentials,
+    upstreams::Credentials,
     telemetry::Parent,
 };
 

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::{
     codex::{self, Loaded},
-    patrons::Patrons,
+    cell_owners::CellOwners,
 };
 use crate::app_server::{Connection, RpcError};
 
@@ -18,8 +18,8 @@ const WRAPPED: &str = "\n\nIn a script, this resolves to an MCP result and does 
 
 /// No request tells where an attached Codex runs its cells. So a throw-away thread is started that opens its session
 /// at once, and this host sees whether one arrives.
-pub async fn probe(codex: &Connection, patrons: &Patrons, mut params: Value) -> Result<bool, RpcError> {
-    let mut opened = patrons.sessions_without_ticket.subscribe();
+pub async fn probe(codex: &Connection, cell_owners: &CellOwners, mut params: Value) -> Result<bool, RpcError> {
+    let mut opened = cell_owners.sessions_without_ticket.subscribe();
     params["ephemeral"] = true.into();
     params["config"]["features.code_mode"] = true.into();
     params["config"]["features.code_mode_prewarm"] = true.into();

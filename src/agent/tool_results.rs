@@ -117,7 +117,7 @@ mod tests {
     #[test]
     fn a_model_gets_the_substance_of_a_servers_result() {
         let check = |result: &str, expected: Value| {
-            let reply = reply(CallResult::McpJson(result.into()), Route::Source, Reader::Other);
+            let reply = reply(CallResult::McpJson(result.into()), Route::Upstream, Reader::Other);
             assert_eq!(serde_json::from_str::<Value>(&reply).unwrap(), expected);
         };
         let success = |value| json!({ "success": true, "structuredContent": value });

@@ -24,9 +24,9 @@ use super::{
 };
 use crate::{
     admission::Quotas,
-    dispatch::{Effect, Rule},
+    calls::{Effect, Rule},
     plumbing::text_file,
-    sources::config::{Entry, Grant},
+    upstreams::config::{Entry, Grant},
     telemetry::trace_endpoint,
 };
 
@@ -40,7 +40,7 @@ pub struct ConfigFile {
     pub rules: RuleTables,
 }
 
-struct Source<'a> {
+struct Upstream<'a> {
     path: &'a Path,
     text: &'a str,
 }
@@ -48,7 +48,7 @@ struct Source<'a> {
 impl ConfigFile {
     pub fn read(path: &Path, flags: &[&Arg]) -> anyhow::Result<Self> {
         let text = text_file::read(path)?;
-        let source = Source { path, text: &text };
+        let source = Upstream { path, text: &text };
         let table =
             DeTable::parse(&text).map_err(|error| source.error(error.span().unwrap_or_default(), error.message()))?;
         let mut file = Self::default();
@@ -85,7 +85,7 @@ impl ConfigFile {
         Ok(file)
     }
 
-    fn add_caller(&mut self, source: &Source<'_>, name: &str, table: &Spanned<DeValue<'_>>) -> anyhow::Result<()> {
+    fn add_caller(&mut self, source: &Upstream<'_>, name: &str, table: &Spanned<DeValue<'_>>) -> anyhow::Result<()> {
         let quotas = self.quotas_by_caller.entry(name.into()).or_default();
         let turns = self.turns_by_caller.entry(name.into()).or_default();
         for (key, value) in source.table(table, "[callers.NAME]")? {
@@ -139,7 +139,7 @@ impl ConfigFile {
     }
 }
 
-impl Source<'_> {
+impl Upstream<'_> {
     fn error(&self, span: Range<usize>, problem: impl std::fmt::Display) -> anyhow::Error {
         anyhow!("{}, line {}: {problem}", self.path.display(), self.line(span))
     }

@@ -9,13 +9,13 @@ use rustix::process::{Resource, getrlimit};
 
 use crate::{
     admission::Caller,
-    dispatch::{Effect, Oversight, Rules},
+    calls::{Effect, CallPolicy, Rules},
     host::Host,
     runs::{Ledger, Seals},
     server::{Address, AppServer, Config},
-    sources::{
-        Credentials, Screen,
-        config::{Grant, SourcesConfig},
+    upstreams::{
+        Credentials, ToolFilter,
+        config::{Grant, UpstreamsConfig},
     },
 };
 
@@ -29,12 +29,12 @@ pub async fn main((address, config): (Address, Config)) -> anyhow::Result<ExitCo
     access_problems.extend(exposure.map(|error| error.to_string()));
     config.access.warn_of_odd_quotas(config.limits.memory_bytes);
     // The trial host lists every tool. The real grants and rules are applied to its lists afterwards.
-    let (mut granted, rules) = (config.mcp, config.oversight.rules);
+    let (mut granted, rules) = (config.mcp, config.policy.rules);
     let servers = std::mem::take(&mut granted.servers);
     let mcp_servers: Vec<_> = servers.keys().cloned().collect();
     rules.expect_servers(mcp_servers.iter().map(String::as_str));
     let (faulty_entries, grants_by_caller) = Default::default();
-    let mcp = SourcesConfig {
+    let mcp = UpstreamsConfig {
         servers,
         grants: vec![Grant::everything()],
         faulty_entries,
@@ -42,7 +42,7 @@ pub async fn main((address, config): (Address, Config)) -> anyhow::Result<ExitCo
         login_folder: granted.login_folder.clone(),
         ..granted
     };
-    let host = Host::start(config.limits, false, mcp, Oversight::default()).await?;
+    let host = Host::start(config.limits, false, mcp, CallPolicy::default()).await?;
     let layers = host.sandbox.layers;
     let mut is_fit = (layers.seccomp || config.allow_no_seccomp) && access_problems.is_empty();
     println!("cells        a trial cell ran");
@@ -83,9 +83,9 @@ pub async fn main((address, config): (Address, Config)) -> anyhow::Result<ExitCo
     is_fit &= granted.faulty_entries.is_empty();
     for name in mcp_servers {
         let toolbox = host.toolbox(&Caller::default(), &Credentials::default(), std::slice::from_ref(&name))?;
-        for source in toolbox.iter().flat_map(crate::sources::Toolbox::sources) {
-            match (source.connect(true).await, source.missing_credential()) {
-                (Ok(()), _) => print_fates(&name, &source.listed().borrow().offered, &granted, &rules),
+        for upstream in toolbox.iter().flat_map(crate::upstreams::Toolbox::upstreams) {
+            match (upstream.connect(true).await, upstream.missing_credential()) {
+                (Ok(()), _) => print_fates(&name, &upstream.listed().borrow().offered, &granted, &rules),
                 (Err(_), Some(credential)) => {
                     println!("mcp          {name}: not tried, since each caller brings the credential {credential:?}")
                 }
@@ -122,7 +122,7 @@ pub async fn main((address, config): (Address, Config)) -> anyhow::Result<ExitCo
 }
 
 /// Prints what becomes of a call to each tool, and for whom that differs.
-fn print_fates(server: &str, tools: &[Definition], granted: &SourcesConfig, rules: &Rules) {
+fn print_fates(server: &str, tools: &[Definition], granted: &UpstreamsConfig, rules: &Rules) {
     println!("mcp          {server}: {} tools", tools.len());
     rules.note_listed(server, tools);
     granted

@@ -10,7 +10,7 @@ use tokio::{
 };
 
 use super::{config_file::ConfigFile, mcp_settings::McpSettings};
-use crate::sources::{config::Kind, oauth::LoginFlow};
+use crate::upstreams::{config::Kind, oauth::LoginFlow};
 
 const PAGE: &str = "HTTP/1.1 200 OK\r\nContent-Type: text/plain\r\nConnection: close\r\n\r\nYou can close this page, and go back to the terminal.";
 

@@ -11,7 +11,7 @@ use anyhow::anyhow;
 use tracing::warn;
 
 use super::settings::{count, time};
-use crate::sources::config::{Entry, Grant, SourcesConfig, Timeouts, read_client_files};
+use crate::upstreams::config::{Entry, Grant, UpstreamsConfig, Timeouts, read_client_files};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "MCP servers")]
@@ -56,7 +56,7 @@ impl McpSettings {
         mut tables: McpTables,
         has_credentials: bool,
         relays_questions: bool,
-    ) -> anyhow::Result<SourcesConfig> {
+    ) -> anyhow::Result<UpstreamsConfig> {
         read_client_files(&self.mcp_config, &mut tables.servers)?;
         let (mut servers, mut faulty_entries) = (BTreeMap::new(), Vec::new());
         for entry in &tables.servers {
@@ -84,7 +84,7 @@ impl McpSettings {
                 .map(PathBuf::from)
                 .or_else(|| Some(std::env::home_dir()?.join(".config")))
         };
-        Ok(SourcesConfig {
+        Ok(UpstreamsConfig {
             servers,
             faulty_entries,
             grants,

@@ -10,7 +10,7 @@ use std::{
 use anyhow::anyhow;
 use tracing::warn;
 
-use crate::dispatch::{Audit, Oversight, Pattern, Rule, Rules};
+use crate::calls::{Audit, CallPolicy, Pattern, Rule, Rules};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Rules and audit")]
@@ -65,12 +65,12 @@ impl RuleSettings {
         logs.flat_map(|log| [log.clone(), format!("{}[.-]*", log.display()).into()]).collect()
     }
 
-    pub fn into_oversight(self, RuleTables { hosts, by_caller, ask, deny }: RuleTables) -> anyhow::Result<Oversight> {
+    pub fn into_policy(self, RuleTables { hosts, by_caller, ask, deny }: RuleTables) -> anyhow::Result<CallPolicy> {
         let (ask, deny) = (joined(self.ask, "CELLHOST_ASK", ask)?, joined(self.deny, "CELLHOST_DENY", deny)?);
         if self.audit_inputs && self.audit_log.is_none() {
             warn!("--audit-inputs has no effect without --audit-log");
         }
-        Ok(Oversight {
+        Ok(CallPolicy {
             rules: Arc::new(Rules::new(deny, by_caller, hosts, ask)),
             audit: self.audit_log.map(|path| Audit::open(&path, self.audit_inputs)).transpose()?,
         })

@@ -46,7 +46,7 @@ impl Args {
         let gateway = self.gateway.into_config();
         let mcp = self.mcp.into_config(file.mcp, config.access.has_credentials(), gateway.is_some())?;
         private_paths.extend(mcp.secret_paths());
-        let (oversight, (seals, ledger)) = (self.rules.into_oversight(file.rules)?, self.runs.into_options());
+        let (policy, (seals, ledger)) = (self.rules.into_policy(file.rules)?, self.runs.into_options());
         Ok((
             self.listen,
             Config {
@@ -54,7 +54,7 @@ impl Args {
                 mcp,
                 gateway,
                 parent: self.parent_pid,
-                oversight,
+                policy,
                 seals,
                 ledger,
                 ..config

@@ -89,7 +89,7 @@ impl HostSettings {
             mcp: Default::default(),
             gateway: None,
             parent: None,
-            oversight: Default::default(),
+            policy: Default::default(),
             seals: Default::default(),
             ledger: None,
             metrics_address: None,

@@ -4,7 +4,7 @@ use std::env;
 
 use tracing::warn;
 
-use crate::sources::ANCESTORS_VARIABLE;
+use crate::upstreams::ANCESTORS_VARIABLE;
 
 pub fn warn_of_unknown(command: impl FnOnce() -> clap::Command) {
     let names = env::vars_os().map(|(name, _)| name.to_string_lossy().into_owned());

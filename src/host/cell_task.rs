@@ -28,12 +28,12 @@ pub enum Signal {
 
 /// The channel from the tasks of a session's cells to the session's driver.
 #[derive(Clone)]
-pub struct Uplink {
+pub struct ReportChannel {
     signals: mpsc::Sender<Box<(CellId, Signal)>>,
     backlog: Arc<Semaphore>,
 }
 
-impl Uplink {
+impl ReportChannel {
     pub fn new() -> (Self, mpsc::Receiver<Box<(CellId, Signal)>>) {
         let (signals, receiver) = mpsc::channel(16);
         (Self { signals, backlog: Arc::new(Semaphore::new(BACKLOG_BYTES)) }, receiver)
@@ -56,16 +56,16 @@ pub struct CellTask {
 impl CellTask {
     pub fn spawn(
         host: Arc<Host>,
-        uplink: Uplink,
+        reports: ReportChannel,
         cell: CellId,
         used: Option<Worker>,
         (inputs, assignment): (queue::Sender<Held<Input>>, Assignment<queue::Receiver<Held<Input>>>),
     ) -> Self {
         let payer = assignment.meter.held.clone();
         let task = tokio::spawn(async move {
-            let mut sink = Sink { cell, uplink };
+            let mut sink = Sink { cell, reports };
             let ending = host.sandbox.run(used, assignment, &mut sink).await;
-            sink.uplink.signal(cell, Signal::Ended(ending)).await;
+            sink.reports.signal(cell, Signal::Ended(ending)).await;
         });
         Self { inputs, payer, task: task.abort_handle() }
     }
@@ -84,7 +84,7 @@ impl Drop for CellTask {
 
 struct Sink {
     cell: CellId,
-    uplink: Uplink,
+    reports: ReportChannel,
 }
 
 impl ReportSink for Sink {
@@ -97,8 +97,8 @@ impl ReportSink for Sink {
         let mut credit = None;
         if let Some(bytes) = for_the_caller {
             let share = (bytes + EVENT_BYTES).min(BACKLOG_BYTES) as u32;
-            credit = self.uplink.backlog.clone().acquire_many_owned(share).await.ok().map(Credit);
+            credit = self.reports.backlog.clone().acquire_many_owned(share).await.ok().map(Credit);
         }
-        self.uplink.signal(self.cell, Signal::Report(report, credit)).await;
+        self.reports.signal(self.cell, Signal::Report(report, credit)).await;
     }
 }

@@ -15,17 +15,17 @@ use uuid::Uuid;
 
 use super::{
     Host,
-    cell_task::{CellTask, Credit, Signal, Uplink},
+    cell_task::{CellTask, Credit, Signal, ReportChannel},
 };
 use crate::{
     admission::{Caller, Refusal, Slot},
-    dispatch::{Dispatcher, Gate, Scope, SourceAnswer},
+    calls::{Dispatcher, Gate, Scope, UpstreamAnswer},
     plumbing::{clock::sleep_until, heavy, queue},
     session::{
         Action, Answer, Call, CallEnding, CellId, Ended, Event, Outcome, Resume, Session, SessionOptions, Store,
         Verdict,
     },
-    sources::Toolbox,
+    upstreams::Toolbox,
 };
 
 /// How long a process is kept for its session's next cell. After that, an idle session holds no process.
@@ -38,7 +38,7 @@ pub struct Driver<O> {
     pub session: Session<O>,
     pub host: Arc<Host>,
     tasks: HashMap<CellId, CellTask>,
-    uplink: Uplink,
+    reports: ReportChannel,
     signals: mpsc::Receiver<Box<(CellId, Signal)>>,
     /// The credit that came with the latest report. It is passed on with the event that the report causes.
     credit: Option<Credit>,
@@ -67,13 +67,13 @@ pub struct Delivery<O> {
 
 impl<O> Driver<O> {
     pub fn new(host: Arc<Host>, caller: Caller, settings: SessionOptions, store: Store) -> Self {
-        let (uplink, signals) = Uplink::new();
+        let (reports, signals) = ReportChannel::new();
         let scope = Scope::Session(Uuid::new_v4().to_string());
-        let dispatcher = Dispatcher::new(Gate::new(host.oversight.clone(), caller.clone(), scope));
+        let dispatcher = Dispatcher::new(Gate::new(host.policy.clone(), caller.clone(), scope));
         let session = Session::new(caller, settings, store);
         let (tasks, credit, used, interruption) = Default::default();
         let _presence = host.drivers.token();
-        Self { session, host, tasks, uplink, signals, credit, used, dispatcher, interruption, _presence }
+        Self { session, host, tasks, reports, signals, credit, used, dispatcher, interruption, _presence }
     }
 
     pub fn with_toolbox(mut self, toolbox: Option<Toolbox>) -> Self {
@@ -148,14 +148,14 @@ impl<O> Driver<O> {
         }
     }
 
-    /// Waits for the calls that sources are working on.
+    /// Waits for the calls that upstreams are working on.
     pub async fn finish_calls(&mut self) {
         while let Some(answer) = self.dispatcher.next_answer().await {
             self.take_answer(answer);
         }
     }
 
-    fn take_answer(&mut self, SourceAnswer { call, result, has_restarted }: SourceAnswer) {
+    fn take_answer(&mut self, UpstreamAnswer { call, result, has_restarted }: UpstreamAnswer) {
         let Some(result) = result else {
             self.interruption = Some(Failure::external(FailureKind::Stopped, "the host is shutting down"));
             return;
@@ -227,7 +227,7 @@ impl<O> Driver<O> {
             Assignment { limits: CellLimits::from(&limits), meter, inputs, measures_memory: reports_memory };
         let used = self.used.take().map(|used| used.worker);
         self.tasks
-            .insert(cell, CellTask::spawn(self.host.clone(), self.uplink.clone(), cell, used, (sender, assignment)));
+            .insert(cell, CellTask::spawn(self.host.clone(), self.reports.clone(), cell, used, (sender, assignment)));
         self.send(cell, Input::Run(job));
     }
 
@@ -257,7 +257,7 @@ impl<O> Drop for Driver<O> {
         }
         for (call, took) in self.session.live_calls(Instant::now()) {
             // The calls that a durable run's caller must answer stay open in the ledger.
-            if !self.dispatcher.is_durable() || call.is_with_a_source() {
+            if !self.dispatcher.is_durable() || call.is_with_upstream() {
                 gate.note_ending(call, CallEnding::Cancelled, took);
             }
         }

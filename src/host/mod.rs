@@ -20,10 +20,10 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use self::kept_runs::KeptRuns;
 use crate::{
     admission::{Caller, HostLimits, Quota, Refusal, SharedCatalog, Slot},
-    dispatch::Oversight,
+    calls::CallPolicy,
     plumbing::{heavy, json},
     session::{Execute, SessionOptions, State, Store},
-    sources::{Credentials, Sources, Toolbox, config::SourcesConfig},
+    upstreams::{Credentials, Upstreams, Toolbox, config::UpstreamsConfig},
     telemetry,
 };
 
@@ -52,8 +52,8 @@ const CLOSING_TIME: Duration = Duration::from_secs(1);
 pub struct Host {
     pub limits: HostLimits,
     pub sandbox: Sandbox,
-    pub sources: Sources,
-    pub oversight: Arc<Oversight>,
+    pub upstreams: Upstreams,
+    pub policy: Arc<CallPolicy>,
     pub kept_runs: KeptRuns,
     /// Cancelled when the host has been told to shut down.
     pub stopping: CancellationToken,
@@ -75,18 +75,18 @@ impl Host {
     pub async fn start(
         limits: HostLimits,
         require_seccomp: bool,
-        mcp: SourcesConfig,
-        oversight: Oversight,
+        mcp: UpstreamsConfig,
+        policy: CallPolicy,
     ) -> anyhow::Result<Arc<Self>> {
-        oversight.rules.expect_servers(mcp.servers.keys().map(String::as_str));
+        policy.rules.expect_servers(mcp.servers.keys().map(String::as_str));
         let (memory_bytes, cpu_time) = (limits.session.memory_bytes, limits.session.cpu_time);
         let settings = zygote::ZygoteOptions { memory_bytes, cpu_time, require_seccomp };
         let draining = CancellationToken::new();
         let host = Arc::new(Self {
             limits,
             sandbox: Sandbox::start(settings, limits.memory_bytes, telemetry::count_limit).await?,
-            sources: Sources::new(mcp, oversight.rules.clone()),
-            oversight: Arc::new(oversight),
+            upstreams: Upstreams::new(mcp, policy.rules.clone()),
+            policy: Arc::new(policy),
             kept_runs: KeptRuns::new(&limits, draining.clone()),
             stopping: CancellationToken::new(),
             draining,
@@ -108,8 +108,8 @@ impl Host {
         self.closing.cancel();
         self.drivers.close();
         _ = tokio::time::timeout(CLOSING_TIME, self.drivers.wait()).await;
-        self.sources.stop().await;
-        if let Some(audit) = &self.oversight.audit {
+        self.upstreams.stop().await;
+        if let Some(audit) = &self.policy.audit {
             audit.flush().await;
         }
     }
@@ -211,7 +211,7 @@ impl Host {
     /// Starts the MCP servers that a request names. Kept runs give up their connections if none is free.
     ///
     /// Also returns the names of the servers that `*` selected but that failed to start.
-    pub async fn connect_sources(
+    pub async fn connect_upstreams(
         &self,
         caller: &Caller,
         credentials: &Credentials,
@@ -231,14 +231,14 @@ impl Host {
         names: &[String],
     ) -> Result<Option<Toolbox>, Refusal> {
         loop {
-            match self.sources.toolbox(caller, credentials, names) {
+            match self.upstreams.toolbox(caller, credentials, names) {
                 Err(Refusal::Exhausted(_)) if self.evict_kept_run(|_| true) => {}
                 found => {
-                    if let (Err(Refusal::McpDenied(server)), Some(audit)) = (&found, &self.oversight.audit) {
+                    if let (Err(Refusal::McpDenied(server)), Some(audit)) = (&found, &self.policy.audit) {
                         let tool = Some(format!("{server}/*"));
                         audit.note(
                             caller,
-                            &crate::dispatch::Entry {
+                            &crate::calls::Entry {
                                 event: "refusal",
                                 outcome: "not_granted",
                                 tool,

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use tokio::sync::{mpsc, oneshot};
 
 use super::{
-    command::Terms,
+    command::WaitOptions,
     results,
     session::{Command, Handle, Message, Observer, Stop},
 };
@@ -28,7 +28,7 @@ pub const QUESTION_KEY: &str = "question";
 pub struct Call<'a> {
     pub session: &'a Handle,
     pub context: &'a RequestContext<RoleServer>,
-    pub terms: Terms,
+    pub wait_options: WaitOptions,
     /// Cancelling the call ends the script, because the model does not know of it yet.
     pub ends_cell: bool,
     pub progress_sent: u32,
@@ -91,7 +91,7 @@ impl Call<'_> {
             (oneshot::channel(), mpsc::channel(QUEUED_PROGRESS), oneshot::channel());
         self.session
             .messages
-            .send(Message::Command(command, self.terms, Observer { stop, progress }, reply))
+            .send(Message::Command(command, self.wait_options, Observer { stop, progress }, reply))
             .await
             .map_err(|_| ENDED)?;
         let cell = accepted.await.map_err(|_| ENDED)?.map_err(|refusal| refusal.to_string())?;

@@ -23,7 +23,7 @@ pub struct Wait {
 
 /// The fields are floats, because JSON Schema accepts `1000.0` as an integer.
 #[derive(Clone, Copy, Deserialize)]
-pub struct Terms {
+pub struct WaitOptions {
     pub yield_time_ms: Option<f64>,
     pub max_output_tokens: Option<f64>,
 }

@@ -18,7 +18,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::{
     call::{Call, NOT_ASKED, QUESTION_KEY},
-    command::{self, Exec, Terms, Wait},
+    command::{self, Exec, WaitOptions, Wait},
     results,
     session::{Command, Handle},
 };
@@ -26,7 +26,7 @@ use crate::{
     admission::{Caller, Refusal, Slot},
     host::Host,
     session::CellId,
-    sources::{Credentials, Offer, Toolbox, config::ALL_SERVERS},
+    upstreams::{Credentials, SessionCatalog, Toolbox, config::ALL_SERVERS},
     telemetry::Parent,
 };
 
@@ -40,7 +40,7 @@ pub struct FrontOptions {
 }
 
 /// One client's store and scripts. Dropping it ends them.
-pub struct Desk {
+pub struct McpClientSession {
     host: Arc<Host>,
     caller: Caller,
     options: FrontOptions,
@@ -54,14 +54,14 @@ pub struct Desk {
 
 /// What an HTTP request brings besides its message.
 #[derive(Clone, Default)]
-pub struct Bearings {
+pub struct RequestMeta {
     pub credentials: Credentials,
     pub parent: Parent,
 }
 
-pub struct Handler(pub Arc<Desk>);
+pub struct Handler(pub Arc<McpClientSession>);
 
-impl Desk {
+impl McpClientSession {
     pub fn open(host: Arc<Host>, caller: Caller, options: FrontOptions, slot: Slot) -> Arc<Self> {
         let (session, patient_until) =
             (Handle::spawn(host.clone(), caller.clone(), options.rules, slot), Instant::now() + STARTING_TIME);
@@ -98,14 +98,14 @@ impl Desk {
     }
 
     /// The changes that come after the first list. It begins a little before that list is made, so that none is missed.
-    async fn later_changes(&self, credentials: &Credentials) -> Offer {
+    async fn later_changes(&self, credentials: &Credentials) -> SessionCatalog {
         let toolbox = self.toolbox(credentials, self.patient_until - STARTING_TIME / 8).await;
-        Offer::new(Arc::default(), toolbox.ok().flatten().as_ref())
+        SessionCatalog::new(Arc::default(), toolbox.ok().flatten().as_ref())
     }
 
     async fn list(&self, credentials: &Credentials) -> Result<ListToolsResult, Refusal> {
         let toolbox = self.toolbox(credentials, self.patient_until).await?;
-        let catalog = Offer::new(Arc::default(), toolbox.as_ref()).catalog(&self.caller)?;
+        let catalog = SessionCatalog::new(Arc::default(), toolbox.as_ref()).catalog(&self.caller)?;
         let only_reads = !catalog.is_empty()
             && catalog.absent_servers().is_empty()
             && catalog.own_schemas().all(|schemas| schemas.marks.read_only);
@@ -114,7 +114,7 @@ impl Desk {
         Ok(ListToolsResult::with_all_items(command::tools(description.text, only_reads)))
     }
 
-    async fn exec(&self, source: String, Bearings { credentials, parent }: Bearings) -> Result<Command, Refusal> {
+    async fn exec(&self, source: String, RequestMeta { credentials, parent }: RequestMeta) -> Result<Command, Refusal> {
         let give_up_at = Instant::now() + STARTING_TIME;
         let toolbox = self.toolbox(&credentials, self.patient_until).await?;
         if let Some(toolbox) = &toolbox {
@@ -123,7 +123,7 @@ impl Desk {
         }
         Ok(Command::Exec {
             source,
-            catalog: Offer::new(Arc::default(), toolbox.as_ref()).catalog(&self.caller)?,
+            catalog: SessionCatalog::new(Arc::default(), toolbox.as_ref()).catalog(&self.caller)?,
             toolbox,
             parent,
         })
@@ -136,7 +136,7 @@ impl Desk {
     ) -> Result<CallToolResponse, String> {
         let (arguments, ends_cell) = (Value::Object(request.arguments.unwrap_or_default()), request.name == "exec");
         let wrong = |error: serde_json::Error| format!("the arguments are wrong: {error}");
-        let terms = Terms::deserialize(&arguments).map_err(wrong)?;
+        let wait_options = WaitOptions::deserialize(&arguments).map_err(wrong)?;
         let command = match request.request_state {
             // The script is waiting. It must not be started again.
             Some(token) => Command::Answer(
@@ -145,7 +145,7 @@ impl Desk {
             ),
             None if ends_cell => {
                 let Exec { source } = serde_json::from_value(arguments).map_err(wrong)?;
-                self.exec(source, bearings(&context.extensions)).await.map_err(|refusal| refusal.to_string())?
+                self.exec(source, request_meta(&context.extensions)).await.map_err(|refusal| refusal.to_string())?
             }
             None => {
                 let Wait { cell_id, terminate } = serde_json::from_value(arguments).map_err(wrong)?;
@@ -153,11 +153,11 @@ impl Desk {
                 if terminate == Some(true) { Command::Terminate(cell) } else { Command::Wait(cell) }
             }
         };
-        Call { session: &self.session, context, terms, ends_cell, progress_sent: 0 }.carry_out(command).await
+        Call { session: &self.session, context, wait_options, ends_cell, progress_sent: 0 }.carry_out(command).await
     }
 }
 
-fn bearings(extensions: &rmcp::model::Extensions) -> Bearings {
+fn request_meta(extensions: &rmcp::model::Extensions) -> RequestMeta {
     extensions
         .get::<hyper::http::request::Parts>()
         .and_then(|request| request.extensions.get())
@@ -177,7 +177,7 @@ impl ServerHandler for Handler {
         context: RequestContext<RoleServer>,
     ) -> Result<ListToolsResult, ErrorData> {
         self.0
-            .list(&bearings(&context.extensions).credentials)
+            .list(&request_meta(&context.extensions).credentials)
             .await
             .map_err(|refusal| ErrorData::internal_error(refusal.to_string(), None))
     }
@@ -197,7 +197,7 @@ impl ServerHandler for Handler {
     }
 
     async fn on_initialized(&self, context: NotificationContext<RoleServer>) {
-        let mut offer = self.0.later_changes(&bearings(&context.extensions).credentials).await;
+        let mut offer = self.0.later_changes(&request_meta(&context.extensions).credentials).await;
         let announce =
             async move { while offer.changed().await && context.peer.notify_tool_list_changed().await.is_ok() {} };
         tokio::spawn(self.0.closed.token().clone().run_until_cancelled_owned(announce));
@@ -211,7 +211,7 @@ impl ServerHandler for Handler {
 
     /// For clients without a handshake, who hear of changes only by subscribing.
     async fn listen(&self, context: SubscriptionContext) -> Result<(), ErrorData> {
-        let mut offer = self.0.later_changes(&bearings(&context.request_context().extensions).credentials).await;
+        let mut offer = self.0.later_changes(&request_meta(&context.request_context().extensions).credentials).await;
         let announce =
             async { while offer.changed().await && context.sink().notify_tool_list_changed().await.is_ok() {} };
         tokio::select! {

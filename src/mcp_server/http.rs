@@ -17,14 +17,14 @@ use serde_json::json;
 use tonic::body::Body;
 
 use super::{
-    handler::{Bearings, Desk, FrontOptions, Handler},
+    handler::{RequestMeta, McpClientSession, FrontOptions, Handler},
     http_sessions::{HttpSessions, SessionKey},
 };
 use crate::{
     admission::{Caller, Refusal, check_optional_id},
     host::Host,
     plumbing::{heavy, json, loose_json::mend},
-    sources::Credentials,
+    upstreams::Credentials,
     telemetry::Parent,
 };
 
@@ -49,7 +49,7 @@ pub struct HttpFront {
 }
 
 /// What became of a request's attempt to open a session.
-type Opening = Option<Result<Weak<Desk>, Refusal>>;
+type Opening = Option<Result<Weak<McpClientSession>, Refusal>>;
 
 pub fn plain_response(status: StatusCode, message: impl ToString) -> Response<Body> {
     let error = json!({ "jsonrpc": "2.0", "id": null, "error": { "code": -32000, "message": message.to_string() } });
@@ -103,7 +103,7 @@ impl HttpFront {
             (true, _) => Some(SessionKey::Named(credentials.digest(), name)),
             (false, id) => id.map(|id| SessionKey::Id(id.into())),
         };
-        head.extensions.insert(Bearings { credentials, parent });
+        head.extensions.insert(RequestMeta { credentials, parent });
         loop {
             let request = Request::from_parts(head.clone(), Full::new(body.clone()));
             let refusal = match heavy::drive(charge.get(), self.handle(&caller, key.clone(), request)).await {
@@ -134,9 +134,9 @@ impl HttpFront {
         let handler = {
             let (front, caller, opening) = (self.clone(), caller.clone(), opening.clone());
             move || {
-                let desk = front.find_or_open(&caller, key.as_ref());
-                *opening.lock() = Some(desk.as_ref().map(Arc::downgrade).map_err(Clone::clone));
-                desk.map(Handler).map_err(std::io::Error::other)
+                let session = front.find_or_open(&caller, key.as_ref());
+                *opening.lock() = Some(session.as_ref().map(Arc::downgrade).map_err(Clone::clone));
+                session.map(Handler).map_err(std::io::Error::other)
             }
         };
         let is_deletion = request.method() == Method::DELETE;
@@ -144,8 +144,8 @@ impl HttpFront {
         let new_id = response.headers().get(SESSION_ID).and_then(|id| id.to_str().ok());
         match (opening.lock().take(), new_id) {
             (Some(Err(refusal)), _) if response.status().is_server_error() => return Err(refusal),
-            (Some(Ok(desk)), Some(id)) => {
-                self.with_sessions(caller, |sessions| sessions.set_key(SessionKey::Id(id.into()), desk));
+            (Some(Ok(session)), Some(id)) => {
+                self.with_sessions(caller, |sessions| sessions.set_key(SessionKey::Id(id.into()), session));
             }
             _ => {}
         }
@@ -187,10 +187,10 @@ impl HttpFront {
         access(by_caller.entry(caller.name().into()).or_insert_with(|| HttpSessions::new(self.options.idle)))
     }
 
-    fn find_or_open(&self, caller: &Caller, key: Option<&SessionKey>) -> Result<Arc<Desk>, Refusal> {
+    fn find_or_open(&self, caller: &Caller, key: Option<&SessionKey>) -> Result<Arc<McpClientSession>, Refusal> {
         self.with_sessions(caller, |sessions| {
             match (key.and_then(|key| sessions.touch(key)), key) {
-                (Some(desk), _) => return Ok(desk),
+                (Some(session), _) => return Ok(session),
                 (None, Some(SessionKey::Id(_))) => return Err(Refusal::Unknown("Mcp-Session-Id")),
                 (None, _) => {}
             }
@@ -198,12 +198,12 @@ impl HttpFront {
                 return Err(Refusal::Exhausted(Limit::McpSessions(self.options.sessions_per_caller)));
             }
             let slot = self.host.admit_session(caller)?;
-            let desk = Desk::open(self.host.clone(), caller.clone(), self.options.front, slot);
-            sessions.add(&desk);
+            let session = McpClientSession::open(self.host.clone(), caller.clone(), self.options.front, slot);
+            sessions.add(&session);
             if let Some(key) = key {
-                sessions.set_key(key.clone(), Arc::downgrade(&desk));
+                sessions.set_key(key.clone(), Arc::downgrade(&session));
             }
-            Ok(desk)
+            Ok(session)
         })
     }
 }

@@ -9,7 +9,7 @@ use std::{
 
 use rmcp::transport::streamable_http_server::{SessionId, SessionManager, session::local::LocalSessionManager};
 
-use super::handler::Desk;
+use super::handler::McpClientSession;
 
 /// How long a session that has been told to end may take to let go of its slot.
 const CLOSING_TIME: Duration = Duration::from_secs(1);
@@ -26,14 +26,14 @@ pub struct HttpSessions {
     /// Holds the sessions of clients with a handshake, and ends each when it has been idle.
     pub manager: Arc<LocalSessionManager>,
     /// Every session that counts towards the limit, also one that has no id yet or is ending.
-    all: Vec<Weak<Desk>>,
+    all: Vec<Weak<McpClientSession>>,
     by_key: HashMap<SessionKey, Entry>,
 }
 
 struct Entry {
-    desk: Weak<Desk>,
+    session: Weak<McpClientSession>,
     /// Set for a session that the manager does not hold.
-    owned: Option<Arc<Desk>>,
+    owned: Option<Arc<McpClientSession>>,
     last_request: Instant,
     /// Each stream on which the client listens holds a clone.
     listeners: Arc<()>,
@@ -42,7 +42,7 @@ struct Entry {
 impl Entry {
     /// `None` while the session has work, or is gone.
     fn idle_since(&self) -> Option<Instant> {
-        Some(self.desk.upgrade()?.idle_since()?.max(self.last_request))
+        Some(self.session.upgrade()?.idle_since()?.max(self.last_request))
     }
 }
 
@@ -54,25 +54,25 @@ impl HttpSessions {
     }
 
     pub fn count(&mut self) -> usize {
-        self.all.retain(|desk| desk.strong_count() > 0);
-        self.by_key.retain(|_, entry| entry.desk.strong_count() > 0);
+        self.all.retain(|session| session.strong_count() > 0);
+        self.by_key.retain(|_, entry| entry.session.strong_count() > 0);
         self.all.len()
     }
 
-    pub fn add(&mut self, desk: &Arc<Desk>) {
-        self.all.push(Arc::downgrade(desk));
+    pub fn add(&mut self, session: &Arc<McpClientSession>) {
+        self.all.push(Arc::downgrade(session));
     }
 
-    pub fn set_key(&mut self, key: SessionKey, desk: Weak<Desk>) {
-        let owned = matches!(key, SessionKey::Named(..)).then(|| desk.upgrade()).flatten();
-        self.by_key.insert(key, Entry { desk, owned, last_request: Instant::now(), listeners: Arc::default() });
+    pub fn set_key(&mut self, key: SessionKey, session: Weak<McpClientSession>) {
+        let owned = matches!(key, SessionKey::Named(..)).then(|| session.upgrade()).flatten();
+        self.by_key.insert(key, Entry { session, owned, last_request: Instant::now(), listeners: Arc::default() });
     }
 
     /// Notes a request to a session, and returns the session.
-    pub fn touch(&mut self, key: &SessionKey) -> Option<Arc<Desk>> {
+    pub fn touch(&mut self, key: &SessionKey) -> Option<Arc<McpClientSession>> {
         let entry = self.by_key.get_mut(key)?;
         entry.last_request = Instant::now();
-        entry.desk.upgrade()
+        entry.session.upgrade()
     }
 
     /// While the returned value lives, the session's client counts as present.
@@ -87,7 +87,7 @@ impl HttpSessions {
             .iter()
             .filter_map(|(key, entry)| Some(((Arc::strong_count(&entry.listeners) > 1, entry.idle_since()?), key)));
         let key = idle.min_by_key(|(rank, _)| *rank)?.1.clone();
-        let closed = self.by_key.remove(&key)?.desk.upgrade().map(|desk| desk.closed());
+        let closed = self.by_key.remove(&key)?.session.upgrade().map(|session| session.closed());
         let manager = self.manager.clone();
         Some(async move {
             if let SessionKey::Id(id) = key {
@@ -103,8 +103,8 @@ impl HttpSessions {
     /// Ends the sessions without a handshake that have had no request for `idle`. Returns whether anything is in use.
     pub fn expire(&mut self, idle: Duration) -> bool {
         self.by_key.retain(|_, entry| {
-            let Some(desk) = &entry.owned else { return true };
-            if Arc::strong_count(desk) > 1 {
+            let Some(session) = &entry.owned else { return true };
+            if Arc::strong_count(session) > 1 {
                 entry.last_request = Instant::now();
             }
             entry.last_request.elapsed() < idle

@@ -15,7 +15,7 @@ use std::sync::Arc;
 use cellhost_catalog::{Catalog, Description};
 use rmcp::{ServiceExt, transport::async_rw::AsyncRwTransport};
 
-use self::handler::{Desk, Handler};
+use self::handler::{McpClientSession, Handler};
 pub use self::{
     handler::FrontOptions,
     http::{HttpFront, HttpOptions, plain_response},
@@ -36,6 +36,6 @@ pub async fn serve_stdio(host: Arc<Host>, options: FrontOptions) -> anyhow::Resu
     options.check()?;
     let transport = AsyncRwTransport::new_server(stdin::well_formed(tokio::io::stdin()), tokio::io::stdout());
     let transport = transport.with_max_line_length(host.limits.session.message_bytes);
-    Handler(Desk::open(host, Caller::default(), options, Slot::default())).serve(transport).await?.waiting().await?;
+    Handler(McpClientSession::open(host, Caller::default(), options, Slot::default())).serve(transport).await?.waiting().await?;
     Ok(())
 }

@@ -14,7 +14,7 @@ use tokio_util::task::AbortOnDropHandle;
 use uuid::Uuid;
 
 use super::{
-    command::{DEFAULT_YIELD_MS, Terms},
+    command::{DEFAULT_YIELD_MS, WaitOptions},
     question::Question,
 };
 use crate::{
@@ -22,7 +22,7 @@ use crate::{
     host::{Driver, Host},
     plumbing::clock::sleep_until,
     session::{CellId, DEFAULT_BUDGET, Event, Execute, Observation, Outcome, SessionOptions, State, Store, YieldWhen},
-    sources::{Aside, Toolbox},
+    upstreams::{UpstreamEvent, Toolbox},
     telemetry::Parent,
 };
 
@@ -61,7 +61,7 @@ pub struct Observer {
 }
 
 pub enum Message {
-    Command(Command, Terms, Observer, oneshot::Sender<Result<CellId, Refusal>>),
+    Command(Command, WaitOptions, Observer, oneshot::Sender<Result<CellId, Refusal>>),
     /// The client has stopped waiting. The script keeps running only if the client has already been told of it.
     Cancelled {
         cell: CellId,
@@ -88,13 +88,13 @@ struct Asking {
 struct Task {
     driver: Driver<Observer>,
     asking: HashMap<CellId, Asking>,
-    terms: HashMap<CellId, Terms>,
+    wait_options: HashMap<CellId, WaitOptions>,
     idle_since: Arc<Mutex<Option<Instant>>>,
 }
 
 impl Handle {
     pub fn spawn(host: Arc<Host>, caller: Caller, rules: ScriptRules, slot: Slot) -> Self {
-        let ((messages, received), (user, asides)) = (mpsc::channel(QUEUED_MESSAGES), mpsc::channel(QUEUED_MESSAGES));
+        let ((messages, received), (user, upstream_events)) = (mpsc::channel(QUEUED_MESSAGES), mpsc::channel(QUEUED_MESSAGES));
         let settings = SessionOptions {
             fails_stalled: true,
             reports_memory: false,
@@ -104,18 +104,18 @@ impl Handle {
         let mut driver = Driver::new(host, caller, settings, Store::default());
         driver.gate().user = Some(user);
         let idle_since = Arc::new(Mutex::new(Some(Instant::now())));
-        let task = Task { driver, asking: HashMap::new(), terms: HashMap::new(), idle_since: idle_since.clone() };
+        let task = Task { driver, asking: HashMap::new(), wait_options: HashMap::new(), idle_since: idle_since.clone() };
         Self {
             idle_since,
             messages,
-            _task: AbortOnDropHandle::new(tokio::spawn(task.serve(received, asides))),
+            _task: AbortOnDropHandle::new(tokio::spawn(task.serve(received, upstream_events))),
             _slot: slot,
         }
     }
 }
 
 impl Task {
-    async fn serve(mut self, mut messages: mpsc::Receiver<Message>, mut asides: mpsc::Receiver<Aside>) {
+    async fn serve(mut self, mut messages: mpsc::Receiver<Message>, mut upstream_events: mpsc::Receiver<UpstreamEvent>) {
         let closing = self.driver.host.closing.clone();
         loop {
             let oldest = self.asking.iter().filter_map(|(cell, asking)| Some((asking.asked.as_ref()?.1, *cell))).min();
@@ -123,7 +123,7 @@ impl Task {
                 biased;
                 message = messages.recv() => match message {
                     None => return,
-                    Some(Message::Command(command, terms, observer, reply)) => _ = reply.send(self.carry_out(command, terms, observer)),
+                    Some(Message::Command(command, wait_options, observer, reply)) => _ = reply.send(self.carry_out(command, wait_options, observer)),
                     Some(Message::Cancelled { cell, ends_cell: true }) => self.driver.session.abandon(Instant::now(), cell),
                     Some(Message::Cancelled { cell, .. }) => {
                         if self.driver.session.observer(cell).is_some_and(|observer| observer.stop.is_closed()) {
@@ -131,7 +131,7 @@ impl Task {
                         }
                     }
                 },
-                Some(aside) = asides.recv() => self.take_aside(aside),
+                Some(event) = upstream_events.recv() => self.take_upstream_event(event),
                 () = sleep_until(oldest.map(|(asked, _)| asked + QUESTION_TIME)) => oldest.into_iter().for_each(|(_, cell)| self.driver.session.abandon(Instant::now(), cell)),
                 () = self.driver.advance(&|_| Ok(())) => {}
                 () = closing.cancelled() => return,
@@ -143,7 +143,7 @@ impl Task {
         }
     }
 
-    fn carry_out(&mut self, command: Command, terms: Terms, observer: Observer) -> Result<CellId, Refusal> {
+    fn carry_out(&mut self, command: Command, wait_options: WaitOptions, observer: Observer) -> Result<CellId, Refusal> {
         let now = Instant::now();
         let cell = match command {
             Command::Exec { source, toolbox, catalog, parent } => {
@@ -161,7 +161,7 @@ impl Task {
                 self.driver.session.execute(now, execute)?.cell
             }
             Command::Terminate(cell) => {
-                let observation = observation(terms, observer);
+                let observation = observation(wait_options, observer);
                 self.driver.session.terminate(now, cell, observation.observer, now, observation.budget);
                 return Ok(cell);
             }
@@ -182,12 +182,12 @@ impl Task {
                 cell
             }
         };
-        self.observe(cell, terms, observer).map(|()| cell)
+        self.observe(cell, wait_options, observer).map(|()| cell)
     }
 
-    fn observe(&mut self, cell: CellId, terms: Terms, observer: Observer) -> Result<(), Refusal> {
+    fn observe(&mut self, cell: CellId, wait_options: WaitOptions, observer: Observer) -> Result<(), Refusal> {
         if self.driver.session.is_running(cell) && self.driver.session.observer(cell).is_none() {
-            self.terms.insert(cell, terms);
+            self.wait_options.insert(cell, wait_options);
             if self.asking.get(&cell).is_some_and(|asking| !asking.waiting.is_empty()) {
                 self.ask(cell, observer);
                 return Ok(());
@@ -195,7 +195,7 @@ impl Task {
         }
         self.driver
             .session
-            .observe(Instant::now(), cell, observation(terms, observer))
+            .observe(Instant::now(), cell, observation(wait_options, observer))
             .map_err(|_| Refusal::AlreadyObserved)
     }
 
@@ -211,12 +211,12 @@ impl Task {
         });
     }
 
-    fn take_aside(&mut self, aside: Aside) {
-        let (Aside::Progress { invocation, .. } | Aside::Question { invocation, .. }) = &aside;
+    fn take_upstream_event(&mut self, event: UpstreamEvent) {
+        let (UpstreamEvent::Progress { invocation, .. } | UpstreamEvent::Question { invocation, .. }) = &event;
         let Some(cell) = self.driver.session.open_call(*invocation).map(|call| call.execution.cell) else { return };
-        match aside {
-            Aside::Progress { text, .. } => self.tell(cell, text),
-            Aside::Question { server, request, answer, .. } => {
+        match event {
+            UpstreamEvent::Progress { text, .. } => self.tell(cell, text),
+            UpstreamEvent::Question { server, request, answer, .. } => {
                 let waiting = &mut self.asking.entry(cell).or_default().waiting;
                 // Dropping a question tells its server that nobody can be asked.
                 waiting.extend(
@@ -244,23 +244,23 @@ impl Task {
                     Err((call, answer)) => _ = self.driver.answer(call, answer),
                 }
                 // This cannot fail, since the cell's observation has just ended.
-                _ = self.terms.get(&cell).copied().map(|terms| self.observe(cell, terms, observer));
+                _ = self.wait_options.get(&cell).copied().map(|wait_options| self.observe(cell, wait_options, observer));
             }
             Event::Notification { execution, text, .. } => self.tell(execution.cell, text),
             Event::Closed { execution, .. } => {
-                drop((self.asking.remove(&execution.cell), self.terms.remove(&execution.cell)))
+                drop((self.asking.remove(&execution.cell), self.wait_options.remove(&execution.cell)))
             }
             _ => {}
         }
     }
 }
 
-fn observation(terms: Terms, observer: Observer) -> Observation<Observer> {
+fn observation(wait_options: WaitOptions, observer: Observer) -> Observation<Observer> {
     Observation {
         observer,
         arrived: Instant::now(),
-        yield_after: Duration::from_millis(terms.yield_time_ms.map_or(DEFAULT_YIELD_MS, |millis| millis as u64)),
+        yield_after: Duration::from_millis(wait_options.yield_time_ms.map_or(DEFAULT_YIELD_MS, |millis| millis as u64)),
         yield_when: YieldWhen { asking: true, ..YieldWhen::default() },
-        budget: Some(terms.max_output_tokens.map_or(DEFAULT_BUDGET, |tokens| (tokens as u64).into())),
+        budget: Some(wait_options.max_output_tokens.map_or(DEFAULT_BUDGET, |tokens| (tokens as u64).into())),
     }
 }

@@ -16,7 +16,7 @@ use tracing::warn;
 
 use super::{
     Runs,
-    continuation::Transcript,
+    continuation::JournalWriter,
     error::RunError,
     ledger::{
         Commit, Found, History, Lease, Ledger, RunKey, RunState, Summary,
@@ -29,10 +29,10 @@ use super::{
 };
 use crate::{
     admission::{Acceptance, Caller, MAX_ID_BYTES, Refusal, check_id},
-    dispatch::Scope,
+    calls::Scope,
     host::{Host, KeptRunKey},
     plumbing::heavy,
-    session::{Event, Fate, Outcome, State, Step, Unread},
+    session::{Event, CallState, Outcome, State, Step, OutputBuffer},
     telemetry,
 };
 
@@ -165,7 +165,7 @@ impl Request {
                 .summary
                 .calls
                 .iter()
-                .any(|call| call.tool.route == Route::Source && call.fate == Fate::Deferred) =>
+                .any(|call| call.tool.route == Route::Upstream && call.state == CallState::Deferred) =>
             {
                 self.carry_on(again, Answers { waits_for_credentials: true, ..Answers::default() }).await
             }
@@ -233,7 +233,7 @@ impl Request {
         let History { records, output } = self.ledger.history(&lease.id, 0..lease.steps).await?.ok_or(UNKNOWN)?;
         let _charge = self.host.reserve(&self.caller, records.len() + output.len())?;
         let mut run =
-            Run::replay(&self.host, requester, heavy::run(records.len(), || Transcript::framed(&records))).await?;
+            Run::replay(&self.host, requester, heavy::run(records.len(), || JournalWriter::framed(&records))).await?;
         run.transcript.forget_chunks();
         run.transcript.count_besides(output.len());
         let most_bytes = run.limits().output_bytes;
@@ -375,12 +375,12 @@ async fn interrupt(run: &mut Run, lease: &mut Lease, cause: Failure) -> RunError
 }
 
 /// What the run has done and printed since its last commit.
-fn next_step(run: &mut Run, output: Unread) -> Result<History, Limit> {
+fn next_step(run: &mut Run, output: OutputBuffer) -> Result<History, Limit> {
     let (bytes, items, most_bytes) = (output.bytes(), output.render(None), run.limits().output_bytes);
     let output = heavy::run(bytes, || standing::encode_output(&items));
     run.transcript.count_besides(output.len());
     run.printed.extend(items, most_bytes);
-    Ok(History { records: run.pack(Transcript::take_chunk)?, output })
+    Ok(History { records: run.pack(JournalWriter::take_chunk)?, output })
 }
 
 fn showing(run: &Run) -> Showing {

@@ -20,7 +20,7 @@ pub struct Plan {
     pub rules: ScriptRules,
     pub tools: Vec<DeclaredTool>,
     /// The tools of the run's MCP servers, as they were listed when it began.
-    pub source_tools: Vec<DeclaredTool>,
+    pub upstream_tools: Vec<DeclaredTool>,
     pub store: BTreeMap<String, String>,
     pub limits: AskedLimits,
     pub max_output_tokens: Option<u64>,
@@ -40,7 +40,7 @@ impl Plan {
         let tool =
             |tool: &DeclaredTool| tool.description.len() + tool.input_schema_json.len() + tool.output_schema_json.len();
         let store = self.store.iter().map(|(key, value)| key.len() + value.len());
-        self.source.len() + self.tools.iter().chain(&self.source_tools).map(tool).chain(store).sum::<usize>()
+        self.source.len() + self.tools.iter().chain(&self.upstream_tools).map(tool).chain(store).sum::<usize>()
     }
 }
 
@@ -49,11 +49,11 @@ impl Plan {
 /// An operation of an API is stored by name alone, and gets the rest from `offered`.
 pub fn catalog(
     tools: Vec<DeclaredTool>,
-    source_tools: Vec<DeclaredTool>,
+    upstream_tools: Vec<DeclaredTool>,
     offered: &[Arc<[Definition]>],
 ) -> Result<Catalog, Refusal> {
     let routed = |tools: Vec<_>, route| tools.into_iter().map(move |tool| (tool, route));
-    let all = routed(tools, Route::Caller).chain(routed(source_tools, Route::Source)).collect();
+    let all = routed(tools, Route::Caller).chain(routed(upstream_tools, Route::Upstream)).collect();
     let mut definitions = catalogs::convert("tools", all, |(tool, route): (DeclaredTool, _)| tool.define(route))?;
     let present: HashMap<_, _> = offered
         .iter()
@@ -61,7 +61,7 @@ pub fn catalog(
         .filter(|listed| listed.pooled.is_some())
         .map(|listed| ((&listed.tool.namespace, &listed.tool.name), listed))
         .collect();
-    for stored in definitions.iter_mut().filter(|stored| stored.tool.route == Route::Source) {
+    for stored in definitions.iter_mut().filter(|stored| stored.tool.route == Route::Upstream) {
         if let Some(listed) =
             present.get(&(&stored.tool.namespace, &stored.tool.name)).map(|listed| Definition::clone(listed))
         {

@@ -31,7 +31,7 @@ impl SentCalls {
     pub fn note<O>(&mut self, event: Event<O>) {
         const FRAMING_BYTES: usize = 128;
         if let Event::Call(mut call) = event
-            && call.is_with_a_source()
+            && call.is_with_upstream()
             && self.room >= 2 * CALL_BYTES
         {
             call.input.take_if(|input| input.len() > self.room / 2);

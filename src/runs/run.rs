@@ -12,21 +12,21 @@ use cellhost_sandbox::{Charge, Failure, FailureKind};
 use uuid::Uuid;
 
 use super::{
-    continuation::{self, Opened, Transcript},
+    continuation::{self, Opened, JournalWriter},
     error::RunError,
     plan::Plan,
     room::{self, SentCalls},
 };
 use crate::{
     admission::{Acceptance, Caller, Refusal, SessionLimits, SharedCatalog, catalogs},
-    dispatch::Scope,
+    calls::Scope,
     host::{Driver, Host, KeptRunKey},
     plumbing::heavy,
     session::{
         Answer, Call, CellId, DEFAULT_BUDGET, Execute, Journal, Journaled, Outcome, Pause, Resume, SessionOptions,
-        Spent, State, TokenBudget, Unread,
+        Spent, State, TokenBudget, OutputBuffer,
     },
-    sources::{Credentials, Offer, Toolbox},
+    upstreams::{Credentials, SessionCatalog, Toolbox},
     telemetry::{self, Parent},
 };
 
@@ -55,9 +55,9 @@ pub struct Run {
     pub cell: CellId,
     pub budget: TokenBudget,
     /// It is empty if the run cannot pause.
-    pub transcript: Transcript,
+    pub transcript: JournalWriter,
     /// For a durable run, all that it has printed up to its latest commit.
-    pub printed: Unread,
+    pub printed: OutputBuffer,
     /// For a durable run, how many of the ledger's steps it has been through.
     pub steps: i64,
     /// For the transcript and `printed`.
@@ -88,13 +88,13 @@ impl Run {
         keeps_journal: bool,
     ) -> Result<Self, Refusal> {
         host.admit_work(&caller)?;
-        let (toolbox, _) = host.connect_sources(&caller, &credentials, mcp_servers).await?;
+        let (toolbox, _) = host.connect_upstreams(&caller, &credentials, mcp_servers).await?;
         let own = catalogs::share(super::plan::catalog(plan.tools.clone(), Vec::new(), &[])?, &caller);
-        let catalog = Offer::new(own, toolbox.as_ref()).catalog(&caller)?;
+        let catalog = SessionCatalog::new(own, toolbox.as_ref()).catalog(&caller)?;
         if keeps_journal && toolbox.is_some() {
-            plan.source_tools = catalog
+            plan.upstream_tools = catalog
                 .definitions()
-                .filter(|listed| listed.tool.route == cellhost_catalog::Route::Source)
+                .filter(|listed| listed.tool.route == cellhost_catalog::Route::Upstream)
                 .map(Into::into)
                 .collect();
         }
@@ -116,8 +116,8 @@ impl Run {
     pub async fn replay(host: &Arc<Host>, requester: &Requester, continuation: Vec<u8>) -> Result<Self, RunError> {
         let caller = &requester.caller;
         let (Opened { mut plan, journal, spent, transcript }, charge) = open(host, caller, continuation).await?;
-        let servers = plan.source_tools.iter().map(|tool| &*tool.namespace).collect();
-        let toolbox = equip(host, requester, &servers, plan.source_tools.iter().any(|tool| tool.is_operation)).await?;
+        let servers = plan.upstream_tools.iter().map(|tool| &*tool.namespace).collect();
+        let toolbox = equip(host, requester, &servers, plan.upstream_tools.iter().any(|tool| tool.is_operation)).await?;
         // The plan and the journal are about to get charges of their own.
         let (bytes, paused) = (charge.get(), journal.pause);
         drop(charge);
@@ -125,7 +125,7 @@ impl Run {
             let (own, offered) =
                 (std::mem::take(&mut plan.tools), toolbox.as_ref().map(Toolbox::offered).unwrap_or_default());
             let catalog =
-                catalogs::share(super::plan::catalog(own, std::mem::take(&mut plan.source_tools), &offered)?, caller);
+                catalogs::share(super::plan::catalog(own, std::mem::take(&mut plan.upstream_tools), &offered)?, caller);
             Self::start(host, caller.clone(), None, plan, (toolbox, catalog), Some(journal), Some(transcript))
         };
         let pause = paused.unwrap_or_else(|| Pause { at: since_1970(), was_suspended: false });
@@ -160,10 +160,10 @@ impl Run {
     pub async fn resume(&mut self, requester: Requester, given: Answers) -> Result<Vec<Uuid>, Refusal> {
         // Rules, and the choice whether to repeat a call, go by the marks in each server's present list.
         let (host, earlier) = (self.driver.host.clone(), self.driver.dispatcher.gate.toolbox.clone());
-        let has_calls_in_doubt = self.driver.session.has_calls_with_sources();
-        let needs_lists = has_calls_in_doubt || host.oversight.rules.bind(requester.caller.name());
+        let has_calls_in_doubt = self.driver.session.has_calls_with_upstreams();
+        let needs_lists = has_calls_in_doubt || host.policy.rules.bind(requester.caller.name());
         // A kept run must not go on with the credentials of an earlier request.
-        let servers = earlier.iter().flat_map(Toolbox::sources).map(|source| source.name()).collect();
+        let servers = earlier.iter().flat_map(Toolbox::upstreams).map(|source| source.name()).collect();
         self.driver.gate().toolbox = equip(&host, &requester, &servers, needs_lists).await?;
         self.driver.gate().waits_for_credentials = given.waits_for_credentials;
         let Requester { caller, parent, charge, .. } = requester;
@@ -233,7 +233,7 @@ impl Run {
     }
 
     /// Brings the transcript up to date, and has `finish` compress it.
-    pub fn pack(&mut self, finish: impl FnOnce(&mut Transcript) -> Result<Vec<u8>, Limit>) -> Result<Vec<u8>, Limit> {
+    pub fn pack(&mut self, finish: impl FnOnce(&mut JournalWriter) -> Result<Vec<u8>, Limit>) -> Result<Vec<u8>, Limit> {
         let session = &self.driver.session;
         self.transcript.catch_up(session.journal(self.cell).ok_or(continuation::UNPACKED_LIMIT)?);
         self.pause =
@@ -261,7 +261,7 @@ impl Run {
         mut plan: Plan,
         (toolbox, catalog): (Option<Toolbox>, SharedCatalog),
         journal: Option<Journal>,
-        earlier: Option<Transcript>,
+        earlier: Option<JournalWriter>,
     ) -> Result<Self, Refusal> {
         let (now, limits) = (Instant::now(), plan.limits.grant(&host.limits)?);
         let asked = std::mem::replace(&mut plan.limits, (&limits).into());
@@ -272,7 +272,7 @@ impl Run {
                 transcript
             }
             Some(transcript) => transcript,
-            None => journal.as_ref().map(|journal| Transcript::begin(&plan, journal)).unwrap_or_default(),
+            None => journal.as_ref().map(|journal| JournalWriter::begin(&plan, journal)).unwrap_or_default(),
         };
         charge.set(transcript.memory_bytes());
         let limits = room::fit_one_message(limits, journal.is_some(), toolbox.is_some());
@@ -309,7 +309,7 @@ async fn equip(
         return Ok(None);
     }
     let toolbox = host
-        .sources
+        .upstreams
         .granted(&requester.caller, &requester.credentials, |name| servers.contains(name).then_some(false))?;
     if needs_lists {
         toolbox.connect().await?;

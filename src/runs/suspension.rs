@@ -9,7 +9,7 @@ use uuid::Uuid;
 
 use super::{
     Runs,
-    continuation::{Opened, Transcript, UNPACKED_LIMIT},
+    continuation::{Opened, JournalWriter, UNPACKED_LIMIT},
     plan::{self, Plan},
     room,
     run::{check_known, new_journal, open},
@@ -34,7 +34,7 @@ pub struct Suspensions {
 struct Suspendable {
     /// What the cell began with. It is recorded only if the cell is ever suspended.
     beginning: Option<(Held<String>, SharedCatalog, Store)>,
-    transcript: Transcript,
+    transcript: JournalWriter,
     charge: Charge,
     parent: Parent,
     /// What to do when the cell comes to rest.
@@ -69,7 +69,7 @@ impl Suspensions {
         execute.journal = Some(Box::new(Journaled { journal: new_journal()?, pauses: false, began_with: None }));
         let execution = session.execute_observed(observation.arrived, execute, observation)?;
         let cell =
-            Suspendable { beginning, transcript: Transcript::default(), charge: payer.charge(0), parent, intent: None };
+            Suspendable { beginning, transcript: JournalWriter::default(), charge: payer.charge(0), parent, intent: None };
         self.cells.insert(execution.cell, Box::new(cell));
         Ok(execution)
     }
@@ -83,7 +83,7 @@ impl Suspensions {
         observation: Observation<O>,
     ) -> Result<Arc<Execution>, Refusal> {
         let (offered, session) =
-            (driver.dispatcher.gate.toolbox.as_ref().map(crate::sources::Toolbox::offered), &mut driver.session);
+            (driver.dispatcher.gate.toolbox.as_ref().map(crate::upstreams::Toolbox::offered), &mut driver.session);
         let (host, caller) = (&self.runs.host, session.caller().clone());
         let continuation = self.runs.unseal(&caller, continuation)?;
         let (Opened { plan, journal, transcript, .. }, charge) = open(host, &caller, continuation).await?;
@@ -108,7 +108,7 @@ impl Suspensions {
             let execute = Execute {
                 source: plan.source,
                 catalog: catalogs::share(
-                    plan::catalog(plan.tools, plan.source_tools, &offered.unwrap_or_default())?,
+                    plan::catalog(plan.tools, plan.upstream_tools, &offered.unwrap_or_default())?,
                     &caller,
                 ),
                 journal: Some(Box::new(Journaled { journal, pauses: false, began_with: Some((options, store)) })),
@@ -206,14 +206,14 @@ impl Suspendable {
                 source: source.release(),
                 rules: options.rules,
                 tools: routed(Route::Caller),
-                source_tools: routed(Route::Source),
+                upstream_tools: routed(Route::Upstream),
                 store: store.export(),
                 limits: (&options.limits).into(),
                 max_output_tokens: None,
                 skip_input_validation: !options.checks_inputs,
                 can_approve: options.can_approve,
             };
-            self.transcript = Transcript::begin(&plan, journal);
+            self.transcript = JournalWriter::begin(&plan, journal);
         }
         journal.clippings.iter().for_each(|(key, json)| self.transcript.note_store_entry(key, json));
         self.transcript.catch_up(journal);

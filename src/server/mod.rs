@@ -28,11 +28,11 @@ use self::{
 use crate::{
     admission::{Caller, HostLimits},
     agent::Agent,
-    dispatch::Oversight,
+    calls::CallPolicy,
     host::Host,
     mcp_server::HttpFront,
     runs::{Ledger, LedgerOptions, Runs, SealOptions, Seals},
-    sources::config::SourcesConfig,
+    upstreams::config::UpstreamsConfig,
 };
 
 pub use self::{
@@ -54,11 +54,11 @@ pub struct Config {
     pub allow_no_seccomp: bool,
     pub access: Access,
     pub turns: Option<TurnsConfig>,
-    pub mcp: SourcesConfig,
+    pub mcp: UpstreamsConfig,
     pub gateway: Option<GatewayConfig>,
     /// The server stops when this process, its parent, is gone.
     pub parent: Option<u32>,
-    pub oversight: Oversight,
+    pub policy: CallPolicy,
     pub seals: SealOptions,
     pub ledger: Option<LedgerOptions>,
     pub metrics_address: Option<SocketAddr>,
@@ -112,7 +112,7 @@ impl Server {
         let metrics = config.metrics_address.map(|address| Listener::bind(address, None)).transpose()?;
 
         raise_descriptor_limit();
-        let host = Host::start(config.limits, !config.allow_no_seccomp, config.mcp, config.oversight)
+        let host = Host::start(config.limits, !config.allow_no_seccomp, config.mcp, config.policy)
             .await
             .context("starting the sandbox")?;
         let runs = Arc::new(Runs {
@@ -134,7 +134,7 @@ impl Server {
                 turns
                     .start(
                         host.clone(),
-                        services.patrons.clone(),
+                        services.cell_owners.clone(),
                         site(services.code_mode_alone(), Gate::Open(Caller::own_codex())),
                     )
                     .await?,

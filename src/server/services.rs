@@ -22,7 +22,7 @@ use tonic_health::{
 use tower::{Service, ServiceExt, util::Oneshot};
 
 use crate::{
-    agent::{Agent, Patrons},
+    agent::{Agent, CellOwners},
     grpc::{
         self, Front,
         admin::Admin,
@@ -51,12 +51,12 @@ const OPEN_MESSAGE_BYTES: usize = 16 << 10;
 pub struct Services {
     host: Arc<Host>,
     health: HealthReporter,
-    pub patrons: Arc<Patrons>,
+    pub cell_owners: Arc<CellOwners>,
 }
 
 impl Services {
     pub fn new(host: Arc<Host>) -> Self {
-        Self { host, health: HealthReporter::new(), patrons: Arc::default() }
+        Self { host, health: HealthReporter::new(), cell_owners: Arc::default() }
     }
 
     pub fn main(&self, runs: Arc<Runs>, agent: Option<Arc<Agent>>, with_code_mode: bool) -> Front {
@@ -72,7 +72,7 @@ impl Services {
     /// Builds a set of services with only Codex's code-mode protocol. Each set has its own sessions, which no other
     /// listener can reach.
     pub fn code_mode_alone(&self) -> Front {
-        let service = CodeModeHostServer::new(CodeMode::new(self.host.clone(), self.patrons.clone()));
+        let service = CodeModeHostServer::new(CodeMode::new(self.host.clone(), self.cell_owners.clone()));
         let service = service.max_decoding_message_size(self.host.limits.session.message_bytes);
         let routes = self.basics().add_service(InterceptedService::new(service, check_route));
         Front { routes: routes.prepare(), host: self.host.clone(), runs: None }

@@ -11,7 +11,7 @@ use tracing::warn;
 
 use super::{connection::Site, listener::Listener};
 use crate::{
-    agent::{self, Agent, Feature, Patrons, Policy},
+    agent::{self, Agent, Feature, CellOwners, Policy},
     app_server::{self, CodexLink, Target, checkup},
     host::Host,
 };
@@ -32,7 +32,7 @@ impl TurnsConfig {
     pub(super) async fn start(
         &self,
         host: Arc<Host>,
-        patrons: Arc<Patrons>,
+        cell_owners: Arc<CellOwners>,
         code_mode: Arc<Site>,
     ) -> anyhow::Result<Arc<Agent>> {
         let listener = matches!(self.app_server, AppServer::Own(_))
@@ -51,7 +51,7 @@ impl TurnsConfig {
                 checkup::problems(&connection, scope).await.iter().for_each(|problem| warn!("{problem}"));
             });
         }
-        Ok(Agent::new(link, host, patrons, self.agent.clone()))
+        Ok(Agent::new(link, host, cell_owners, self.agent.clone()))
     }
 
     fn lets_turns_write(&self) -> bool {

@@ -2,7 +2,7 @@
 
 use cellhost_frames::{BYTES_PER_TOKEN, Content, text::ends, wav_duration};
 
-use super::output::Unread;
+use super::output::OutputBuffer;
 
 const AUDIO_MILLIS_PER_TOKEN: u128 = 100;
 
@@ -26,7 +26,7 @@ impl TokenBudget {
     }
 }
 
-impl Unread {
+impl OutputBuffer {
     pub fn render(mut self, budget: Option<TokenBudget>) -> Vec<Content> {
         let notes = self.take_notes();
         let (kept, notice) = self.into_parts();
@@ -111,7 +111,7 @@ mod tests {
             "AUDIO" => Content::Audio { url: "data:,twenty letters".into() },
             text => Content::Text(text.into()),
         };
-        let mut unread = Unread::default();
+        let mut unread = OutputBuffer::default();
         items.iter().map(item).for_each(|item| unread.append(item));
         assert_eq!(unread.render(Some(budget.into())), expected.iter().map(item).collect::<Vec<_>>());
     }

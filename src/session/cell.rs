@@ -10,7 +10,7 @@ use super::{
     budget::TokenBudget,
     events::{Execution, Observation, Outcome, State, Usage},
     journal::{Recorder, Step},
-    output::Unread,
+    output::OutputBuffer,
     recap::Recap,
     store::Transaction,
 };
@@ -25,7 +25,7 @@ pub struct Cell<O> {
     pub execution: Arc<Execution>,
     pub phase: Phase,
     pub observer: Option<Observation<O>>,
-    pub output: Unread,
+    pub output: OutputBuffer,
     /// The latest observer's token budget. It is used for an outcome that the session collects itself.
     pub budget: Option<TokenBudget>,
     pub started: Instant,
@@ -130,7 +130,7 @@ impl<O> Cell<O> {
     pub fn outcome(
         &self,
         state: State,
-        output: Unread,
+        output: OutputBuffer,
         budget: Option<TokenBudget>,
         span: [Instant; 2],
     ) -> Box<Outcome> {

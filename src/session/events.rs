@@ -14,7 +14,7 @@ use super::{
     budget::TokenBudget,
     call::{Call, CallEnding},
     journal::Journal,
-    output::Unread,
+    output::OutputBuffer,
     state::SessionOptions,
     store::Store,
 };
@@ -137,7 +137,7 @@ pub struct Outcome {
     /// `None` for a missing cell.
     pub execution: Option<Arc<Execution>>,
     pub state: State,
-    pub output: Unread,
+    pub output: OutputBuffer,
     pub budget: Option<TokenBudget>,
     pub duration: Duration,
     pub usage: Usage,

@@ -6,7 +6,7 @@ use std::{
 };
 use uuid::Uuid;
 
-use super::{call::Call, events::CellId, journal::Fate};
+use super::{call::Call, events::CellId, journal::CallState};
 use crate::{admission::Refusal, plumbing::recent::Recent, telemetry::Watch};
 
 #[derive(Debug)]
@@ -45,7 +45,7 @@ impl Invocations {
         let key = (invocation.call.execution.cell, invocation.call.sequence);
         self.input_bytes += invocation.call.input().map_or(0, str::len);
         self.by_id.insert(invocation.call.invocation, key);
-        if invocation.call.fate == Fate::Asking {
+        if invocation.call.state == CallState::Asking {
             *self.asking.entry(key.0).or_default() += 1;
         }
         self.pending.insert(key, invocation);
@@ -65,7 +65,7 @@ impl Invocations {
         let invocation = self.pending.remove(&self.by_id.remove(&id)?)?;
         self.input_bytes -= invocation.call.input().map_or(0, str::len);
         let cell = invocation.call.execution.cell;
-        if invocation.call.fate == Fate::Asking
+        if invocation.call.state == CallState::Asking
             && let Some(count @ 2..) = self.asking.remove(&cell)
         {
             self.asking.insert(cell, count - 1);
@@ -92,7 +92,7 @@ impl Invocations {
 
     /// Whether a cell has open calls, and none of them is one that a source is working on.
     pub fn waits_for_caller_alone(&self, cell: CellId) -> bool {
-        self.of(cell).next().is_some() && !self.of(cell).any(Call::is_with_a_source)
+        self.of(cell).next().is_some() && !self.of(cell).any(Call::is_with_upstream)
     }
 
     pub fn with_promise(&self, cell: CellId, promise: u64) -> Option<Uuid> {

@@ -45,7 +45,7 @@ pub struct Pause {
 
 /// What has become of a call. A journal records it as of the moment when the script made the call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Fate {
+pub enum CallState {
     Sent,
     /// A limit or a rule refused it, so it has no sequence number.
     Refused,
@@ -67,7 +67,7 @@ pub struct Release {
 #[derive(Clone, Copy, Debug)]
 pub struct MadeCall {
     pub invocation: Uuid,
-    pub fate: Fate,
+    pub fate: CallState,
 }
 
 #[derive(Clone, Debug)]
@@ -116,7 +116,7 @@ impl Journal {
 
     /// The calls that have been handed out, answered or not.
     pub fn invocations(&self) -> HashSet<Uuid> {
-        self.calls.iter().filter(|call| call.fate != Fate::Refused).map(|call| call.invocation).collect()
+        self.calls.iter().filter(|call| call.state != CallState::Refused).map(|call| call.invocation).collect()
     }
 
     fn bytes(&self) -> usize {
@@ -167,7 +167,7 @@ impl Replay {
 
 /// A call that the script has made again.
 pub struct Repeated {
-    pub fate: Fate,
+    pub fate: CallState,
     pub is_open: bool,
     pub release: Option<Release>,
 }
@@ -196,15 +196,15 @@ impl Recorder {
     }
 
     /// During a replay, what became of a call that had this fate.
-    pub fn replayed(&self, call: u64, fate: Fate) -> Option<Repeated> {
+    pub fn replayed(&self, call: u64, fate: CallState) -> Option<Repeated> {
         let replay = self.replay.as_ref()?;
         let release = replay.released.get(&call).copied();
         let fate = match (fate, release) {
-            (Fate::Refused, _) | (_, None) => fate,
-            (_, Some(Release { is_sent: true, .. })) => Fate::Sent,
-            (_, Some(_)) => Fate::Deferred,
+            (CallState::Refused, _) | (_, None) => fate,
+            (_, Some(Release { is_sent: true, .. })) => CallState::Sent,
+            (_, Some(_)) => CallState::Deferred,
         };
-        Some(Repeated { fate, is_open: fate != Fate::Refused && !replay.settled.contains(&call), release })
+        Some(Repeated { fate, is_open: fate != CallState::Refused && !replay.settled.contains(&call), release })
     }
 
     pub fn recording(&self) -> Box<Recording> {
@@ -269,7 +269,7 @@ impl Recorder {
         let made = self.journal.calls.get(replay.calls_seen).filter(|made| made.invocation == invocation);
         let made = made.ok_or_else(|| diverged(format_args!("call {call} is not the one that it made before")))?;
         replay.calls_seen += 1;
-        Ok(self.replayed(call, made.fate))
+        Ok(self.replayed(call, made.state))
     }
 
     /// The next steps to replay. When there are none, the replay is over.

@@ -6,10 +6,10 @@
 mod budget;
 mod call;
 mod cell;
-mod clippings;
+mod saved_output;
 mod deadlines;
 mod events;
-mod fitting;
+mod truncate;
 mod invocations;
 mod journal;
 #[cfg(test)]
@@ -25,9 +25,9 @@ pub use self::{
     budget::{DEFAULT_BUDGET, TokenBudget},
     call::{Answer, Approval, Call, CallEnding, Ruling, Verdict},
     events::{Action, CellId, Event, Execute, Execution, Journaled, Observation, Outcome, State, Usage, YieldWhen},
-    fitting::Spent,
-    journal::{ENTRY_BYTES, Fate, Journal, MadeCall, Pause, Release, Step},
-    output::{Overflow, Unread},
+    truncate::Spent,
+    journal::{ENTRY_BYTES, CallState, Journal, MadeCall, Pause, Release, Step},
+    output::{Overflow, OutputBuffer},
     state::{Ended, Resume, Session, SessionOptions},
     store::Store,
 };

@@ -21,7 +21,7 @@ pub enum Overflow {
 pub struct Overflowed;
 
 #[derive(Clone, Debug, Default)]
-pub struct Unread {
+pub struct OutputBuffer {
     /// The items before the gap. Empty until there is a gap.
     head: Vec<Content>,
     gap: Option<Gap>,
@@ -40,7 +40,7 @@ struct Gap {
     audio: usize,
 }
 
-impl Unread {
+impl OutputBuffer {
     pub fn is_empty(&self) -> bool {
         self.bytes == 0 && self.gap.is_none()
     }
@@ -150,7 +150,7 @@ impl Unread {
     }
 }
 
-impl FromIterator<Content> for Unread {
+impl FromIterator<Content> for OutputBuffer {
     fn from_iter<I: IntoIterator<Item = Content>>(items: I) -> Self {
         let mut unread = Self::default();
         items.into_iter().for_each(|item| unread.append(item));
@@ -180,7 +180,7 @@ mod tests {
             texts in prop::collection::vec("[aé😀]{0,400}", 0..30),
             limit in 400..3000_usize,
         ) {
-            let mut unread = Unread::default();
+            let mut unread = OutputBuffer::default();
             for text in &texts {
                 unread.push(Content::Text(text.clone()), limit, Overflow::DropMiddle).unwrap();
                 prop_assert!(unread.bytes <= limit);

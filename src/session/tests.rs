@@ -39,7 +39,7 @@ enum Step {
     ExecutePausing,
     Resume(prop::sample::Index),
     /// A call that the host runs itself.
-    CallSource,
+    CallUpstream,
     Observe {
         millis: u64,
         output: bool,
@@ -71,7 +71,7 @@ fn steps() -> impl Strategy<Value = Vec<(u64, Step)>> {
         2 => Just(Step::Execute),
         2 => Just(Step::ExecutePausing),
         3 => any::<prop::sample::Index>().prop_map(Step::Resume),
-        2 => Just(Step::CallSource),
+        2 => Just(Step::CallUpstream),
         4 => (0..50_u64, any::<[bool; 2]>()).prop_map(|(millis, [output, pending])| Step::Observe { millis, output, pending }),
         2 => Just(Step::Cancel),
         1 => Just(Step::YieldNow),
@@ -119,7 +119,7 @@ struct Rig {
     owed: HashSet<u32>,
     issued: Vec<Uuid>,
     unanswered: HashMap<Uuid, CellId>,
-    for_sources: HashSet<Uuid>,
+    for_upstreams: HashSet<Uuid>,
     committed: HashSet<String>,
     outcomes: Vec<State>,
 }
@@ -136,7 +136,7 @@ impl Rig {
             owed: HashSet::new(),
             issued: Vec::new(),
             unanswered: HashMap::new(),
-            for_sources: HashSet::new(),
+            for_upstreams: HashSet::new(),
             committed: HashSet::new(),
             outcomes: Vec::new(),
         }
@@ -147,7 +147,7 @@ impl Rig {
     }
 
     fn execute_with(&mut self, execution_id: &str, journal: Option<Journal>) -> Result<CellId, Refusal> {
-        let tools = [("t", Route::Caller), ("s", Route::Source)].map(|(name, route)| {
+        let tools = [("t", Route::Caller), ("s", Route::Upstream)].map(|(name, route)| {
             let tool = Tool { name: name.into(), namespace: None, kind: ToolKind::Function, route };
             Definition::new(tool, String::new(), Default::default())
         });
@@ -202,7 +202,7 @@ impl Rig {
             }
             Step::Resume(_) => {}
             // The process of a paused cell is idle, so it reports nothing.
-            Step::Print | Step::Call | Step::CallSource | Step::Notify | Step::Store if seen.paused => {}
+            Step::Print | Step::Call | Step::CallUpstream | Step::Notify | Step::Store if seen.paused => {}
             Step::Observe { millis, output, pending } => {
                 let (yield_after, yield_when) =
                     (Duration::from_millis(millis), YieldWhen { output, pending, asking: false });
@@ -237,7 +237,7 @@ impl Rig {
             Step::Answer(index) => {
                 let invocation = *index.get(&self.issued);
                 let is_the_hosts =
-                    self.unanswered.remove(&invocation).is_some() && self.for_sources.contains(&invocation);
+                    self.unanswered.remove(&invocation).is_some() && self.for_upstreams.contains(&invocation);
                 let by_caller = self.session.answer(now, invocation, one(), &send);
                 assert_eq!(by_caller.is_err(), is_the_hosts, "a caller cannot answer a call that the host runs");
                 assert_eq!(self.session.settle(now, invocation, CallResult::Json("1".into())), Ok(()));
@@ -247,9 +247,9 @@ impl Rig {
                 seen.printed += u32::from(seen.running);
                 self.report(cell, Report::Output(Content::Text(text)));
             }
-            Step::Call | Step::CallSource => {
+            Step::Call | Step::CallUpstream => {
                 seen.calls += 1;
-                let (call, tool) = (seen.calls, usize::from(matches!(step, Step::CallSource)));
+                let (call, tool) = (seen.calls, usize::from(matches!(step, Step::CallUpstream)));
                 seen.unsettled.insert(call);
                 self.report(cell, Report::Call { call, tool, input: None });
             }
@@ -318,7 +318,7 @@ impl Rig {
                     seen.sequence += 1;
                     assert_eq!(call.sequence, seen.sequence);
                     self.issued.push(call.invocation);
-                    self.for_sources.extend((call.tool.route == Route::Source).then_some(call.invocation));
+                    self.for_upstreams.extend((call.tool.route == Route::Upstream).then_some(call.invocation));
                     assert!(self.unanswered.insert(call.invocation, call.execution.cell).is_none());
                     assert!(self.unanswered.len() <= PENDING_LIMIT);
                 }
@@ -387,7 +387,7 @@ proptest! {
         }
         rig.session.drain(rig.now, None);
         rig.audit();
-        prop_assert!(rig.unanswered.iter().all(|(id, cell)| rig.for_sources.contains(id) || rig.cells[cell].paused));
+        prop_assert!(rig.unanswered.iter().all(|(id, cell)| rig.for_upstreams.contains(id) || rig.cells[cell].paused));
         rig.apply(CellId(0), Step::Pass { millis: 300_000 });
 
         prop_assert!(rig.session.is_drained() && rig.session.poll_timeout().is_none());

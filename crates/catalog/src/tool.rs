@@ -11,8 +11,8 @@ use crate::pool::PoolUses;
 pub enum Route {
     /// The caller that declared the tool.
     Caller,
-    /// The host, which asks the source that the tool's namespace names, such as an MCP server.
-    Source,
+    /// The host, which asks the upstream that the tool's namespace names, such as an MCP server.
+    Upstream,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,7 +33,7 @@ pub struct Tool {
 impl Tool {
     /// The name that rules and the audit log use.
     pub fn listed_name(&self) -> String {
-        let separator = if self.route == Route::Source { "/" } else { "__" };
+        let separator = if self.route == Route::Upstream { "/" } else { "__" };
         self.namespace
             .as_ref()
             .map_or_else(|| self.name.clone(), |namespace| format!("{namespace}{separator}{}", self.name))

@@ -1,5 +1,5 @@
 //! The way of a turn's tool calls. Each is checked against its schema, and then goes to the caller or, through the
-//! gate, to one of the host's sources.
+//! gate, to one of the host's upstreams.
 
 use std::{
     collections::{HashMap, VecDeque},
@@ -17,16 +17,16 @@ use super::{consents, kit::Kit, notes::Notes};
 use crate::{
     agent::{
         events::Event,
-        patrons::Patron,
+        cell_owners::CellOwner,
         tool_results::{self, Reader},
         tools::ToolName,
         turn::Decision,
         turn_log::TurnLog,
     },
-    dispatch::Gate,
+    calls::Gate,
     host::Host,
     plumbing::{heavy, json},
-    session::{Approval, Call, CallEnding, CellId, Execution, Fate, Verdict},
+    session::{Approval, Call, CallEnding, CellId, Execution, CallState, Verdict},
     telemetry::{self, Parent},
 };
 
@@ -42,7 +42,7 @@ pub struct Setup {
     pub kit: Kit,
     /// The thread's namespaces that are not the caller's, whether or not the kit can serve them.
     pub hosted_namespaces: Vec<String>,
-    pub patron: Arc<Patron>,
+    pub owner: Arc<CellOwner>,
     pub log: Arc<TurnLog>,
     pub span: Parent,
     pub approval_time: Duration,
@@ -64,7 +64,7 @@ struct Open {
     call: Call,
     began: Instant,
     stage: Stage,
-    /// The check, the wait for an approval, or the source's work.
+    /// The check, the wait for an approval, or the upstream's work.
     task: Option<AbortHandle>,
 }
 
@@ -75,9 +75,9 @@ enum Stage {
     /// Goes to any later stage.
     Checking,
     WithCaller,
-    /// Goes to `WithSource`.
+    /// Goes to `WithUpstream`.
     Asking,
-    WithSource,
+    WithUpstream,
 }
 
 pub enum Step {
@@ -113,7 +113,7 @@ impl Calls {
             tool,
             input: input.map(|input| Arc::new(gate.caller.memory().hold(input, bytes))),
             span: span.clone(),
-            fate: Fate::Deferred,
+            fate: CallState::Deferred,
             approval: if kit.can_approve { Approval::Possible } else { Approval::Impossible },
             rule: None,
             is_repeated: false,
@@ -152,7 +152,7 @@ impl Calls {
     /// Takes the result of a call. A late or repeated result changes nothing.
     pub fn answer(&mut self, id: Uuid, result: CallResult) {
         let Some(Open { call, .. }) = self.open.get(&id) else { return };
-        let is_from_here = call.execution.id.starts_with(SCRIPTS_CALL) && self.setup.patron.has_cells_here();
+        let is_from_here = call.execution.id.starts_with(SCRIPTS_CALL) && self.setup.owner.has_cells_here();
         let (route, reader) = (call.tool.route, if is_from_here { Reader::ScriptOnThisHost } else { Reader::Other });
         heavy::run(result.bytes(), || {
             let has_succeeded = match &result {
@@ -216,7 +216,7 @@ impl Calls {
         let (Setup { host, gate, kit, .. }, Some(open)) = (&self.setup, self.open.get_mut(&id)) else { return };
         let schema = match open.call.tool.route {
             Route::Caller => kit.schemas.get(&open.name).cloned(),
-            Route::Source => kit.hosted.schemas(&open.name).and_then(|schemas| schemas.checked_input().map(Into::into)),
+            Route::Upstream => kit.hosted.schemas(&open.name).and_then(|schemas| schemas.checked_input().map(Into::into)),
         };
         let is_object = open.call.input().is_none_or(|input| input.starts_with('{'));
         let Some(schema) = schema.filter(|schema| schema != ANY_OBJECT || !is_object) else {
@@ -250,14 +250,14 @@ impl Calls {
         open.call.rule = ruling.rule;
         match ruling.verdict {
             Verdict::Send => {
-                open.call.fate = Fate::Sent;
+                open.call.state = CallState::Sent;
                 let (gate, call) = (gate.clone(), open.call.clone());
                 let send = async move {
                     let result = gate.send(&call).await;
                     let bytes = result.bytes();
                     Step::Answered(id, gate.caller.memory().hold(result, bytes))
                 };
-                open.advance(Stage::WithSource, self.work.spawn(send));
+                open.advance(Stage::WithUpstream, self.work.spawn(send));
             }
             Verdict::Ask => {
                 log.append(Event::ToolApproval { id, item, tool, input: input.unwrap_or_default() });

@@ -18,7 +18,7 @@ use crate::{
         thread_config::load_params,
         tools::{ToolName, Tools},
     },
-    sources::{Offer, Toolbox},
+    upstreams::{SessionCatalog, Toolbox},
 };
 
 /// Each request that starts a turn renews it. A turn that Codex begins by itself uses the latest.
@@ -48,21 +48,21 @@ impl ConversationTask {
         if names.is_empty() {
             return Ok(Kit { toolbox: None, hosted: Arc::default(), can_approve: request.can_approve, ..old });
         }
-        let (toolbox, _) = self.agent.host.connect_sources(&self.caller, &request.credentials, &names).await?;
-        let catalog = Offer::new(Default::default(), toolbox.as_ref()).catalog(&self.caller)?;
+        let (toolbox, _) = self.agent.host.connect_upstreams(&self.caller, &request.credentials, &names).await?;
+        let catalog = SessionCatalog::new(Default::default(), toolbox.as_ref()).catalog(&self.caller)?;
         let is_known = Arc::ptr_eq(&catalog, &old.hosted.catalog);
         let hosted = if is_known { old.hosted.clone() } else { Arc::new(HostedTools::new(catalog)) };
         Ok(Kit { toolbox, hosted, can_approve: request.can_approve, ..old })
     }
 
     async fn runs_scripts_here(&self) -> Result<bool, AgentError> {
-        if !self.agent.link.is_attached || self.ticket.as_ref().is_some_and(|ticket| ticket.patron.has_cells_here()) {
+        if !self.agent.link.is_attached || self.ticket.as_ref().is_some_and(|ticket| ticket.owner.has_cells_here()) {
             return Ok(true);
         }
         let codex = self.connection()?;
         let probe = async || {
             let params = load_params(&codex, &self.agent.config, &self.caller, &Default::default()).await?;
-            Ok::<_, AgentError>(script_host::probe(&codex, &self.agent.patrons, params).await?)
+            Ok::<_, AgentError>(script_host::probe(&codex, &self.agent.cell_owners, params).await?)
         };
         codex.runs_scripts_here.get_or_try_init(probe).await.copied()
     }

@@ -8,7 +8,7 @@ use crate::{
         events::{Status, TurnResult},
         turn_log::TurnLog,
     },
-    dispatch::{Entry, Gate},
+    calls::{Entry, Gate},
     telemetry,
 };
 
@@ -35,7 +35,7 @@ pub fn note_ending(gate: &Gate, log: &TurnLog, result: &TurnResult) -> &'static 
         telemetry::count_tokens(kind, count);
         telemetry::count_callers_tokens(gate.caller.name(), kind, count);
     }
-    if let Some(audit) = &gate.oversight.audit {
+    if let Some(audit) = &gate.policy.audit {
         let tokens =
             tokens.into_iter().chain([("total", usage.total_tokens)]).map(|(kind, count)| (kind.into(), count.into()));
         let more = [
@@ -97,7 +97,7 @@ pub fn note_decision(gate: &Gate, approval: uuid::Uuid, item: Option<&str>, outc
 }
 
 fn note(gate: &Gate, entry: Entry<'_>) {
-    if let Some(audit) = &gate.oversight.audit {
+    if let Some(audit) = &gate.policy.audit {
         audit.note(&gate.caller, &Entry { scope: Some(&gate.scope), ..entry });
     }
 }

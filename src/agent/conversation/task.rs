@@ -31,7 +31,7 @@ use crate::{
         codex::{Params, TurnInfo},
         error::AgentError,
         events::{Event, Status, TurnResult},
-        patrons::Ticket,
+        cell_owners::Ticket,
         request::TurnRequest,
         thread_config::load_params,
         turn::{Origin, Output, Setup},
@@ -39,7 +39,7 @@ use crate::{
         workspace::Claim,
     },
     app_server::{Connection, Incoming, RpcError},
-    dispatch::{Gate, Scope},
+    calls::{Gate, Scope},
     plumbing::{clock::sleep_until, heavy},
     telemetry::{Parent, Subject, Watch},
 };
@@ -205,7 +205,7 @@ impl ConversationTask {
     }
 
     pub(super) fn gate(&self, turn: Uuid) -> Gate {
-        let gate = Gate::new(self.agent.host.oversight.clone(), self.caller.clone(), Scope::Turn(turn.to_string()));
+        let gate = Gate::new(self.agent.host.policy.clone(), self.caller.clone(), Scope::Turn(turn.to_string()));
         Gate { toolbox: self.kit.toolbox.clone(), ..gate }
     }
 
@@ -230,14 +230,14 @@ impl ConversationTask {
             agent.logs.insert(log.id, log.clone());
             let parent = request.map_or(&Parent::default(), |request| &request.parent).clone();
             let watch = Watch::start(Subject::Turn, &parent, &log.id.to_string());
-            let ticket = ticket.get_or_insert_with(|| agent.patrons.enrol(caller, !agent.link.is_attached));
+            let ticket = ticket.get_or_insert_with(|| agent.cell_owners.enrol(caller, !agent.link.is_attached));
             ticket.set_turn(Some((log.clone(), watch.as_parent())));
             let calls = Calls::new(calls::Setup {
                 host: agent.host.clone(),
                 gate: gate.clone(),
                 kit: kit.clone(),
                 hosted_namespaces,
-                patron: ticket.patron.clone(),
+                owner: ticket.owner.clone(),
                 log: log.clone(),
                 span: watch.as_parent(),
                 approval_time: agent.config.times.approval,

@@ -22,7 +22,7 @@ use crate::{
         turn::{Answer, Decision},
         turn_log::TurnLog,
     },
-    dispatch::Gate,
+    calls::Gate,
     telemetry::Watch,
 };
 

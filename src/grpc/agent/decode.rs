@@ -11,7 +11,7 @@ use crate::{
         Wishes, tool_results::RESULT_BYTES,
     },
     grpc::{cells, known, v1},
-    sources::Credentials,
+    upstreams::Credentials,
     telemetry::Parent,
 };
 

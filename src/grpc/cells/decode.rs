@@ -91,7 +91,7 @@ pub fn run(request: v1::RunRequest) -> Result<(Plan, Vec<String>), Refusal> {
         source: source(request.source)?,
         rules: rules(request.edition)?,
         tools: catalogs::convert("tools", request.tools, declared)?,
-        source_tools: Vec::new(),
+        upstream_tools: Vec::new(),
         store: request.store,
         limits: limits(request.limits),
         max_output_tokens: request.max_output_tokens,

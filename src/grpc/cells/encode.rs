@@ -10,7 +10,7 @@ use crate::{
     grpc::v1,
     plumbing::{clock::FOREVER, heavy},
     runs::{Progress, RunState, Summary},
-    session::{Call, Fate, Outcome, State},
+    session::{Call, CallState, Outcome, State},
 };
 
 pub fn opened(in_force: &SessionLimits, unavailable_mcp_servers: Vec<String>, session_id: String) -> v1::SessionOpened {
@@ -40,8 +40,8 @@ pub fn call(call: &Call) -> v1::ToolCall {
         kind: kind(call.tool.kind),
         input_json: call.input().map(Into::into),
         closed: false,
-        answered_by_host: call.tool.route == Route::Source,
-        needs_approval: call.fate == Fate::Asking,
+        answered_by_host: call.tool.route == Route::Upstream,
+        needs_approval: call.state == CallState::Asking,
         repeated: false,
     }
 }

@@ -16,7 +16,7 @@ use super::{
 use crate::{
     admission::Refusal,
     runs::{Answers, Requester, Runs},
-    sources::{Credentials, Offer},
+    upstreams::{Credentials, SessionCatalog},
 };
 
 pub(super) use self::{decode::tool_result, stream::open_session};
@@ -101,8 +101,8 @@ impl CellService for Cells {
         host.admit_work(&caller)?;
         let (rules, own) = (decode::rules(request.edition)?, decode::catalog(request.tools, &caller)?);
         let (toolbox, unavailable_mcp_servers) =
-            host.connect_sources(&caller, &Credentials::new(request.credentials)?, &request.mcp_servers).await?;
-        let catalog = Offer::new(own, toolbox.as_ref()).catalog(&caller)?;
+            host.connect_upstreams(&caller, &Credentials::new(request.credentials)?, &request.mcp_servers).await?;
+        let catalog = SessionCatalog::new(own, toolbox.as_ref()).catalog(&caller)?;
         let description = host.describe(&caller, catalog, rules, request.max_tokens).await?;
         Ok(Response::new(v1::DescribeToolsResponse {
             tokens: description.tokens() as u64,

@@ -29,7 +29,7 @@ use crate::{
     plumbing::heavy,
     runs::{Rested, Runs, Suspensions},
     session::{DEFAULT_BUDGET, Event, Execute, Execution, Observation, SessionOptions, Store},
-    sources::Offer,
+    upstreams::SessionCatalog,
     telemetry::Parent,
 };
 
@@ -45,7 +45,7 @@ struct Stream {
     driver: Driver<Observer>,
     /// Each reply is already encoded, with its gRPC header.
     replies: Replies<Bytes>,
-    tools: Offer,
+    tools: SessionCatalog,
     suspensions: Suspensions,
     may_open: bool,
     parent: Parent,
@@ -82,7 +82,7 @@ async fn serve(
     let settings = SessionOptions::new(host.limits.session);
     let mut closing = pin!(host.closing.clone().cancelled_owned());
     let driver = Driver::new(host, caller, settings, Store::default());
-    let mut stream = Stream { driver, replies, tools: Offer::default(), suspensions, may_open: true, parent };
+    let mut stream = Stream { driver, replies, tools: SessionCatalog::default(), suspensions, may_open: true, parent };
     let mut half_closed = false;
     while !stream.driver.session.is_drained() {
         tokio::select! {
@@ -203,9 +203,9 @@ impl Stream {
         let store = host.import_store(&caller, request.store, limits.store_bytes)?;
         let own = decode::catalog(request.tools, &caller)?;
         let (toolbox, unavailable) = host
-            .connect_sources(&caller, &crate::sources::Credentials::new(request.credentials)?, &request.mcp_servers)
+            .connect_upstreams(&caller, &crate::upstreams::Credentials::new(request.credentials)?, &request.mcp_servers)
             .await?;
-        let mut tools = Offer::new(own, toolbox.as_ref());
+        let mut tools = SessionCatalog::new(own, toolbox.as_ref());
         tools.catalog(&caller)?;
         // Check again, because the store and the tools are now charged and may have put the caller over its quota.
         host.admit_work(&caller)?;

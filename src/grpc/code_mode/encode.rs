@@ -6,7 +6,7 @@ use cellhost_catalog::ToolKind;
 use cellhost_frames::{BUDGETED_ERROR_BYTES, Content, Detail, text::abridge};
 
 use crate::{
-    agent::Patron,
+    agent::CellOwner,
     grpc::codex as pb,
     session::{Call, Outcome, State},
 };
@@ -20,7 +20,7 @@ pub struct Observed {
 
 impl Observed {
     /// Tells a turn what its script has printed.
-    pub fn tell(&self, patron: &Patron, script: &str) {
+    pub fn tell(&self, owner: &CellOwner, script: &str) {
         use pb::{content_item::Item, execution_outcome::Outcome as Kind};
         let items = self.outcome.content_items.iter();
         let texts =
@@ -30,7 +30,7 @@ impl Observed {
             Some(Kind::Terminated(_)) => (true, "the script was terminated"),
             Some(Kind::Yielded(_)) | None => (false, ""),
         };
-        patron.note_output(script, texts.collect::<Vec<_>>().join("\n"), finished, error.into());
+        owner.note_output(script, texts.collect::<Vec<_>>().join("\n"), finished, error.into());
     }
 }
 

@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     admission::{Caller, Refusal},
-    agent::{Patron, tool_results},
+    agent::{CellOwner, tool_results},
     grpc::{codex as pb, codex::session_event::Event as LeaseEvent, replies::Replies, status::status},
     host::{Delivery, Driver, Host},
     plumbing::heavy,
@@ -33,7 +33,7 @@ pub enum Command {
         revision: Option<u64>,
         terms: Terms,
         observer: Observer,
-        patron: Option<Arc<Patron>>,
+        owner: Option<Arc<CellOwner>>,
         reply: Reply<pb::ExecutionStarted>,
     },
     ExecuteDropped {
@@ -85,14 +85,14 @@ pub struct Lease {
     /// The `Execute` that started each open cell.
     execute_tokens: HashMap<CellId, Uuid>,
     /// Set if the session belongs to one of this host's conversations, whose turns then hear of its scripts.
-    patron: Option<Arc<Patron>>,
+    owner: Option<Arc<CellOwner>>,
 }
 
 impl Lease {
     pub fn open(
         id: Uuid,
         host: Arc<Host>,
-        (caller, patron): (Caller, Option<Arc<Patron>>),
+        (caller, owner): (Caller, Option<Arc<CellOwner>>),
         options: Options,
         events: Replies<pb::SessionEvent>,
     ) -> Self {
@@ -104,12 +104,12 @@ impl Lease {
         };
         events.send(pb::SessionEvent { event: Some(LeaseEvent::Opened(opened)) }, None);
         let mut driver = Driver::new(host, caller, options.settings, Store::default());
-        if patron.is_some() {
+        if owner.is_some() {
             // The turn puts its calls on record, whether or not a script made them.
-            driver.gate().oversight = Arc::default();
+            driver.gate().policy = Arc::default();
         }
         let (subscriptions, revisions, waits, execute_tokens) = Default::default();
-        Self { id: id.to_string(), options, driver, events, subscriptions, revisions, waits, execute_tokens, patron }
+        Self { id: id.to_string(), options, driver, events, subscriptions, revisions, waits, execute_tokens, owner }
     }
 
     /// Runs until the session is to end, and returns the `CloseSession` that asked for that, if one did.
@@ -119,7 +119,7 @@ impl Lease {
             let reach = |tool: &Tool| self.subscriptions.reach(tool);
             let was_asking = self.driver.session.is_caller_asking();
             let asking_changes = async {
-                self.patron.as_ref()?.is_asking.subscribe().wait_for(|now| *now != was_asking).await.ok().map(drop)
+                self.owner.as_ref()?.is_asking.subscribe().wait_for(|now| *now != was_asking).await.ok().map(drop)
             };
             // Commands are handled first, so that output is never given to an observer that has already left.
             let command = tokio::select! {
@@ -148,15 +148,15 @@ impl Lease {
     fn handle(&mut self, command: Command) -> Option<Reply<()>> {
         let (now, session) = (Instant::now(), &mut self.driver.session);
         match command {
-            Command::Execute { mut execute, revision, terms, observer, patron, reply } => {
-                // A session can outlive the unloading of its conversation, which has a new patron at its next load.
-                self.patron = patron.or(self.patron.take());
-                if self.patron.is_some() || session.caller().is_own_codex() {
+            Command::Execute { mut execute, revision, terms, observer, owner, reply } => {
+                // A session can outlive the unloading of its conversation, which has a new owner at its next load.
+                self.owner = owner.or(self.owner.take());
+                if self.owner.is_some() || session.caller().is_own_codex() {
                     session.change_settings(self.options.for_turns());
                 }
-                if let Some(patron) = &self.patron {
-                    execute.parent = Some(patron.span());
-                    patron.note_script(&execute.tool_call_id, &execute.source);
+                if let Some(owner) = &self.owner {
+                    execute.parent = Some(owner.span());
+                    owner.note_script(&execute.tool_call_id, &execute.source);
                 }
                 respond(reply, self.execute(execute, revision, terms, observer));
             }
@@ -286,8 +286,8 @@ impl Lease {
                 let execution = outcome.execution.clone();
                 let observed =
                     heavy::run(outcome.bytes(), || encode::outcome(observer.cell_id, *outcome, self.options.truncates));
-                if let Some((patron, execution)) = self.patron.as_ref().zip(execution) {
-                    observed.tell(patron, &execution.tool_call_id);
+                if let Some((owner, execution)) = self.owner.as_ref().zip(execution) {
+                    observed.tell(owner, &execution.tool_call_id);
                 }
                 return respond(observer.reply, Ok::<_, Status>(observed));
             }

@@ -32,7 +32,7 @@ use super::{
 };
 use crate::{
     admission::{Caller, Refusal, check_id},
-    agent::{Patron, Patrons},
+    agent::{CellOwner, CellOwners},
     host::Host,
 };
 
@@ -45,7 +45,7 @@ type Reply<T> = oneshot::Sender<Result<T, Status>>;
 
 pub struct CodeMode {
     host: Arc<Host>,
-    patrons: Arc<Patrons>,
+    cell_owners: Arc<CellOwners>,
     sessions: Sessions,
     started: SystemTime,
 }
@@ -102,12 +102,12 @@ fn done((): ()) -> Response<pb::Empty> {
 }
 
 impl CodeMode {
-    pub fn new(host: Arc<Host>, patrons: Arc<Patrons>) -> Self {
-        Self { host, patrons, sessions: Sessions::default(), started: SystemTime::now() }
+    pub fn new(host: Arc<Host>, cell_owners: Arc<CellOwners>) -> Self {
+        Self { host, cell_owners, sessions: Sessions::default(), started: SystemTime::now() }
     }
 
-    fn patron_of<T>(&self, request: &Request<T>) -> Option<Arc<Patron>> {
-        self.patrons.find(request.metadata().get("traceparent")?.to_str().ok()?)
+    fn patron_of<T>(&self, request: &Request<T>) -> Option<Arc<CellOwner>> {
+        self.cell_owners.find(request.metadata().get("traceparent")?.to_str().ok()?)
     }
 
     fn find(&self, session_id: &str) -> Result<Handle, Refusal> {
@@ -125,11 +125,11 @@ impl CodeModeHost for CodeMode {
         &self,
         request: Request<pb::OpenSessionRequest>,
     ) -> Result<Response<Self::OpenSessionStream>, Status> {
-        let (patron, (caller, _), request) = (self.patron_of(&request), origin(&request), request.into_inner());
-        if patron.is_none() {
-            self.patrons.sessions_without_ticket.send_replace(());
+        let (owner, (caller, _), request) = (self.patron_of(&request), origin(&request), request.into_inner());
+        if owner.is_none() {
+            self.cell_owners.sessions_without_ticket.send_replace(());
         }
-        let payer = patron.as_ref().map(|patron| patron.caller.clone());
+        let payer = owner.as_ref().map(|owner| owner.caller.clone());
         let caller = payer.clone().unwrap_or(caller);
         let options = decode::options(&request, &self.host.limits)?;
         let slot = self.host.admit_session(&caller)?;
@@ -137,7 +137,7 @@ impl CodeModeHost for CodeMode {
         let (commands, inbox) = mpsc::channel(64);
         let (id, sessions) = (Uuid::new_v4(), self.sessions.clone());
         sessions.lock().insert(id, Handle { commands, payer });
-        let mut lease = Box::new(Lease::open(id, self.host.clone(), (caller, patron), options, events));
+        let mut lease = Box::new(Lease::open(id, self.host.clone(), (caller, owner), options, events));
         tokio::spawn(async move {
             let closer = lease.serve(inbox).await;
             sessions.lock().remove(&id);
@@ -154,7 +154,7 @@ impl CodeModeHost for CodeMode {
 
     async fn execute(&self, request: Request<pb::ExecuteRequest>) -> Result<Response<Self::ExecuteStream>, Status> {
         use pb::execute_event::Event;
-        let (arrived, patron, (caller, parent)) = (Instant::now(), self.patron_of(&request), origin(&request));
+        let (arrived, owner, (caller, parent)) = (Instant::now(), self.patron_of(&request), origin(&request));
         let request = request.into_inner();
         let session = self.find(&request.session_id)?;
         let origin = (session.payer.clone().unwrap_or(caller), parent);
@@ -164,7 +164,7 @@ impl CodeModeHost for CodeMode {
         let abandon = session.on_drop(Command::ExecuteDropped { execution_id, token });
         let observer = waits::Observer::new(token, outcome_reply);
         let started =
-            session.ask(|reply| Command::Execute { execute, revision, terms, observer, patron, reply }).await?;
+            session.ask(|reply| Command::Execute { execute, revision, terms, observer, owner, reply }).await?;
 
         let outcome = futures_util::stream::once(async move {
             // If the session ends first, the stream ends OK without an outcome.

@@ -13,7 +13,7 @@ use crate::{
         call::{Answer, Approval, Call, CallEnding, Judge, Ruling},
         deadlines::Timer,
         events::{CellId, Event},
-        journal::{Fate, Release, Step},
+        journal::{CallState, Release, Step},
     },
 };
 
@@ -33,19 +33,19 @@ impl<O> Session<O> {
     /// Refuses an answer of the wrong kind for an open call.
     pub fn check_answer(&self, invocation: Uuid, answer: &Answer) -> Result<(), Refusal> {
         let Some(call) = self.invocations.get(invocation) else { return Ok(()) };
-        let is_held_or_approved = call.fate != Fate::Sent || call.approval == Approval::Given;
+        let is_held_or_approved = call.state != CallState::Sent || call.approval == Approval::Given;
         let problem = match (call.tool.route, answer) {
-            (Route::Caller, Answer::Result(_)) | (Route::Source, Answer::Approve { .. }) => return Ok(()),
+            (Route::Caller, Answer::Result(_)) | (Route::Upstream, Answer::Approve { .. }) => return Ok(()),
             (Route::Caller, Answer::Approve { .. }) => "names a call to the caller's own tool, which needs a result",
-            (Route::Source, Answer::Result(CallResult::Error(_) | CallResult::DetailedError { .. }))
+            (Route::Upstream, Answer::Result(CallResult::Error(_) | CallResult::DetailedError { .. }))
                 if is_held_or_approved =>
             {
                 return Ok(());
             }
-            (Route::Source, _) if call.fate == Fate::Asking => {
+            (Route::Upstream, _) if call.state == CallState::Asking => {
                 "names a call that needs approve, or error to decline it"
             }
-            (Route::Source, _) => "names a call that the host answers itself",
+            (Route::Upstream, _) => "names a call that the host answers itself",
         };
         Err(Refusal::invalid("invocation_id", problem))
     }
@@ -53,7 +53,7 @@ impl<O> Session<O> {
     /// Whether an answer to the call would count, as only the first does.
     pub fn awaits_answer(&self, invocation: Uuid) -> bool {
         self.invocations.get(invocation).is_some_and(|call| {
-            call.tool.route == Route::Caller || (call.fate != Fate::Sent && call.approval != Approval::Given)
+            call.tool.route == Route::Caller || (call.state != CallState::Sent && call.approval != Approval::Given)
         })
     }
 
@@ -75,7 +75,7 @@ impl<O> Session<O> {
         };
         match answer {
             Answer::Result(result) if call.tool.route == Route::Caller => self.settle(now, invocation, result)?,
-            _ if call.fate == Fate::Sent || call.approval == Approval::Given => {}
+            _ if call.state == CallState::Sent || call.approval == Approval::Given => {}
             Answer::Result(result) => self.end_call(now, invocation, CallEnding::Declined, declined(result))?,
             Answer::Approve { rest_of_cell } => {
                 self.judge_again(now, invocation, Some(rest_of_cell), judge);
@@ -107,7 +107,7 @@ impl<O> Session<O> {
 
     /// Judges the asking calls that need no longer be asked, or that nobody can be asked for any more.
     pub(super) fn release_approved(&mut self, now: Instant, id: CellId, judge: Judge<'_>) {
-        for invocation in self.calls_where(id, |call| call.fate == Fate::Asking) {
+        for invocation in self.calls_where(id, |call| call.state == CallState::Asking) {
             let Some(Call { tool, sequence, .. }) = self.invocations.get(invocation).cloned() else { continue };
             if self.approval_for(id, &tool, sequence) != Approval::Possible {
                 self.judge_again(now, invocation, None, judge);
@@ -120,21 +120,21 @@ impl<O> Session<O> {
     pub(super) fn judge_again(&mut self, now: Instant, invocation: Uuid, approved: Option<bool>, judge: Judge<'_>) {
         let Some(mut open) = self.invocations.remove(invocation) else { return };
         let (id, call) = (open.call.execution.cell, &mut open.call);
-        let (was_sent, was_approved) = (call.fate == Fate::Sent, call.approval == Approval::Given);
+        let (was_sent, was_approved) = (call.state == CallState::Sent, call.approval == Approval::Given);
         let is_approved = was_approved || approved.is_some();
         call.approval = if is_approved { Approval::Given } else { self.approval_for(id, &call.tool, call.sequence) };
         let Ruling { verdict, rule } = judge(call);
         let decided = fate_of(verdict);
-        let before = std::mem::replace(&mut call.fate, *decided.as_ref().unwrap_or(&Fate::Refused));
+        let before = std::mem::replace(&mut call.state, *decided.as_ref().unwrap_or(&CallState::Refused));
         (call.rule, call.is_repeated) = (rule, true);
-        let is_sent = call.fate == Fate::Sent;
+        let is_sent = call.state == CallState::Sent;
         if let Some(recorder) = self.script(id).and_then(|script| script.recorder.as_mut())
             && (approved.is_some() || is_sent && !was_sent)
         {
             let rest_of_cell = approved == Some(true);
             recorder.record_release(Release { call: open.promise, is_sent, is_approved, rest_of_cell });
         }
-        if is_sent || (call.fate == Fate::Asking && before != Fate::Asking) {
+        if is_sent || (call.state == CallState::Asking && before != CallState::Asking) {
             self.events.push_back(Event::Call(call.clone()));
         }
         self.invocations.insert(open);

@@ -16,7 +16,7 @@ use crate::{
         deadlines::Timer,
         events::{Action, CellId, Event},
         invocations::Invocation,
-        journal::{Fate, MadeCall, Repeated, Step},
+        journal::{CallState, MadeCall, Repeated, Step},
     },
     telemetry::{self, Subject, Watch},
 };
@@ -60,7 +60,7 @@ impl<O> Session<O> {
         };
         let span = script.watch.as_ref().map(Watch::as_parent).unwrap_or_default();
         // Until it is judged, a call has gone nowhere.
-        let (fate, rule, is_repeated) = (Fate::Deferred, None, repeated.is_some());
+        let (fate, rule, is_repeated) = (CallState::Deferred, None, repeated.is_some());
         let call = Call { execution, invocation, sequence, tool, input, span, fate, approval, rule, is_repeated };
         let open = Invocation { call, promise, expects_mcp_result, watch: None, since: now };
         match repeated {
@@ -74,14 +74,14 @@ impl<O> Session<O> {
         let call = &mut open.call;
         let decided = self.admit_call(id, call).and_then(|()| {
             let recorder = self.cells.get(&id).and_then(|cell| cell.recorder());
-            let must_wait = call.tool.route == Route::Source && recorder.is_some_and(|recorder| recorder.is_suspending);
+            let must_wait = call.tool.route == Route::Upstream && recorder.is_some_and(|recorder| recorder.is_suspending);
             let Ruling { verdict, rule } = judge(call);
             call.rule = rule;
             fate_of(if must_wait && matches!(verdict, Verdict::Send) { Verdict::Defer } else { verdict })
         });
-        call.fate = *decided.as_ref().unwrap_or(&Fate::Refused);
+        call.state = *decided.as_ref().unwrap_or(&CallState::Refused);
         if let Some(recorder) = self.script(id).and_then(|script| script.recorder.as_mut()) {
-            recorder.record_call(MadeCall { invocation: call.invocation, fate: call.fate });
+            recorder.record_call(MadeCall { invocation: call.invocation, fate: call.state });
         }
         if let Err(result) = decided {
             return self.send(now, id, Step::Settle { call: open.promise, result });
@@ -91,7 +91,7 @@ impl<O> Session<O> {
         watch.note("cellhost.caller", self.caller.name());
         watch.note("cellhost.tool_namespace", call.tool.namespace.as_deref().unwrap_or_default());
         call.span = watch.as_parent();
-        if call.fate == Fate::Asking {
+        if call.state == CallState::Asking {
             self.script(id).map(|script| script.held_since.get_or_insert(now));
             self.deadlines.clear(id, Timer::Script);
         }
@@ -104,7 +104,7 @@ impl<O> Session<O> {
         if repeated.is_open && self.has_room_for(&open.call).is_err() {
             return Err(Failure::new(FailureKind::Stopped, "its open calls pass this host's limits"));
         }
-        self.cells.entry(id).and_modify(|cell| cell.last_sequence += u64::from(repeated.fate != Fate::Refused));
+        self.cells.entry(id).and_modify(|cell| cell.last_sequence += u64::from(repeated.state != CallState::Refused));
         self.restore_call(id, open, repeated);
         Ok(())
     }
@@ -112,7 +112,7 @@ impl<O> Session<O> {
     /// Puts a call in the state in which the journal leaves it.
     pub(super) fn restore_call(&mut self, id: CellId, mut open: Invocation, repeated: &Repeated) {
         let call = &mut open.call;
-        call.fate = repeated.fate;
+        call.state = repeated.state;
         if let Some(release) = repeated.release.filter(|release| release.is_approved) {
             call.approval = Approval::Given;
             if release.rest_of_cell {
@@ -159,8 +159,8 @@ impl<O> Session<O> {
         Ok(())
     }
 
-    pub fn has_calls_with_sources(&self) -> bool {
-        self.invocations.all().any(|open| open.call.is_with_a_source())
+    pub fn has_calls_with_upstreams(&self) -> bool {
+        self.invocations.all().any(|open| open.call.is_with_upstream())
     }
 
     /// The calls that would end with the session, and for how long each has been open. Those of a paused cell stay
@@ -195,7 +195,7 @@ impl<O> Session<O> {
         if let Some(recap) = self
             .script(execution.cell)
             .and_then(|script| script.recap.as_mut())
-            .filter(|_| open.call.fate != Fate::Sent)
+            .filter(|_| open.call.state != CallState::Sent)
         {
             recap.forget(promise);
         }
@@ -237,11 +237,11 @@ impl<O> Session<O> {
 }
 
 /// The fate of a call, or the result with which it is refused.
-pub(super) fn fate_of(verdict: Verdict) -> Result<Fate, CallResult> {
+pub(super) fn fate_of(verdict: Verdict) -> Result<CallState, CallResult> {
     match verdict {
-        Verdict::Send => Ok(Fate::Sent),
-        Verdict::Ask => Ok(Fate::Asking),
-        Verdict::Defer => Ok(Fate::Deferred),
+        Verdict::Send => Ok(CallState::Sent),
+        Verdict::Ask => Ok(CallState::Asking),
+        Verdict::Defer => Ok(CallState::Deferred),
         // A script that retries failed calls must be able to tell this one apart.
         Verdict::Refuse(message) if message.starts_with(OUTCOME_UNKNOWN) => {
             Err(CallResult::DetailedError { message, fields: r#"{"code":"OUTCOME_UNKNOWN"}"#.into() })

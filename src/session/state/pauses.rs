@@ -21,8 +21,8 @@ use crate::{
         call::{Answer, Call, Judge},
         deadlines::Timer,
         events::{Action, CellId, Event, Outcome, State},
-        journal::{Fate, Journal, Recorder, Step},
-        output::Unread,
+        journal::{CallState, Journal, Recorder, Step},
+        output::OutputBuffer,
     },
     telemetry::{Parent, Subject, Watch},
 };
@@ -80,8 +80,8 @@ impl<O> Session<O> {
         self.cells.get(&id).and_then(|cell| cell.recorder()).map(|recorder| recorder.held_for).unwrap_or_default()
     }
 
-    pub fn take_output(&mut self, id: CellId) -> Unread {
-        let Some(cell) = self.cells.get_mut(&id) else { return Unread::default() };
+    pub fn take_output(&mut self, id: CellId) -> OutputBuffer {
+        let Some(cell) = self.cells.get_mut(&id) else { return OutputBuffer::default() };
         let output = take(&mut cell.output);
         cell.update_held_bytes();
         output
@@ -112,14 +112,14 @@ impl<O> Session<O> {
             }
         }
         // A call that was sent and has no result was cut off by the end of its host.
-        let undecided = self.calls_where(id, |call| call.tool.route == Route::Source && call.fate != Fate::Asking);
-        let in_doubt = self.calls_where(id, Call::is_with_a_source);
+        let undecided = self.calls_where(id, |call| call.tool.route == Route::Upstream && call.state != CallState::Asking);
+        let in_doubt = self.calls_where(id, Call::is_with_upstream);
         for (invocation, answer) in answers {
             _ = self.take_answer(now, invocation, answer, judge);
         }
         for invocation in undecided {
             if in_doubt.contains(&invocation)
-                || self.invocations.get(invocation).is_some_and(|call| call.fate == Fate::Deferred)
+                || self.invocations.get(invocation).is_some_and(|call| call.state == CallState::Deferred)
             {
                 self.judge_again(now, invocation, None, judge);
             }
@@ -152,7 +152,7 @@ impl<O> Session<O> {
         for invocation in self.calls_where(id, |_| true) {
             let Some(open) = self.invocations.remove(invocation) else { continue };
             let recorder = self.cells.get(&id).and_then(|cell| cell.recorder());
-            if let Some(repeated) = recorder.and_then(|recorder| recorder.replayed(open.promise, open.call.fate)) {
+            if let Some(repeated) = recorder.and_then(|recorder| recorder.replayed(open.promise, open.call.state)) {
                 self.restore_call(id, open, &repeated);
             }
         }
@@ -213,7 +213,7 @@ impl<O> Session<O> {
             }
             return true;
         }
-        if recorder.is_suspending && !self.invocations.of(id).any(Call::is_with_a_source) {
+        if recorder.is_suspending && !self.invocations.of(id).any(Call::is_with_upstream) {
             self.come_to_rest(now, id);
             return true;
         }

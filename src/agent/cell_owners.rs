@@ -1,0 +1,117 @@
+//! Finds out whose cell Codex is asking to run.
+//!
+//! Codex's requests to a code-mode host name neither the thread nor the turn, but they repeat the trace id that came
+//! with `turn/start`. So each conversation gets a random trace id, which only Codex learns, as its ticket.
+
+use std::{
+    collections::HashMap,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+};
+
+use cellhost_frames::text::abridge;
+use parking_lot::Mutex;
+use tokio::sync::watch;
+use uuid::Uuid;
+
+use super::{events::Event, turn_log::TurnLog};
+use crate::{admission::Caller, telemetry::Parent};
+
+/// An event must stay well below the 4 MiB that gRPC clients accept by default.
+const SHOWN_BYTES: usize = 256 << 10;
+
+#[derive(Default)]
+pub struct CellOwners {
+    by_ticket: Mutex<HashMap<Uuid, Arc<CellOwner>>>,
+    /// Changes when a session opens without a ticket, as one does that Codex opens ahead of its first cell.
+    pub sessions_without_ticket: watch::Sender<()>,
+}
+
+/// The conversation for which a cell runs.
+pub struct CellOwner {
+    /// Pays for the cells.
+    pub caller: Caller,
+    turn: Mutex<Option<(Arc<TurnLog>, Parent)>>,
+    /// Whether the turn waits for an approval. The timers of its scripts stand still meanwhile.
+    pub is_asking: watch::Sender<bool>,
+    has_cells_here: AtomicBool,
+}
+
+/// Keeps a owner findable.
+pub(super) struct Ticket {
+    id: Uuid,
+    pub owner: Arc<CellOwner>,
+    cell_owners: Arc<CellOwners>,
+}
+
+impl CellOwners {
+    pub(super) fn enrol(self: &Arc<Self>, caller: &Caller, has_cells_here: bool) -> Ticket {
+        let owner = Arc::new(CellOwner {
+            caller: caller.in_turns(),
+            turn: Mutex::default(),
+            is_asking: watch::Sender::default(),
+            has_cells_here: has_cells_here.into(),
+        });
+        let id = Uuid::new_v4();
+        self.by_ticket.lock().insert(id, owner.clone());
+        Ticket { id, owner, cell_owners: self.clone() }
+    }
+
+    pub fn find(&self, traceparent: &str) -> Option<Arc<CellOwner>> {
+        self.by_ticket.lock().get(&traceparent.split('-').nth(1)?.parse().ok()?).cloned()
+    }
+}
+
+impl Ticket {
+    pub fn traceparent(&self) -> String {
+        format!("00-{}-{:016x}-01", self.id.simple(), Uuid::new_v4().as_u64_pair().1)
+    }
+
+    pub fn note_approvals(&self) {
+        let is_asking = self.owner.turn.lock().as_ref().is_some_and(|(log, _)| log.awaits_approval());
+        self.owner.is_asking.send_if_modified(|known| std::mem::replace(known, is_asking) != is_asking);
+    }
+
+    pub fn set_turn(&self, turn: Option<(Arc<TurnLog>, Parent)>) {
+        *self.owner.turn.lock() = turn;
+    }
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        self.cell_owners.by_ticket.lock().remove(&self.id);
+    }
+}
+
+impl CellOwner {
+    /// The span of the running turn.
+    pub fn span(&self) -> Parent {
+        self.turn.lock().as_ref().map(|(_, span)| span.clone()).unwrap_or_default()
+    }
+
+    /// Whether Codex is known to run the conversation's cells on this host.
+    pub fn has_cells_here(&self) -> bool {
+        self.has_cells_here.load(Relaxed)
+    }
+
+    pub fn note_script(&self, id: &str, source: &str) {
+        self.has_cells_here.store(true, Relaxed);
+        self.note(Event::Script { id: id.into(), source: shown(source.into()) });
+    }
+
+    pub fn note_output(&self, id: &str, text: String, finished: bool, error: String) {
+        self.note(Event::ScriptOutput { id: id.into(), text: shown(text), finished, error: shown(error) });
+    }
+
+    fn note(&self, event: Event) {
+        if let Some((log, _)) = &*self.turn.lock() {
+            log.append(event);
+        }
+    }
+}
+
+fn shown(text: String) -> String {
+    abridge(text, SHOWN_BYTES, "…")
+}

@@ -1,0 +1,206 @@
+//! A rule's CEL condition, and the input that it is evaluated on.
+
+use std::{
+    collections::HashMap,
+    fmt,
+    str::FromStr,
+    sync::{Arc, LazyLock},
+    time::Duration,
+};
+
+use cel::{Context, Env, ExecutionError, IdedExpr, Value};
+use serde::de::{self, Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
+
+use super::deadline::{self, Clock};
+
+/// How long a condition may hold a runtime thread, and how long it may take in all.
+const SHORT_TIME: Duration = Duration::from_millis(1);
+const LONGEST_TIME: Duration = Duration::from_secs(1);
+
+static STANDARD: LazyLock<Arc<Env>> = LazyLock::new(|| Arc::new(Env::stdlib()));
+
+/// Besides these, CEL has operators, macros, and methods of times such as `getHours`.
+const FUNCTIONS: [&str; 16] = [
+    "bool",
+    "bytes",
+    "contains",
+    "double",
+    "duration",
+    "dyn",
+    "endsWith",
+    "has",
+    "int",
+    "matches",
+    "size",
+    "startsWith",
+    "string",
+    "timestamp",
+    "type",
+    "uint",
+];
+
+#[derive(Debug)]
+pub struct Condition(IdedExpr, String);
+
+impl fmt::Display for Condition {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.1)
+    }
+}
+
+/// The variables that a condition can read.
+pub struct Facts(Context<'static, 'static>);
+
+impl Facts {
+    /// Fails if the input repeats a key, since the tool and the rules might then take different values.
+    pub fn new(input: Option<&str>, tool: &str, caller: &str) -> serde_json::Result<Self> {
+        // An upstream sends an empty object for a call without input.
+        let Strict(input) = serde_json::from_str(input.filter(|json| *json != "null").unwrap_or("{}"))?;
+        let mut context = Context::with_env(STANDARD.clone());
+        context.add_variable_from_value("input", input);
+        context.add_variable_from_value("tool", tool);
+        context.add_variable_from_value("caller", caller);
+        context.set_variable_resolver(&Clock);
+        Ok(Self(context))
+    }
+}
+
+impl Condition {
+    /// The error says why it cannot be evaluated, in words that hold no tool data.
+    pub fn holds(&self, Facts(context): &Facts) -> Result<bool, &'static str> {
+        let within = |time| deadline::within(time, || context.resolve(&self.0));
+        match within(SHORT_TIME).or_else(|| tokio::task::block_in_place(|| within(LONGEST_TIME))) {
+            Some(Ok(Value::Bool(holds))) => Ok(holds),
+            Some(Err(ExecutionError::NoSuchKey(_))) => Err("a field is missing; test for it with has()"),
+            Some(_) => Err("a value has a type that does not fit; to mix whole numbers and fractions, use double()"),
+            None => Err("it passed its time limit of 1 s"),
+        }
+    }
+}
+
+impl FromStr for Condition {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let program = STANDARD.compile(text).map_err(|errors| format!("it is not CEL: {errors}"))?;
+        // Any other name must be a type, or be bound by a macro such as `all(x, …)`.
+        let is_known = |name: &&str| {
+            let types = ["bool", "bytes", "double", "int", "list", "map", "null_type", "string", "type", "uint"];
+            let is_bound =
+                text.split(['(', ',']).any(|piece| piece.trim() == *name && text.contains(&format!("{piece},")));
+            ["input", "tool", "caller"].contains(name) || types.contains(name) || name.starts_with('@') || is_bound
+        };
+        let is_unknown = |name: &&str| {
+            name.starts_with(char::is_alphabetic) && !name.starts_with("get") && !FUNCTIONS.contains(name)
+        };
+        if let Some(name) = program.references().functions().into_iter().find(is_unknown) {
+            return Err(format!("there is no function {name}, only {}", FUNCTIONS.join(", ")));
+        }
+        if program.execute(&Context::with_env(STANDARD.clone())).is_ok_and(|value| !matches!(value, Value::Bool(_))) {
+            return Err("it is neither true nor false".into());
+        }
+        match program.references().variables().into_iter().find(|name| !is_known(name)) {
+            Some(name) => Err(format!("there is no variable {name}, only input, tool and caller")),
+            None => {
+                let mut expression = program.expression().clone();
+                deadline::watch_loops(&mut expression, false);
+                Ok(Self(expression, text.into()))
+            }
+        }
+    }
+}
+
+/// JSON as a CEL value, in which whole numbers are `int`.
+struct Strict(Value);
+
+impl<'de> Deserialize<'de> for Strict {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(StrictVisitor).map(Self)
+    }
+}
+
+struct StrictVisitor;
+
+impl<'de> Visitor<'de> for StrictVisitor {
+    type Value = Value;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("JSON")
+    }
+
+    fn visit_unit<E>(self) -> Result<Value, E> {
+        Ok(Value::Null)
+    }
+
+    fn visit_bool<E>(self, value: bool) -> Result<Value, E> {
+        Ok(Value::Bool(value))
+    }
+
+    fn visit_i64<E>(self, value: i64) -> Result<Value, E> {
+        Ok(Value::Int(value))
+    }
+
+    fn visit_u64<E>(self, value: u64) -> Result<Value, E> {
+        Ok(value.try_into().map_or(Value::UInt(value), Value::Int))
+    }
+
+    fn visit_f64<E>(self, value: f64) -> Result<Value, E> {
+        Ok(Value::Float(value))
+    }
+
+    fn visit_str<E>(self, value: &str) -> Result<Value, E> {
+        Ok(value.into())
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Value, A::Error> {
+        let mut list = Vec::new();
+        while let Some(Strict(item)) = items.next_element()? {
+            list.push(item);
+        }
+        Ok(Value::List(list.into()))
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<Value, A::Error> {
+        let mut map = HashMap::new();
+        while let Some((key, Strict(value))) = entries.next_entry::<String, _>()? {
+            if map.insert(key, value).is_some() {
+                return Err(de::Error::custom("a key is repeated"));
+            }
+        }
+        Ok(map.into())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_condition_sees_one_value_for_each_key() {
+        let holds = |text: &str, input| {
+            text.parse::<Condition>().unwrap().holds(&Facts::new(input, "a/b", "ann").unwrap()).ok()
+        };
+        assert_eq!(
+            holds("input.n < 50 && caller == 'ann' && tool.startsWith('a/')", Some(r#"{"n":49.5}"#)),
+            Some(true)
+        );
+        assert_eq!(holds("input.all.all(x, x + 1 > 2.5)", Some(r#"{"all":[2,1]}"#)), Some(false));
+        assert_eq!([holds("input.n < 50", None), holds("input.n < 50", Some(r#"{"n":"1"}"#))], [None, None]);
+        assert!(Facts::new(Some(r#"{"a":[{"n":1,"\u006e":99}]}"#), "", "").is_err());
+        for mistake in ["inptu.n < 50", "input.n <", "input.to.startswith('x')", "1 + 1"] {
+            assert!(mistake.parse::<Condition>().is_err(), "{mistake}");
+        }
+        assert_eq!(
+            holds("has(input.n) && 'a' in input.n.map(x, x) && size(tool) > 1", Some(r#"{"n":["a"]}"#)),
+            Some(true)
+        );
+    }
+
+    #[test]
+    fn a_loop_without_end_in_sight_is_cut_short() {
+        let input = serde_json::json!({ "ids": [Vec::from_iter(0..100_000)] }).to_string();
+        let condition: Condition = "input.ids.all(l, l.all(x, l.exists_one(y, y == x)))".parse().unwrap();
+        assert!(condition.holds(&Facts::new(Some(&input), "", "").unwrap()).unwrap_err().contains("time limit"));
+        assert_eq!(condition.holds(&Facts::new(Some(r#"{"ids":[[1,2,1]]}"#), "", "").unwrap()), Ok(false));
+    }
+}

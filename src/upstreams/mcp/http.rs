@@ -1,0 +1,295 @@
+//! The streamable HTTP transport.
+
+use std::{
+    io::{self, ErrorKind},
+    sync::Arc,
+    time::Duration,
+};
+
+use bytes::Bytes;
+use cellhost_frames::{Limit, text::abridge};
+use cellhost_sandbox::{Allowance, Charge};
+use futures_util::StreamExt;
+use hyper::{
+    HeaderMap,
+    header::{ACCEPT, CONTENT_TYPE, HeaderValue},
+};
+use parking_lot::Mutex;
+use reqwest::{Method, Response};
+use tokio::sync::Semaphore;
+use tokio_util::io::StreamReader;
+use url::Url;
+
+use super::{
+    exchange::Exchange,
+    lines::{Line, MESSAGE_BYTES, MESSAGE_LIMIT, next_line},
+    message::{self, Fault, Message},
+};
+use crate::{
+    plumbing::{
+        heavy,
+        http_client::{BodyError, read_body},
+    },
+    upstreams::{
+        secrets::Secrets,
+        web::{Web, WebError},
+    },
+};
+
+const SESSION: &str = "mcp-session-id";
+const EVENT_STREAM: &str = "text/event-stream";
+const CONCURRENT_CALLS: usize = 64;
+const REFUSAL_BYTES: usize = 64 << 10;
+const QUOTED_BYTES: usize = 500;
+/// How long to wait before an interrupted stream is taken up again, unless the server says.
+const RECONNECT: Duration = Duration::from_millis(500);
+
+pub struct Http {
+    web: Arc<Web>,
+    url: Url,
+    /// The session's id and the protocol's version, once they are known.
+    headers: Mutex<HeaderMap>,
+    turns: Semaphore,
+}
+
+/// How far a stream of events has been read.
+#[derive(Default)]
+struct Position {
+    last_event: Option<HeaderValue>,
+    retry: Option<Duration>,
+    has_reply: bool,
+}
+
+/// Who gets the messages of one response, and is charged for each while it arrives.
+struct Recipient<'a> {
+    exchange: &'a Exchange,
+    request: Option<u64>,
+    payer: &'a Allowance,
+    charge: Charge,
+}
+
+impl<'a> Recipient<'a> {
+    fn new(exchange: &'a Exchange, request: Option<u64>, payer: &'a Allowance) -> Self {
+        Self { exchange, request, payer, charge: payer.charge(0) }
+    }
+
+    fn can_afford(&self, bytes: usize) -> bool {
+        self.charge.set(bytes);
+        self.payer.exhausted().is_none()
+    }
+
+    fn too_large(&self) -> Fault {
+        Fault::TooLarge(
+            self.payer
+                .limit()
+                .filter(|_| self.charge.get() <= MESSAGE_BYTES)
+                .map_or(MESSAGE_LIMIT, Limit::CallerMemory),
+        )
+    }
+}
+
+impl Http {
+    pub fn new(web: Arc<Web>, url: Url) -> Self {
+        Self { web, url, headers: Mutex::default(), turns: Semaphore::new(CONCURRENT_CALLS) }
+    }
+
+    pub fn set_version(&self, version: &str) {
+        self.headers.lock().extend(
+            version.parse().map(|version| (hyper::header::HeaderName::from_static("mcp-protocol-version"), version)),
+        );
+    }
+
+    /// Sends a message that needs no reply.
+    pub async fn tell(&self, body: String) -> Result<(), Fault> {
+        self.send(Method::POST, body.into(), HeaderMap::new()).await.map(drop)
+    }
+
+    /// Sends a request, and hands all that comes back to the exchange. It fails unless that includes a reply.
+    pub async fn ask(
+        &self,
+        id: u64,
+        body: String,
+        headers: HeaderMap,
+        exchange: &Exchange,
+        payer: &Allowance,
+    ) -> Result<(), Fault> {
+        let (_turn, to) = (self.turns.acquire().await, Recipient::new(exchange, Some(id), payer));
+        let (mut response, mut secrets) = self.send(Method::POST, body.into(), headers).await?;
+        if let Some(session) = response.headers().get(SESSION) {
+            self.headers.lock().entry(SESSION).or_insert(session.clone());
+        }
+        let mut position = Position::default();
+        if !is_event_stream(&response) {
+            let body =
+                read_body(response, |bytes| to.can_afford(bytes) && bytes <= MESSAGE_BYTES).await.map_err(|error| {
+                    match error {
+                        BodyError::TooLarge => to.too_large(),
+                        BodyError::Broken(cause) => Fault::Lost(cause),
+                    }
+                })?;
+            self.deliver(&body, &secrets, &to, &mut position).await;
+            return position
+                .has_reply
+                .then_some(())
+                .ok_or(Fault::Damaged("its answer is empty, or is not a JSON-RPC reply"));
+        }
+        loop {
+            let read = self.read_events(response, &secrets, &to, &mut position).await;
+            // A server that numbers its events may end the stream early, and expects to be asked for the rest.
+            match read {
+                _ if position.has_reply => return Ok(()),
+                Err(Fault::TooLarge(_)) => return read,
+                _ if position.last_event.is_none() => {
+                    return read.and(Err(Fault::Damaged("it ended its answer without a reply")));
+                }
+                _ => tokio::time::sleep(position.retry.unwrap_or(RECONNECT).max(RECONNECT / 10)).await,
+            }
+            // Whatever fails now, the request itself has been sent.
+            let mut resumed =
+                self.open_stream(&position).await.map_err(|_| Fault::Lost("its answer broke off".into()))?;
+            (response, secrets) = (resumed.0, std::mem::take(&mut resumed.1));
+            position.last_event = None;
+        }
+    }
+
+    /// Reads the messages that belong to no request, until the server ends the stream. `opened` is called first.
+    pub async fn listen(&self, exchange: &Exchange, opened: impl FnOnce()) -> Result<(), Fault> {
+        let (response, secrets) = self.open_stream(&Position::default()).await?;
+        opened();
+        self.read_events(
+            response,
+            &secrets,
+            &Recipient::new(exchange, None, &Allowance::default()),
+            &mut Position::default(),
+        )
+        .await
+    }
+
+    pub async fn end_session(&self) {
+        if self.headers.lock().contains_key(SESSION) {
+            // The server ends an idle session by itself in the end.
+            _ = self.send(Method::DELETE, Bytes::new(), HeaderMap::new()).await;
+        }
+    }
+
+    async fn open_stream(&self, position: &Position) -> Result<(Response, Secrets), Fault> {
+        let mut headers = HeaderMap::from_iter([(ACCEPT, HeaderValue::from_static(EVENT_STREAM))]);
+        position.last_event.clone().map(|event| headers.insert("last-event-id", event));
+        let opened = self.send(Method::GET, Bytes::new(), headers).await?;
+        if is_event_stream(&opened.0) { Ok(opened) } else { Err(Fault::Status { status: 405, words: None }) }
+    }
+
+    async fn send(&self, method: Method, body: Bytes, own_headers: HeaderMap) -> Result<(Response, Secrets), Fault> {
+        let mut headers = self.headers.lock().clone();
+        let has_session = headers.contains_key(SESSION);
+        headers.insert(ACCEPT, HeaderValue::from_static("application/json, text/event-stream"));
+        headers
+            .extend((method == Method::POST).then_some((CONTENT_TYPE, HeaderValue::from_static("application/json"))));
+        headers.extend(own_headers);
+        let sent = self.web.send(|client| {
+            client.request(method.clone(), self.url.clone()).headers(headers.clone()).body(body.clone())
+        });
+        let (response, secrets) = sent.await.map_err(|error| match error {
+            WebError::NotSent(failure) => Fault::NotSent(failure),
+            WebError::Broken(cause) => Fault::Lost(cause),
+        })?;
+        let status = match response.status().as_u16() {
+            200..300 => return Ok((response, secrets)),
+            404 if has_session => return Err(Fault::SessionGone),
+            status => status,
+        };
+        let is_stream = is_event_stream(&response);
+        let body = if is_stream {
+            Vec::new()
+        } else {
+            read_body(response, |bytes| bytes <= REFUSAL_BYTES).await.unwrap_or_default()
+        };
+        let words = match message::read(&body, &secrets).pop() {
+            Some(Message::Reply { id: Some(_), outcome: Err(error @ Fault::Error { .. }) }) if !has_session => {
+                return Err(error);
+            }
+            Some(Message::Reply { outcome: Err(Fault::Error { message, .. }), .. }) => message,
+            _ => secrets.hide(String::from_utf8_lossy(&body).trim()).into(),
+        };
+        Err(Fault::Status {
+            status, words: Some(abridge(words, QUOTED_BYTES, "…")).filter(|words| !words.is_empty())
+        })
+    }
+
+    async fn read_events(
+        &self,
+        response: Response,
+        secrets: &Secrets,
+        to: &Recipient<'_>,
+        position: &mut Position,
+    ) -> Result<(), Fault> {
+        let mut was_return = false;
+        let chunks = response.bytes_stream().map(|chunk| match chunk {
+            Ok(chunk) if to.can_afford(to.charge.get() + chunk.len()) => Ok(with_line_feeds(chunk, &mut was_return)),
+            Ok(_) => Err(ErrorKind::QuotaExceeded.into()),
+            Err(error) => Err(io::Error::other(error)),
+        });
+        let fault = |error: io::Error| match error.kind() {
+            ErrorKind::QuotaExceeded => to.too_large(),
+            _ => Fault::Lost("the connection broke".into()),
+        };
+        let (mut reader, mut data) = (StreamReader::new(chunks), Vec::new());
+        while !(position.has_reply && to.request.is_some()) {
+            let line = match next_line(&mut reader).await.map_err(fault)? {
+                Some(Line::Whole(line)) if data.len() + line.len() <= MESSAGE_BYTES => line,
+                Some(_) => return Err(Fault::TooLarge(MESSAGE_LIMIT)),
+                None => {
+                    // The last event may lack its blank line.
+                    self.deliver(&data, secrets, to, position).await;
+                    break;
+                }
+            };
+            let line = line.strip_prefix("\u{FEFF}".as_bytes()).unwrap_or(&line).trim_ascii_end();
+            if line.is_empty() {
+                self.deliver(&std::mem::take(&mut data), secrets, to, position).await;
+            } else if let Some(piece) = line.strip_prefix(b"data:") {
+                // Some servers send no blank line after an event, and keep the stream open.
+                let is_whole =
+                    || piece.ends_with(b"}") && serde_json::from_slice::<serde::de::IgnoredAny>(piece).is_ok();
+                if data.is_empty() && heavy::run(piece.len(), is_whole) {
+                    self.deliver(piece, secrets, to, position).await;
+                } else {
+                    data.extend_from_slice(piece);
+                    data.push(b'\n');
+                }
+            } else if let Some(id) = line.strip_prefix(b"id:") {
+                position.last_event = HeaderValue::from_bytes(id.trim_ascii()).ok();
+            } else if let Some(millis) = line.strip_prefix(b"retry:") {
+                position.retry = String::from_utf8_lossy(millis).trim().parse().ok().map(Duration::from_millis);
+            }
+        }
+        Ok(())
+    }
+
+    async fn deliver(&self, bytes: &[u8], secrets: &Secrets, to: &Recipient<'_>, position: &mut Position) {
+        for message in heavy::run(bytes.len(), || message::read(bytes, secrets)) {
+            position.has_reply |= matches!(message, Message::Reply { .. });
+            if let Some(answer) = to.exchange.receive(message, to.request) {
+                // If this fails, so will the request that the server is working on.
+                _ = self.tell(answer.to_string()).await;
+            }
+        }
+        to.charge.set(0);
+    }
+}
+
+/// A line of an event stream may also end in CR or in CRLF.
+fn with_line_feeds(chunk: Bytes, was_return: &mut bool) -> Bytes {
+    if !*was_return && memchr::memchr(b'\r', &chunk).is_none() {
+        return chunk;
+    }
+    let kept = chunk.iter().filter(|&&byte| !(std::mem::replace(was_return, byte == b'\r') && byte == b'\n'));
+    kept.map(|&byte| if byte == b'\r' { b'\n' } else { byte }).collect()
+}
+
+fn is_event_stream(response: &Response) -> bool {
+    response
+        .headers()
+        .get(CONTENT_TYPE)
+        .is_some_and(|kind| kind.as_bytes().to_ascii_lowercase().starts_with(EVENT_STREAM.as_bytes()))
+}

@@ -1,0 +1,345 @@
+//! One caller's instance of an MCP server. It is started when it is needed, and restarted if it has died.
+
+use std::{
+    collections::{HashMap, HashSet},
+    sync::{Arc, Weak},
+    time::{Duration, Instant},
+};
+
+use cellhost_frames::{CallResult, Limit};
+use futures_util::future::BoxFuture;
+use parking_lot::Mutex;
+use tokio::{sync::watch, time::timeout};
+use tracing::{info, warn};
+
+use super::{
+    Lifetime,
+    call::call_tool,
+    connection::{Connection, Target},
+    listing::Listing,
+    message::Fault,
+    result,
+};
+use crate::{
+    plumbing::{clock::sleep_until, heavy, loose_json::Members},
+    upstreams::{
+        config::{Kind, UpstreamsConfig},
+        oauth::Login,
+        upstream::{ConnectionId, Listed, Upstream, UpstreamCall, Unavailable},
+        view::View,
+        web::Web,
+    },
+};
+
+/// The least time between a failed start and the next, and between two listings that no change has asked for.
+const RETRY_AFTER: Duration = Duration::from_secs(1);
+const RETRY_WAIT: Duration = Duration::from_millis(200);
+const RELISTING_WAIT: Duration = Duration::from_millis(500);
+const MOST_WARNINGS: usize = 32;
+
+pub struct Peer {
+    view: View,
+    config: Arc<UpstreamsConfig>,
+    lifetime: Lifetime,
+    listed: watch::Sender<Arc<Listed>>,
+    state: watch::Sender<State>,
+    freshness: watch::Sender<Freshness>,
+    warned: Mutex<HashSet<String>>,
+    latest_connection: Mutex<ConnectionId>,
+    this: Weak<Self>,
+}
+
+enum State {
+    Down,
+    /// After a failure, with the time until which even a request that does not need the server waits for it.
+    Starting {
+        retry: Option<Instant>,
+    },
+    Up(Arc<Connection>),
+    Failed(Instant, Unavailable),
+}
+
+#[derive(Clone, Copy, Default)]
+struct Freshness {
+    /// How many of the connection's changes the list has taken in.
+    changes: u64,
+    expires: Option<Instant>,
+    /// The server allows no caching, so the list is fetched again when it is used and not by the clock.
+    expires_at_once: bool,
+}
+
+impl Peer {
+    pub(in crate::upstreams) fn new(view: View, config: Arc<UpstreamsConfig>, lifetime: Lifetime) -> Arc<Self> {
+        let listed = match view.missing_credential() {
+            Some(name) => Listed::default().after_failure(&view.server, &Unavailable::for_want_of(name)),
+            None => Listed::starting(&view.server),
+        };
+        Arc::new_cyclic(|this| Self {
+            listed: watch::Sender::new(Arc::new(listed)),
+            view,
+            config,
+            lifetime,
+            state: watch::Sender::new(State::Down),
+            freshness: watch::Sender::default(),
+            warned: Mutex::default(),
+            latest_connection: Mutex::new(ConnectionId { upstream: uuid::Uuid::new_v4(), number: 0 }),
+            this: this.clone(),
+        })
+    }
+
+    /// After a failed start, it waits for the new attempt only if `is_needed`, because the server may hang at every start.
+    async fn connection(&self, is_needed: bool) -> Result<Arc<Connection>, Unavailable> {
+        if let Some(name) = self.view.missing_credential() {
+            return Err(Unavailable::for_want_of(name));
+        }
+        self.start_unless_up();
+        let mut state = self.state.subscribe();
+        let patience =
+            if let State::Starting { retry } = *state.borrow() { retry.filter(|_| !is_needed) } else { None };
+        let settled = tokio::select! {
+            biased;
+            settled = state.wait_for(|state| !matches!(state, State::Starting { .. })) => settled,
+            () = sleep_until(patience) => return Err(Unavailable::default()),
+        };
+        match settled.as_deref() {
+            Ok(State::Up(connection)) => Ok(connection.clone()),
+            Ok(State::Failed(_, failure)) => Err(failure.clone()),
+            _ => Err(Unavailable::default()),
+        }
+    }
+
+    /// The start runs in its own task, so that a slow start continues after the request that triggered it has ended.
+    fn start_unless_up(&self) {
+        let must_start = self.state.send_if_modified(|state| {
+            let is_retry = match state {
+                State::Up(connection) if connection.is_usable() => return false,
+                State::Failed(at, _) if at.elapsed() < RETRY_AFTER => return false,
+                State::Starting { .. } => return false,
+                State::Failed(..) => true,
+                State::Up(_) | State::Down => false,
+            };
+            *state = State::Starting { retry: is_retry.then(|| Instant::now() + RETRY_WAIT) };
+            true
+        });
+        if let Some(peer) = self.this.upgrade().filter(|_| must_start) {
+            tokio::spawn(async move { drop(peer.state.send_replace(peer.start().await)) });
+        }
+    }
+
+    async fn start(&self) -> State {
+        let server = &self.view.server;
+        let started = self.in_time(async {
+            let connection =
+                Connection::open(server, &self.target()?, &self.lifetime, self.config.relays_questions).await?;
+            self.list_tools(&connection).await.map(|()| Arc::new(connection))
+        });
+        match self.lifetime.stopping.run_until_cancelled(started).await {
+            Some(Ok(connection)) => {
+                info!(server, "connected to an MCP server");
+                let keeping = keep_list_fresh(
+                    self.this.clone(),
+                    Arc::downgrade(&connection),
+                    connection.link.exchange.changes.subscribe(),
+                );
+                tokio::spawn(connection.retired.clone().run_until_cancelled_owned(keeping));
+                self.latest_connection.lock().number += 1;
+                State::Up(connection)
+            }
+            Some(Err(failure)) => {
+                warn!(server, "cannot connect to an MCP server: {}", failure.cause);
+                let listed = self.listed.borrow().after_failure(server, &failure);
+                listed.publish(&self.listed);
+                State::Failed(Instant::now(), failure)
+            }
+            None => State::Failed(Instant::now(), Unavailable::with_advice("the host is shutting down".into())),
+        }
+    }
+
+    fn target(&self) -> Result<Target<'_>, Unavailable> {
+        let View { server, caller, spec, .. } = &self.view;
+        match &spec.kind {
+            Kind::Stdio(program) => Ok(Target::Program(program)),
+            Kind::Http(url, access) => {
+                let headers = self.view.headers()?;
+                let login = Login::new(
+                    server,
+                    url,
+                    access.oauth.clone().unwrap_or_default(),
+                    &self.config.login_folder,
+                    caller,
+                );
+                Ok(Target::Web(Arc::new(Web::new(url, headers, Some(login), &[])?), url))
+            }
+            Kind::Api(..) => Err(Unavailable::because("it is not an MCP server")),
+        }
+    }
+
+    async fn in_time<T>(&self, work: impl Future<Output = Result<T, Unavailable>>) -> Result<T, Unavailable> {
+        let time = self.config.start_time(&self.view.spec);
+        timeout(time, work)
+            .await
+            .map_err(|_| Unavailable::because(format!("it did not answer within {}", Limit::McpStart(time))))?
+    }
+
+    async fn list_tools(&self, connection: &Connection) -> Result<(), Unavailable> {
+        let changes = *connection.link.exchange.changes.borrow();
+        let listing = Listing::fetch(connection).await;
+        let lifetime = listing.as_ref().map_or(Some(10 * RETRY_AFTER), |listing| listing.lifetime);
+        let expires = lifetime.and_then(|lifetime| Instant::now().checked_add(lifetime.max(RETRY_AFTER)));
+        let listed = listing.map(|Listing { mut tools, oddities, .. }| {
+            // Of two tools with one script name, the first gets it. A new order must not hand the name to the other.
+            let earlier = self.listed.borrow().all.clone();
+            let places: HashMap<_, _> = earlier.iter().map(|listed| &listed.tool.name).zip(0..).collect();
+            tools.sort_by_cached_key(|listed| places.get(&listed.tool.name).copied().unwrap_or(usize::MAX));
+            oddities.into_iter().for_each(|oddity| self.warn_once(oddity));
+            self.view.narrow(tools.into(), connection.instructions.clone()).publish(&self.listed);
+        });
+        self.freshness.send_replace(Freshness {
+            changes,
+            expires,
+            expires_at_once: lifetime.is_some_and(|lifetime| lifetime.is_zero()),
+        });
+        listed
+    }
+
+    /// Waits a moment for the changes that the server has announced to show in the list.
+    async fn catch_up(&self, connection: &Connection) {
+        let announced = *connection.link.exchange.changes.borrow();
+        if self.freshness.borrow().changes < announced {
+            _ = timeout(RELISTING_WAIT, async {
+                self.freshness.subscribe().wait_for(|list| list.changes >= announced).await.is_ok()
+            })
+            .await;
+        }
+    }
+
+    async fn send(&self, call: UpstreamCall<'_>) -> Result<String, Fault> {
+        let (server, mut is_first) = (&self.view.server, true);
+        loop {
+            let connection = self.connection(true).await.map_err(Fault::NotSent)?;
+            let tools = self.listed.borrow().all.clone();
+            let schemas = tools
+                .iter()
+                .find(|listed| connection.is_modern && listed.tool.name == call.tool)
+                .and_then(|listed| listed.schemas.as_ref());
+            let result = call_tool(
+                &connection,
+                call,
+                schemas.map_or("", |schemas| &schemas.input),
+                self.config.call_time(&self.view.spec),
+            )
+            .await;
+            match &result {
+                // If the call changed the server's tools, the cell that follows this one should find them.
+                Ok(_) => self.catch_up(&connection).await,
+                Err(Fault::Error { .. } | Fault::TimedOut) => {}
+                Err(fault) => self.warn_once(format!("a call failed: {}", Unavailable::from(fault.clone()).cause)),
+            }
+            if let Err(
+                Fault::SessionGone | Fault::Lost(_) | Fault::NotSent(_) | Fault::Status { status: 400 | 404, .. },
+            ) = result
+            {
+                info!(server, "the next call opens a new connection to an MCP server");
+                connection.retired.cancel();
+            }
+            if !(matches!(result, Err(Fault::SessionGone)) && std::mem::take(&mut is_first)) {
+                return result;
+            }
+        }
+    }
+
+    fn warn_once(&self, oddity: String) {
+        let mut warned = self.warned.lock();
+        if warned.len() < MOST_WARNINGS && !warned.contains(&oddity) {
+            warn!(server = self.view.server, "{oddity}");
+            warned.insert(oddity);
+        }
+    }
+}
+
+/// However many changes are announced during a listing, only one more listing follows.
+async fn keep_list_fresh(
+    peer: Weak<Peer>,
+    connection: Weak<Connection>,
+    mut changes: watch::Receiver<u64>,
+) -> Option<()> {
+    loop {
+        let list = *peer.upgrade()?.freshness.borrow();
+        tokio::select! {
+            is_open = async { changes.wait_for(|count| *count > list.changes).await.is_ok() } => is_open.then_some(())?,
+            () = sleep_until(list.expires.filter(|_| !list.expires_at_once)) => {}
+        }
+        let (peer, connection) =
+            peer.upgrade().zip(connection.upgrade().filter(|connection| connection.is_usable()))?;
+        if let Err(failure) = peer.in_time(peer.list_tools(&connection)).await {
+            peer.warn_once(format!("cannot list its tools again: {}", failure.cause));
+        }
+        drop((peer, connection));
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
+}
+
+impl Upstream for Peer {
+    fn name(&self) -> &str {
+        &self.view.server
+    }
+
+    fn connect(&self, is_needed: bool) -> BoxFuture<'_, Result<(), Unavailable>> {
+        Box::pin(async move {
+            let connection = self.connection(is_needed).await?;
+            self.refresh();
+            self.catch_up(&connection).await;
+            Ok(())
+        })
+    }
+
+    fn refresh(&self) {
+        let connection = match &*self.state.borrow() {
+            State::Up(connection) if !connection.retired.is_cancelled() => Some(connection.clone()),
+            State::Up(_) | State::Failed(..) => None,
+            State::Down | State::Starting { .. } => return,
+        };
+        let Some(connection) = connection else { return self.start_unless_up() };
+        self.freshness.send_if_modified(|list| {
+            let is_due = list.expires_at_once && list.expires.take_if(|expires| *expires <= Instant::now()).is_some();
+            is_due.then(|| connection.link.exchange.note_change()).is_some()
+        });
+    }
+
+    fn listed(&self) -> watch::Receiver<Arc<Listed>> {
+        self.listed.subscribe()
+    }
+
+    fn allows(&self, tool: &str) -> bool {
+        self.view.allows(tool)
+    }
+
+    fn missing_credential(&self) -> Option<&str> {
+        self.view.missing_credential()
+    }
+
+    fn connection_id(&self) -> Option<ConnectionId> {
+        Some(*self.latest_connection.lock())
+    }
+
+    fn call<'a>(&'a self, call: UpstreamCall<'a>) -> BoxFuture<'a, CallResult> {
+        Box::pin(async move {
+            if call.input.is_some_and(|json| !json.trim_start().starts_with(['{', 'n'])) {
+                return CallResult::Error("an MCP tool takes one object as its input".into());
+            }
+            let mended = self.send(call).await.and_then(|json| {
+                let mended = heavy::run(json.len(), || Members::parse(&json).as_ref().map(result::mend));
+                mended.ok_or(Fault::Damaged("its result is not an object"))
+            });
+            match mended {
+                Ok((json, oddity)) => {
+                    oddity.into_iter().for_each(|oddity| self.warn_once(oddity.into()));
+                    CallResult::McpJson(json)
+                }
+                Err(fault) => {
+                    result::of_fault(self.name(), fault, Limit::McpCall(self.config.call_time(&self.view.spec)))
+                }
+            }
+        })
+    }
+}

@@ -1,0 +1,62 @@
+//! The upstreams of one session or run.
+
+use std::sync::Arc;
+
+use cellhost_catalog::{Definition, Tool, identifier};
+use futures_util::future::join_all;
+
+use super::upstream::Upstream;
+use crate::admission::Refusal;
+
+/// Each upstream, and whether the request asked for it by name rather than with `*`.
+#[derive(Clone)]
+pub struct Toolbox(Arc<[(Arc<dyn Upstream>, bool)]>);
+
+impl Toolbox {
+    pub(super) fn new(upstreams: Vec<(Arc<dyn Upstream>, bool)>) -> Self {
+        Self(upstreams.into())
+    }
+
+    /// Starts the upstreams, and returns the names of those that failed. It is an error if an upstream that was asked for by
+    /// name fails.
+    pub async fn connect(&self) -> Result<Vec<String>, Refusal> {
+        let connected = join_all(self.0.iter().map(|(upstream, is_required)| upstream.connect(*is_required))).await;
+        let failed = self.0.iter().zip(connected).filter_map(|((upstream, is_required), connected)| {
+            let (failure, name) = (connected.err()?, upstream.name().to_owned());
+            Some(match upstream.missing_credential() {
+                _ if !is_required => Ok(name),
+                Some(credential) => Err(Refusal::MissingCredential(name, credential.into())),
+                None => Err(Refusal::McpUnavailable(name, failure.for_callers().into())),
+            })
+        });
+        failed.collect()
+    }
+
+    /// Waits for the upstreams that are still starting and whose tools a script names.
+    pub async fn connect_those_named_in(&self, script: &str) {
+        let is_named =
+            |upstream: &dyn Upstream| script.contains(&identifier(upstream.name()).chain("__".chars()).collect::<String>());
+        let needed = self.upstreams().filter(|upstream| upstream.listed().borrow().is_starting && is_named(*upstream));
+        let attempts: Vec<_> = needed.map(|upstream| upstream.connect(false)).collect();
+        join_all(attempts).await;
+    }
+
+    /// `None` if the caller may not use the tool on this host.
+    pub fn upstream_of(&self, tool: &Tool) -> Option<Arc<dyn Upstream>> {
+        let (upstream, _) = self.0.iter().find(|(upstream, _)| tool.namespace.as_deref() == Some(upstream.name()))?;
+        upstream.allows(&tool.name).then(|| upstream.clone())
+    }
+
+    /// The tools that the caller is offered now.
+    pub fn offered(&self) -> Vec<Arc<[Definition]>> {
+        self.upstreams().map(|upstream| upstream.listed().borrow().offered.clone()).collect()
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn upstreams(&self) -> impl Iterator<Item = &(dyn Upstream + 'static)> {
+        self.0.iter().map(|(upstream, _)| &**upstream)
+    }
+}
