@@ -5,17 +5,18 @@
 mod admission;
 mod agent;
 mod app_server;
-mod cli;
 mod calls;
+mod cli;
 mod grpc;
 mod host;
+mod ledger;
 mod mcp_server;
 mod plumbing;
 mod runs;
 mod server;
 mod session;
-mod upstreams;
 mod telemetry;
+mod upstreams;
 
 fn main() -> std::process::ExitCode {
     cli::main()

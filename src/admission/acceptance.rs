@@ -14,6 +14,7 @@ pub struct Acceptance(Option<Signals>);
 struct Signals {
     accepted: CancellationToken,
     announced: CancellationToken,
+    goes_on: CancellationToken,
 }
 
 /// The transport's side. Dropping it lets the work go on.
@@ -30,9 +31,20 @@ impl Acceptance {
         (Self(Some(signals)), announcer)
     }
 
+    /// Says that the work goes on even if its request ends.
+    pub fn note_goes_on(&self) {
+        if let Some(signals) = &self.0 {
+            signals.goes_on.cancel();
+        }
+    }
+
+    pub fn goes_on(&self) -> bool {
+        self.0.as_ref().is_some_and(|signals| signals.goes_on.is_cancelled())
+    }
+
     /// Call this after the last check, and before the first effect. It returns once the client has been told.
     pub async fn accept(&self) {
-        if let Some(Signals { accepted, announced }) = &self.0 {
+        if let Some(Signals { accepted, announced, .. }) = &self.0 {
             accepted.cancel();
             announced.cancelled().await;
         }

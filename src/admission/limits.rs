@@ -10,6 +10,9 @@ use super::refusal::Refusal;
 /// The room reserved in a message for the ids and framing around its one large field.
 pub const ENVELOPE_BYTES: usize = 128 << 10;
 
+/// No journal is larger than this, whatever the host's memory.
+pub const JOURNAL_BYTES: usize = 512 * MIB;
+/// The limits of a continuation that an earlier release made.
 pub const CONTINUATION_BYTES: usize = 16 * MIB;
 pub const UNPACKED_CONTINUATION_BYTES: usize = 64 * MIB;
 

@@ -13,7 +13,10 @@ pub use self::{
     acceptance::{Acceptance, Announcer},
     caller::{Caller, Callers, Quotas},
     catalogs::{DeclaredTool, MAX_TOOLS, SharedCatalog},
-    limits::{AskedLimits, CONTINUATION_BYTES, ENVELOPE_BYTES, HostLimits, SessionLimits, UNPACKED_CONTINUATION_BYTES},
+    limits::{
+        AskedLimits, CONTINUATION_BYTES, ENVELOPE_BYTES, HostLimits, JOURNAL_BYTES, SessionLimits,
+        UNPACKED_CONTINUATION_BYTES,
+    },
     quota::{Quota, Slot},
     refusal::{MAX_ID_BYTES, Refusal, check_id, check_json, check_optional_id},
     validity::{Trust, Validity},

@@ -36,18 +36,22 @@ pub enum Refusal {
     MissingCredential(String, String),
     #[error("continuation {0}")]
     BadContinuation(String),
-    #[error("results[{0}].invocation_id names no call that this continuation has made")]
+    #[error("results[{0}].invocation_id names no call that the run had made by this pause")]
     UnknownCall(usize),
     #[error("the cell cannot be suspended: {0}")]
     NotSuspendable(&'static str),
-    #[error("the cell cannot be suspended, and goes on: its source, tools, store and results so far pass {0}")]
-    TooLargeToSuspend(Limit),
+    #[error("the script's source, tools, store and results so far pass {0}")]
+    TooLargeToRecord(Limit),
+    #[error("with what the session has stored already, it would pass {0}")]
+    StoreFull(Limit),
+    #[error("this pause is unknown: {0}")]
+    UnknownPause(&'static str),
     #[error("continuation {0}")]
     BadSeal(&'static str),
     #[error("continuation has expired")]
     Expired,
-    #[error("this host keeps no durable runs; start it with --ledger, or leave run_id empty")]
-    NoLedger,
+    #[error("this host has no ledger, because {0}; give it an SQLite file or a postgres:// URL with --ledger")]
+    NoLedger(String),
     #[error("the ledger is not available, so no further call was sent; send the same request again")]
     LedgerDown,
     #[error("another request is driving this run; send the same request again")]
@@ -59,6 +63,14 @@ pub enum Refusal {
 impl Refusal {
     pub fn invalid(field: impl Into<String>, problem: impl ToString) -> Self {
         Self::Invalid { field: field.into(), problem: problem.to_string() }
+    }
+
+    /// The cause, for a script's failure. Its reader has no request to send again.
+    pub fn cause(&self) -> String {
+        match self {
+            Self::LedgerDown => "the ledger is not available".into(),
+            other => other.to_string(),
+        }
     }
 
     /// Adds the name of the enclosing protobuf message to the name of the refused field.

@@ -17,7 +17,7 @@ use tokio::sync::watch;
 use uuid::Uuid;
 
 use super::{events::Event, turn_log::TurnLog};
-use crate::{admission::Caller, telemetry::Parent};
+use crate::{admission::Caller, ledger::SessionKey, telemetry::Parent};
 
 /// An event must stay well below the 4 MiB that gRPC clients accept by default.
 const SHOWN_BYTES: usize = 256 << 10;
@@ -33,6 +33,8 @@ pub struct CellOwners {
 pub struct CellOwner {
     /// Pays for the cells.
     pub caller: Caller,
+    /// Holds the conversation's store. A turn without a conversation has none.
+    pub session: Option<Arc<SessionKey>>,
     turn: Mutex<Option<(Arc<TurnLog>, Parent)>>,
     /// Whether the turn waits for an approval. The timers of its scripts stand still meanwhile.
     pub is_asking: watch::Sender<bool>,
@@ -47,9 +49,15 @@ pub(super) struct Ticket {
 }
 
 impl CellOwners {
-    pub(super) fn enrol(self: &Arc<Self>, caller: &Caller, has_cells_here: bool) -> Ticket {
+    pub(super) fn enrol(
+        self: &Arc<Self>,
+        caller: &Caller,
+        session: Option<Arc<SessionKey>>,
+        has_cells_here: bool,
+    ) -> Ticket {
         let owner = Arc::new(CellOwner {
             caller: caller.in_turns(),
+            session,
             turn: Mutex::default(),
             is_asking: watch::Sender::default(),
             has_cells_here: has_cells_here.into(),

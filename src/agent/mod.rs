@@ -5,6 +5,7 @@
 
 mod attachments;
 mod budget;
+mod cell_owners;
 mod codex;
 mod conversation;
 mod directory;
@@ -14,7 +15,6 @@ mod hosted;
 mod loose_schema;
 mod models;
 mod output_schema;
-mod cell_owners;
 mod policy;
 mod request;
 mod rollout;
@@ -50,10 +50,12 @@ use crate::{
     admission::{Acceptance, Caller, Quota, Refusal, Slot},
     app_server::{CodexLink, Connection},
     host::Host,
+    ledger::SessionKey,
 };
 
 pub use self::{
     budget::Budget,
+    cell_owners::{CellOwner, CellOwners},
     codex::{NOTIFICATIONS, Usage},
     conversation::{Description, Page},
     directory::ListedConversation,
@@ -61,7 +63,6 @@ pub use self::{
     events::{ApprovalKind, Arrival, Event, Status, TurnResult},
     models::Model,
     output_schema::OutputSchema,
-    cell_owners::{CellOwner, CellOwners},
     policy::{Approvals, Feature, Policies, Policy, SandboxMode, Wishes, resolve as resolve_folder},
     request::{IfBusy, Input, TurnRequest},
     rollout::{ItemKind, TranscriptItem},
@@ -365,6 +366,11 @@ impl Agent {
         acceptance: Acceptance,
     ) -> Result<(), AgentError> {
         self.ask(&Address::of(caller, conversation), |reply| Command::Delete(acceptance, reply)).await
+    }
+
+    /// The named session that holds a conversation's store. A throw-away thread has none.
+    fn session_of(&self, caller: &Caller, key: &ConversationKey) -> Option<Arc<SessionKey>> {
+        Some(self.host.ledger.session_of_conversation(self.host.ledger.owner(caller), key.stored_form()?))
     }
 
     async fn expire(self: &Arc<Self>, key: ConversationKey, cutoff: SystemTime) -> Result<bool, AgentError> {

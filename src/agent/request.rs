@@ -8,8 +8,8 @@ use serde_json::{Value, json};
 use super::{output_schema::OutputSchema, policy::Wishes, tools::Tools};
 use crate::{
     admission::{Acceptance, Refusal},
-    upstreams::Credentials,
     telemetry::Parent,
+    upstreams::Credentials,
 };
 
 const PROMPT_CHARACTERS: usize = 1 << 20;

@@ -5,8 +5,8 @@ use std::{collections::BTreeSet, time::Duration};
 use serde_json::{Value, json};
 
 use super::{
-    codex::{self, Loaded},
     cell_owners::CellOwners,
+    codex::{self, Loaded},
 };
 use crate::app_server::{Connection, RpcError};
 

@@ -4,7 +4,7 @@
 //! result goes in, and is unwrapped when Codex hands it back.
 
 use cellhost_catalog::{Route, Tool};
-use cellhost_frames::{CallResult, Limit, MIB};
+use cellhost_frames::{CallError, CallResult, Delivery, Limit, MIB};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -28,7 +28,8 @@ pub enum Reader {
 pub fn reply(result: CallResult, route: Route, reader: Reader) -> String {
     if result.bytes() > RESULT_BYTES {
         let limit = Limit::ToolResult(RESULT_BYTES);
-        return failure(&format!("the tool was called, but its result is larger than {limit}")).to_string();
+        let message = format!("the tool was called, but its result is larger than {limit}");
+        return reply(CallError::new(Delivery::Unknown, message).into(), route, reader);
     }
     let is_whole = reader == Reader::ScriptOnThisHost;
     let message = match result {
@@ -37,12 +38,15 @@ pub fn reply(result: CallResult, route: Route, reader: Reader) -> String {
         CallResult::McpJson(json) if is_mcp_failure(&json) => text_of(&json).unwrap_or(json),
         CallResult::McpJson(json) if route == Route::Caller => return structured(true, &json),
         CallResult::McpJson(json) => return structured(true, &substance_of(&json).unwrap_or(json)),
-        CallResult::DetailedError { message, fields } if is_whole => {
-            return structured(false, &format!(r#"{{"message":{},"fields":{fields}}}"#, Value::from(message)));
+        CallResult::Failed(CallError { message, fields, delivery }) if is_whole => {
+            let (message, fields) = (Value::from(message), fields.as_deref().unwrap_or("{}"));
+            return structured(
+                false,
+                &format!(r#"{{"message":{message},"fields":{fields},"delivery":{}}}"#, json!(delivery)),
+            );
         }
-        CallResult::DetailedError { message, fields } => format!("{message} {fields}"),
-        CallResult::Error(message) => message,
-        CallResult::TooManyPending => String::new(),
+        CallResult::Failed(CallError { message, fields: Some(fields), .. }) => format!("{message} {fields}"),
+        CallResult::Failed(error) => error.message,
     };
     failure(&message).to_string()
 }
@@ -93,7 +97,7 @@ fn wrapped_in(wrapper: &str) -> Option<CallResult> {
     let members = Members::parse(wrapper).filter(|members| members.raw("content").is_some())?;
     let has_failed: bool = members.get("isError")?;
     let inner = match members.raw("structuredContent") {
-        None if has_failed => return text_of(wrapper).map(CallResult::Error),
+        None if has_failed => return text_of(wrapper).map(|message| CallError::new(Delivery::Failed, message).into()),
         inner => inner.unwrap_or("null"),
     };
     let parts = Members::parse(inner);
@@ -105,7 +109,8 @@ fn wrapped_in(wrapper: &str) -> Option<CallResult> {
         (true, true) => CallResult::McpJson(inner.into()),
         (true, false) => {
             let parts = parts?;
-            CallResult::DetailedError { message: parts.get("message")?, fields: parts.raw("fields")?.into() }
+            let fields = Some(parts.raw("fields")?.into());
+            CallError { message: parts.get("message")?, fields, delivery: parts.get("delivery")? }.into()
         }
     })
 }

@@ -3,7 +3,7 @@
 pub mod checkup;
 mod connection;
 pub mod git_guard;
-mod home;
+pub mod home;
 mod message;
 mod transport;
 

@@ -35,6 +35,9 @@ pub struct Entry<'a> {
     pub event: &'static str,
     #[serde(flatten)]
     pub scope: Option<&'a Scope>,
+    /// The named session of a run.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub session: Option<&'a str>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub execution: Option<&'a str>,
     #[serde(skip_serializing_if = "Option::is_none")]

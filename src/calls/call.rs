@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use cellhost_catalog::{Route, Tool};
-use cellhost_frames::CallResult;
+use cellhost_frames::{CallError, CallResult, Marks};
 use cellhost_sandbox::Held;
 use uuid::Uuid;
 
-use super::{events::Execution, journal::CallState};
-use crate::telemetry::Parent;
+use super::execution::Execution;
+use crate::{admission::Refusal, telemetry::Parent};
 
 #[derive(Clone, Debug)]
 pub struct Call {
@@ -16,29 +16,30 @@ pub struct Call {
     pub invocation: Uuid,
     pub sequence: u64,
     pub tool: Arc<Tool>,
+    pub marks: Marks,
     pub input: Option<Arc<Held<String>>>,
     pub span: Parent,
-    pub fate: CallState,
+    pub state: CallState,
     pub approval: Approval,
-    /// The name of the rule that decided the call's fate, if one did.
+    /// The name of the rule that decided the call's state, if one did.
     pub rule: Option<Arc<str>>,
-    /// The call has been announced before, here or before its cell was suspended.
+    /// The caller may have been told of the call in this state before.
     pub is_repeated: bool,
 }
 
-impl Call {
-    pub fn input(&self) -> Option<&str> {
-        self.input.as_ref().map(|input| input.as_str())
-    }
-
-    /// Whether an upstream has been sent the call, or is about to be.
-    pub fn is_with_upstream(&self) -> bool {
-        self.tool.route == Route::Upstream && self.state == CallState::Sent
-    }
-
-    pub fn needs_the_caller(&self) -> bool {
-        self.tool.route == Route::Caller || self.state == CallState::Asking
-    }
+/// Where a call stands until it ends. It begins as `Deferred`, and each [`Ruling`] moves it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CallState {
+    /// It waits to be judged: it is new, its cell was being suspended, or a credential was missing.
+    Deferred,
+    /// It may go, and waits until its session has room for another open call.
+    Queued,
+    /// It waits for an approval.
+    Asking,
+    /// It is with its tool, or about to be.
+    Sent,
+    /// A limit or a rule refused it.
+    Refused,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,23 +50,103 @@ pub enum Approval {
     Given,
 }
 
+impl Call {
+    /// A call that has not been judged yet.
+    pub fn new(execution: Arc<Execution>, invocation: Uuid, tool: Arc<Tool>, input: Option<Held<String>>) -> Self {
+        Self {
+            execution,
+            invocation,
+            sequence: 0,
+            tool,
+            marks: Marks::default(),
+            input: input.map(Arc::new),
+            span: Parent::default(),
+            state: CallState::Deferred,
+            approval: Approval::Impossible,
+            rule: None,
+            is_repeated: false,
+        }
+    }
+
+    pub fn input(&self) -> Option<&str> {
+        self.input.as_ref().map(|input| input.as_str())
+    }
+
+    pub fn input_bytes(&self) -> usize {
+        self.input().map_or(0, str::len)
+    }
+
+    pub fn is_with_upstream(&self) -> bool {
+        self.tool.route == Route::Upstream && self.state == CallState::Sent
+    }
+
+    pub fn is_with_caller(&self) -> bool {
+        self.tool.route == Route::Caller && self.state == CallState::Sent
+    }
+
+    pub fn needs_the_caller(&self) -> bool {
+        self.tool.route == Route::Caller || self.state == CallState::Asking
+    }
+
+    /// Moves the call as the ruling says. A refusal gives the error for the script.
+    pub fn follow(&mut self, Ruling { verdict, rule, is_read_only }: Ruling) -> Result<(), CallError> {
+        self.rule = rule;
+        self.marks.read_only = is_read_only;
+        self.state = match verdict {
+            Verdict::Send => CallState::Sent,
+            Verdict::Ask => CallState::Asking,
+            Verdict::Defer => CallState::Deferred,
+            Verdict::Refuse(error) => {
+                self.state = CallState::Refused;
+                return Err(error);
+            }
+        };
+        Ok(())
+    }
+
+    /// Whether the caller's answer counts. It does not if an earlier answer has decided the same question. An answer
+    /// that the call could never take is refused.
+    pub fn takes(&self, answer: &Answer) -> Result<bool, Refusal> {
+        let is_approved = self.approval == Approval::Given;
+        let is_decision = matches!(answer, Answer::Approve { .. } | Answer::Result(CallResult::Failed(_)));
+        let problem = match (self.state, self.tool.route, answer) {
+            (CallState::Asking, ..) if is_decision => return Ok(true),
+            (CallState::Asking, _, Answer::Ask) => return Ok(false),
+            (CallState::Asking, ..) => "names a call that needs approve, or error to decline it",
+
+            (_, Route::Caller, Answer::Result(_)) => return Ok(true),
+            (_, Route::Caller, Answer::Ask) if !is_approved => return Ok(true),
+            (_, Route::Caller, Answer::Approve { .. }) if is_approved => return Ok(false),
+            (_, Route::Caller, _) => "names a call to the caller's own tool, which needs a result",
+
+            (_, Route::Upstream, _) if is_decision && is_approved => return Ok(false),
+            (CallState::Deferred, Route::Upstream, _) if is_decision => return Ok(true),
+            (_, Route::Upstream, Answer::Approve { .. }) => return Ok(false),
+            (_, Route::Upstream, _) => "names a call that the host answers itself",
+        };
+        Err(Refusal::invalid("invocation_id", problem))
+    }
+}
+
 #[derive(Debug)]
 pub enum Verdict {
     Send,
     Ask,
     /// The call waits for a later request.
     Defer,
-    Refuse(String),
+    Refuse(CallError),
 }
 
 pub struct Ruling {
     pub verdict: Verdict,
     pub rule: Option<Arc<str>>,
+    /// What the tool's present description says, which may not be the one that the script began with.
+    pub is_read_only: bool,
 }
 
 impl From<Verdict> for Ruling {
     fn from(verdict: Verdict) -> Self {
-        Self { verdict, rule: None }
+        Self { verdict, rule: None, is_read_only: false }
     }
 }
 
@@ -75,8 +156,19 @@ pub type Judge<'a> = &'a (dyn Fn(&Call) -> Ruling + Sync);
 /// What a caller says to a call.
 #[derive(Clone, Debug)]
 pub enum Answer {
+    /// For a call that waits for an approval, an error declines it.
     Result(CallResult),
-    Approve { rest_of_cell: bool },
+    Approve {
+        rest_of_cell: bool,
+    },
+    /// The caller has not carried the call out, and wants it approved first.
+    Ask,
+}
+
+impl Answer {
+    pub fn bytes(&self) -> usize {
+        if let Self::Result(result) = self { result.bytes() } else { 0 }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,7 +1,7 @@
 //! The operator's rules for the tools that the host calls itself.
 
 use std::{
-    cell::{LazyCell, OnceCell},
+    cell::OnceCell,
     collections::{HashMap, HashSet},
     sync::Arc,
 };
@@ -34,12 +34,23 @@ pub struct Rule {
     pub then: Effect,
 }
 
+/// The name of the rule that `--ask writes` makes.
+pub const ASK_WRITES: &str = "--ask writes";
+
+#[derive(Default)]
+pub struct RuleFlags {
+    pub deny: Vec<Pattern>,
+    pub ask: Vec<Pattern>,
+    pub allow: Vec<Pattern>,
+}
+
 #[derive(Default)]
 pub struct Rules {
     denials: Vec<Rule>,
     by_caller: HashMap<String, Vec<Rule>>,
     hosts: Vec<Rule>,
-    questions: Vec<Rule>,
+    /// Those of `--ask` and `--allow`.
+    last: Vec<Rule>,
     /// For each rule that decides the calls of no tool yet, the servers that could still list one.
     unmatched: Mutex<HashMap<Arc<str>, HashSet<String>>>,
     /// The rules whose conditions have failed before.
@@ -47,24 +58,23 @@ pub struct Rules {
 }
 
 impl Rules {
-    pub fn new(deny: Vec<Pattern>, by_caller: HashMap<String, Vec<Rule>>, hosts: Vec<Rule>, ask: Vec<Pattern>) -> Self {
+    pub fn new(flags: RuleFlags, by_caller: HashMap<String, Vec<Rule>>, hosts: Vec<Rule>) -> Self {
         let of_flag = |flag, patterns: Vec<Pattern>, then| {
-            patterns
-                .into_iter()
-                .map(|tools| Rule { name: format!("{flag} {tools}").into(), tools, when: None, then })
-                .collect()
+            let rule = move |tools| Rule { name: format!("{flag} {tools}").into(), tools, when: None, then };
+            patterns.into_iter().map(rule)
         };
-        let (denials, questions) = (of_flag("--deny", deny, Effect::Deny), of_flag("--ask", ask, Effect::Ask));
-        Self { denials, by_caller, hosts, questions, unmatched: Mutex::default(), doubtful: Mutex::default() }
+        // So `--allow` makes exceptions to `--ask writes`, and a tool that `--ask` names is an exception to `--allow`.
+        let (writes, named) = flags.ask.into_iter().partition(|pattern| *pattern == Pattern::Writes);
+        let last = of_flag("--ask", named, Effect::Ask)
+            .chain(of_flag("--allow", flags.allow, Effect::Allow))
+            .chain(of_flag("--ask", writes, Effect::Ask));
+        let denials = of_flag("--deny", flags.deny, Effect::Deny).collect();
+        Self { denials, by_caller, hosts, last: last.collect(), ..Self::default() }
     }
 
     /// The rules that bind a caller. The first that matches a call decides.
     fn of(&self, caller: &str) -> impl Iterator<Item = &Rule> {
-        self.denials
-            .iter()
-            .chain(self.by_caller.get(caller).into_iter().flatten())
-            .chain(&self.hosts)
-            .chain(&self.questions)
+        self.denials.iter().chain(self.by_caller.get(caller).into_iter().flatten()).chain(&self.hosts).chain(&self.last)
     }
 
     /// Each rule with a caller that it binds. The empty name stands for the callers without rules of their own.
@@ -81,21 +91,22 @@ impl Rules {
         self.of(caller).next().is_some()
     }
 
-    /// The rule that decides a call, or `None` if the call is allowed because no rule matches. It fails if the input
-    /// had to be read and could not be.
+    /// The rule that decides a call, or `None` if no rule matches. It fails if the input had to be read and could not
+    /// be. `asks_otherwise` says that a call which no rule matches is asked about.
     pub fn decide(
         &self,
         caller: &str,
         tool: &Tool,
-        is_read_only: impl FnOnce() -> bool,
+        is_read_only: bool,
         input: Option<&str>,
+        asks_otherwise: bool,
     ) -> Result<Option<&Rule>, String> {
-        let (names, is_read_only, facts) = (Spellings::of(tool), LazyCell::new(is_read_only), OnceCell::new());
+        let (names, facts) = (Spellings::of(tool), OnceCell::new());
         let facts = || {
             let facts = facts.get_or_init(|| Facts::new(input, names.listed(), caller));
             facts.as_ref().map_err(ToString::to_string)
         };
-        for rule in self.of(caller).filter(|rule| rule.tools.matches(&names, || *is_read_only)) {
+        for rule in self.of(caller).filter(|rule| rule.tools.matches(&names, || is_read_only)) {
             let holds = |when: &Condition| {
                 facts().map(|facts| when.holds(facts).unwrap_or_else(|cause| self.in_doubt(rule, cause)))
             };
@@ -105,6 +116,7 @@ impl Rules {
                 return Ok(Some(rule));
             }
         }
+        asks_otherwise.then(facts).transpose()?;
         Ok(None)
     }
 

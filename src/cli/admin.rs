@@ -6,12 +6,13 @@ use std::{
 };
 
 use bytesize::ByteSize;
+use cellhost::client::{Code, Error};
 
 use super::{remote::Remote, table};
 
 #[derive(clap::Args)]
 pub struct KillArgs {
-    /// The id of a cell or a turn, as `cellhost ps` shows it
+    /// The id of a cell or a turn, as `cellhost ps` shows it, or of a run, as `cellhost runs --all` does
     #[arg(value_parser = victim)]
     id: Victim,
     #[command(flatten)]
@@ -21,14 +22,14 @@ pub struct KillArgs {
 #[derive(Clone)]
 enum Victim {
     Cell(u64),
-    Turn(uuid::Uuid),
+    TurnOrRun(uuid::Uuid),
 }
 
 fn victim(id: &str) -> Result<Victim, &'static str> {
     id.parse()
         .map(Victim::Cell)
-        .or(id.parse().map(Victim::Turn))
-        .map_err(|_| "expected a cell's number or a turn's UUID")
+        .or(id.parse().map(Victim::TurnOrRun))
+        .map_err(|_| "expected a cell's number or the UUID of a turn or a run")
 }
 
 pub async fn ps(remote: Remote) -> anyhow::Result<ExitCode> {
@@ -55,7 +56,10 @@ pub async fn kill(args: KillArgs) -> anyhow::Result<ExitCode> {
     let client = args.remote.connect().await?;
     match args.id {
         Victim::Cell(id) => client.kill_cell(id).await?,
-        Victim::Turn(id) => client.kill_turn(id.to_string()).await?,
+        Victim::TurnOrRun(id) => match client.kill_turn(id.to_string()).await {
+            Err(Error::Refused(refusal)) if refusal.code == Code::NOT_FOUND => client.kill_run(id.to_string()).await?,
+            killed => killed?,
+        },
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -124,6 +124,11 @@ impl AgentSettings {
         })
     }
 
+    /// The home of a Codex that this host starts.
+    pub fn codex_home(&self) -> anyhow::Result<Option<PathBuf>> {
+        if self.codex.is_some() { crate::app_server::home::of_own_codex() } else { Ok(None) }
+    }
+
     /// `private_paths` are the host's own files, which no turn may read.
     pub fn into_config(
         mut self,

@@ -26,8 +26,8 @@ use crate::{
     admission::Quotas,
     calls::{Effect, Rule},
     plumbing::text_file,
-    upstreams::config::{Entry, Grant},
     telemetry::trace_endpoint,
+    upstreams::config::{Entry, Grant},
 };
 
 #[derive(Default)]
@@ -40,7 +40,7 @@ pub struct ConfigFile {
     pub rules: RuleTables,
 }
 
-struct Upstream<'a> {
+struct ConfigText<'a> {
     path: &'a Path,
     text: &'a str,
 }
@@ -48,7 +48,7 @@ struct Upstream<'a> {
 impl ConfigFile {
     pub fn read(path: &Path, flags: &[&Arg]) -> anyhow::Result<Self> {
         let text = text_file::read(path)?;
-        let source = Upstream { path, text: &text };
+        let source = ConfigText { path, text: &text };
         let table =
             DeTable::parse(&text).map_err(|error| source.error(error.span().unwrap_or_default(), error.message()))?;
         let mut file = Self::default();
@@ -85,7 +85,7 @@ impl ConfigFile {
         Ok(file)
     }
 
-    fn add_caller(&mut self, source: &Upstream<'_>, name: &str, table: &Spanned<DeValue<'_>>) -> anyhow::Result<()> {
+    fn add_caller(&mut self, source: &ConfigText<'_>, name: &str, table: &Spanned<DeValue<'_>>) -> anyhow::Result<()> {
         let quotas = self.quotas_by_caller.entry(name.into()).or_default();
         let turns = self.turns_by_caller.entry(name.into()).or_default();
         for (key, value) in source.table(table, "[callers.NAME]")? {
@@ -139,7 +139,7 @@ impl ConfigFile {
     }
 }
 
-impl Upstream<'_> {
+impl ConfigText<'_> {
     fn error(&self, span: Range<usize>, problem: impl std::fmt::Display) -> anyhow::Error {
         anyhow!("{}, line {}: {problem}", self.path.display(), self.line(span))
     }
@@ -223,7 +223,7 @@ impl Upstream<'_> {
             .keys()
             .map(|key| (key.get_ref().to_string(), self.line(key.span())))
             .collect();
-        let (inputs, denied_tools) = Default::default();
+        let (inputs, lists) = Default::default();
         Ok(Entry {
             name: name.into(),
             value: self.parse(table)?,
@@ -231,7 +231,7 @@ impl Upstream<'_> {
             lines,
             is_strict: true,
             inputs,
-            denied_tools,
+            lists,
         })
     }
 

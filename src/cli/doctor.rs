@@ -9,13 +9,13 @@ use rustix::process::{Resource, getrlimit};
 
 use crate::{
     admission::Caller,
-    calls::{Effect, CallPolicy, Rules},
+    calls::{CallPolicy, Effect, Rules},
     host::Host,
-    runs::{Ledger, Seals},
+    ledger::{Ledger, import::Seals},
     server::{Address, AppServer, Config},
     upstreams::{
         Credentials, ToolFilter,
-        config::{Grant, UpstreamsConfig},
+        config::{ClientChoice, Grant, Guard, UpstreamsConfig},
     },
 };
 
@@ -42,7 +42,7 @@ pub async fn main((address, config): (Address, Config)) -> anyhow::Result<ExitCo
         login_folder: granted.login_folder.clone(),
         ..granted
     };
-    let host = Host::start(config.limits, false, mcp, CallPolicy::default()).await?;
+    let host = Host::start(config.limits, false, mcp, CallPolicy::default(), config.ledger).await?;
     let layers = host.sandbox.layers;
     let mut is_fit = (layers.seccomp || config.allow_no_seccomp) && access_problems.is_empty();
     println!("cells        a trial cell ran");
@@ -73,11 +73,7 @@ pub async fn main((address, config): (Address, Config)) -> anyhow::Result<ExitCo
         println!("seals        {error:#}");
         is_fit = false;
     }
-    if let Some(options) = config.ledger {
-        let checked = async { anyhow::Ok(Ledger::open(options)?.check().await?) }.await;
-        is_fit &= checked.is_ok();
-        println!("ledger       {}", checked.map_or_else(|error| format!("not usable: {error:#}"), |()| "ready".into()));
-    }
+    is_fit &= print_ledger(&host.ledger).await;
 
     granted.faulty_entries.iter().for_each(|problem| println!("mcp          {}", visible(problem)));
     is_fit &= granted.faulty_entries.is_empty();
@@ -85,7 +81,9 @@ pub async fn main((address, config): (Address, Config)) -> anyhow::Result<ExitCo
         let toolbox = host.toolbox(&Caller::default(), &Credentials::default(), std::slice::from_ref(&name))?;
         for upstream in toolbox.iter().flat_map(crate::upstreams::Toolbox::upstreams) {
             match (upstream.connect(true).await, upstream.missing_credential()) {
-                (Ok(()), _) => print_fates(&name, &upstream.listed().borrow().offered, &granted, &rules),
+                (Ok(()), _) => {
+                    print_fates(&name, &upstream.spec().guard, &upstream.listed().borrow().offered, &granted, &rules)
+                }
                 (Err(_), Some(credential)) => {
                     println!("mcp          {name}: not tried, since each caller brings the credential {credential:?}")
                 }
@@ -121,8 +119,22 @@ pub async fn main((address, config): (Address, Config)) -> anyhow::Result<ExitCo
     Ok(ExitCode::from(u8::from(!is_fit)))
 }
 
+/// Returns whether the host is fit. It is without a ledger too, unless one has been given.
+async fn print_ledger(ledger: &Ledger) -> bool {
+    if let Some(refusal) = ledger.why_there_is_none() {
+        println!("ledger       none, so scripts cannot pause or use a named session: {refusal}");
+        return true;
+    }
+    let checked = ledger.check().await;
+    match &checked {
+        Ok(()) => println!("ledger       ready: {}", ledger.describe()),
+        Err(error) => println!("ledger       not usable, so scripts cannot pause or use a named session: {error:#}"),
+    }
+    checked.is_ok() || !ledger.options.location.is_given()
+}
+
 /// Prints what becomes of a call to each tool, and for whom that differs.
-fn print_fates(server: &str, tools: &[Definition], granted: &UpstreamsConfig, rules: &Rules) {
+fn print_fates(server: &str, guard: &Guard, tools: &[Definition], granted: &UpstreamsConfig, rules: &Rules) {
     println!("mcp          {server}: {} tools", tools.len());
     rules.note_listed(server, tools);
     granted
@@ -135,7 +147,7 @@ fn print_fates(server: &str, tools: &[Definition], granted: &UpstreamsConfig, ru
     for tool in tools {
         let fate = |caller| {
             let is_granted = granted.grants_of(caller).iter().any(|grant| grant.covers(server, &tool.tool.name));
-            if is_granted { describe_fate(rules, caller, tool) } else { "not in allow_mcp".into() }
+            if is_granted { describe_fate(rules, guard, caller, tool) } else { "not in allow_mcp".into() }
         };
         let usual = fate("");
         let exceptions = callers.iter().map(|caller| (caller, fate(caller))).filter(|(_, own)| *own != usual);
@@ -144,7 +156,7 @@ fn print_fates(server: &str, tools: &[Definition], granted: &UpstreamsConfig, ru
     }
 }
 
-fn describe_fate(rules: &Rules, caller: &str, tool: &Definition) -> String {
+fn describe_fate(rules: &Rules, guard: &Guard, caller: &str, tool: &Definition) -> String {
     let affecting = rules.affecting(caller, tool);
     let steps = affecting.iter().map(|rule| {
         let effect = match rule.then {
@@ -155,6 +167,12 @@ fn describe_fate(rules: &Rules, caller: &str, tool: &Definition) -> String {
         let condition = rule.when.as_ref().map(|when| format!(" when {when}")).unwrap_or_default();
         format!("{effect}{condition} ({})", rule.name)
     });
-    let otherwise = affecting.last().is_none_or(|rule| rule.when.is_some()).then(|| "allow".into());
+    let fallback = match (guard.choice_for(&tool.tool.name), tool.marks().read_only) {
+        (Some(ClientChoice::Ask), _) | (Some(ClientChoice::AskIfItWrites), false) => "ask (the client's config)",
+        (Some(ClientChoice::Approve), _) => "allow (the client's config)",
+        (_, true) => "allow",
+        (None, false) => "allow, but ask in an MCP client",
+    };
+    let otherwise = affecting.last().is_none_or(|rule| rule.when.is_some()).then(|| fallback.into());
     steps.chain(otherwise).collect::<Vec<_>>().join(", else ")
 }

@@ -36,7 +36,7 @@ pub struct GatewaySettings {
     /// The most MCP sessions that each caller may have
     #[arg(long, env = "CELLHOST_MAX_MCP_SESSIONS", value_name = "COUNT", value_parser = count, default_value = "256")]
     max_mcp_sessions: usize,
-    /// End an MCP client's session, with its store and its scripts, when it has been idle for this long
+    /// End an MCP client's session, with its scripts, when it has been idle for this long
     #[arg(long, env = "CELLHOST_MCP_SESSION_IDLE_TIME", value_name = "TIME", value_parser = time, default_value = "1h")]
     mcp_session_idle_time: Duration,
 }

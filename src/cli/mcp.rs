@@ -8,6 +8,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use super::{
     config_file::ConfigFile,
+    ledger_settings::LedgerLocation,
     mcp_settings::McpSettings,
     rule_settings::RuleSettings,
     settings::{HostSettings, count, edition},
@@ -34,14 +35,16 @@ pub struct Args {
     #[command(flatten)]
     rules: RuleSettings,
     #[command(flatten)]
+    ledger: LedgerLocation,
+    #[command(flatten)]
     settings: HostSettings,
 }
 
 pub async fn main(args: Args, file: ConfigFile) -> anyhow::Result<ExitCode> {
     let (config, mcp) = (args.settings.into_config()?, args.mcp.into_config(file.mcp, false, true)?);
     ensure!(!mcp.lists_this_process(), "this process is one of the MCP servers that it would start");
-    let host =
-        Host::start(config.limits, !config.allow_no_seccomp, mcp, args.rules.into_policy(file.rules)?).await?;
+    let (policy, ledger) = (args.rules.into_policy(file.rules)?, args.ledger.into_options(None));
+    let host = Host::start(config.limits, !config.allow_no_seccomp, mcp, policy, ledger).await?;
     let [terminate, interrupt, hangup] =
         [SignalKind::terminate(), SignalKind::interrupt(), SignalKind::hangup()].map(signal);
     let (mut terminate, mut interrupt, mut hangup) = (terminate?, interrupt?, hangup?);

@@ -11,7 +11,7 @@ use anyhow::anyhow;
 use tracing::warn;
 
 use super::settings::{count, time};
-use crate::upstreams::config::{Entry, Grant, UpstreamsConfig, Timeouts, read_client_files};
+use crate::upstreams::config::{Entry, Grant, Timeouts, UpstreamsConfig, read_client_files};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "MCP servers")]

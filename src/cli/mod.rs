@@ -2,6 +2,7 @@
 
 mod admin;
 mod agent_settings;
+mod approvals;
 mod ask;
 mod code_mode_host;
 mod command_tool;
@@ -10,6 +11,7 @@ mod doctor;
 mod gateway_settings;
 mod health;
 mod init;
+mod ledger_settings;
 mod logging;
 mod login;
 mod mcp;
@@ -17,7 +19,6 @@ mod mcp_settings;
 mod remote;
 mod rule_settings;
 mod run;
-mod run_settings;
 mod runs;
 mod serve;
 mod server_settings;
@@ -66,16 +67,18 @@ enum Command {
     Login(Box<login::Args>),
     /// Ask the agent of a running server, and print its answer as it comes
     Ask(Box<ask::Args>),
-    /// Check the settings of `serve`: the sandbox, the credentials, Codex and the MCP servers
+    /// Check the settings of `serve`: the sandbox, the credentials, the ledger, Codex and the MCP servers
     Doctor(Box<serve::Args>),
     /// List the live cells of a running server. It needs the admin token
     Ps(remote::Remote),
-    /// End a live cell. It needs the admin token
+    /// End a cell, a turn or a run. It needs the admin token
     Kill(admin::KillArgs),
-    /// List your durable runs, and the calls that they wait for
+    /// List your runs in the ledger, and the calls that they wait for
     Runs(Box<runs::ListArgs>),
-    /// Approve or decline a call that a durable run waits for
+    /// Approve or decline a call that a run waits for
     Approve(Box<runs::ApproveArgs>),
+    /// List the tools that are always approved in MCP clients, or take that back
+    Approvals(approvals::Args),
     /// Exit with status 0 if a server is healthy
     Health(health::Args),
 }
@@ -138,6 +141,7 @@ fn dispatch() -> anyhow::Result<ExitCode> {
             Some(Command::Kill(args)) => admin::kill(args).await,
             Some(Command::Runs(args)) => runs::list(*args).await,
             Some(Command::Approve(args)) => runs::approve(*args).await,
+            Some(Command::Approvals(args)) => approvals::main(args).await,
             Some(Command::Health(args)) => health::main(args).await,
         }
     });

@@ -10,7 +10,7 @@ use std::{
 use anyhow::anyhow;
 use tracing::warn;
 
-use crate::calls::{Audit, CallPolicy, Pattern, Rule, Rules};
+use crate::calls::{Audit, CallPolicy, Pattern, Rule, RuleFlags, Rules};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Rules and audit")]
@@ -19,6 +19,9 @@ pub struct RuleSettings {
     /// is not marked read-only
     #[arg(long, env = "CELLHOST_ASK", value_name = "TOOLS", value_delimiter = ',')]
     ask: Vec<Pattern>,
+    /// Call these tools without asking, unless --ask names them. It makes exceptions to asking about writes
+    #[arg(long, env = "CELLHOST_ALLOW", value_name = "TOOLS", value_delimiter = ',')]
+    allow: Vec<Pattern>,
     /// Never call these tools, whatever other rules say
     #[arg(long, env = "CELLHOST_DENY", value_name = "TOOLS", value_delimiter = ',')]
     deny: Vec<Pattern>,
@@ -35,15 +38,15 @@ pub struct RuleSettings {
 pub struct RuleTables {
     pub hosts: Vec<Rule>,
     pub by_caller: HashMap<String, Vec<Rule>>,
-    ask: Vec<Pattern>,
-    deny: Vec<Pattern>,
+    flags: RuleFlags,
 }
 
 impl RuleTables {
     pub fn list_named(&mut self, key: &str) -> Option<&mut Vec<Pattern>> {
         match key {
-            "ask" => Some(&mut self.ask),
-            "deny" => Some(&mut self.deny),
+            "ask" => Some(&mut self.flags.ask),
+            "allow" => Some(&mut self.flags.allow),
+            "deny" => Some(&mut self.flags.deny),
             _ => None,
         }
     }
@@ -65,13 +68,17 @@ impl RuleSettings {
         logs.flat_map(|log| [log.clone(), format!("{}[.-]*", log.display()).into()]).collect()
     }
 
-    pub fn into_policy(self, RuleTables { hosts, by_caller, ask, deny }: RuleTables) -> anyhow::Result<CallPolicy> {
-        let (ask, deny) = (joined(self.ask, "CELLHOST_ASK", ask)?, joined(self.deny, "CELLHOST_DENY", deny)?);
+    pub fn into_policy(self, RuleTables { hosts, by_caller, flags }: RuleTables) -> anyhow::Result<CallPolicy> {
+        let flags = RuleFlags {
+            deny: joined(self.deny, "CELLHOST_DENY", flags.deny)?,
+            ask: joined(self.ask, "CELLHOST_ASK", flags.ask)?,
+            allow: joined(self.allow, "CELLHOST_ALLOW", flags.allow)?,
+        };
         if self.audit_inputs && self.audit_log.is_none() {
             warn!("--audit-inputs has no effect without --audit-log");
         }
         Ok(CallPolicy {
-            rules: Arc::new(Rules::new(deny, by_caller, hosts, ask)),
+            rules: Arc::new(Rules::new(flags, by_caller, hosts)),
             audit: self.audit_log.map(|path| Audit::open(&path, self.audit_inputs)).transpose()?,
         })
     }

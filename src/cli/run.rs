@@ -1,15 +1,19 @@
 //! `cellhost run`.
 
 use std::{
+    io,
     net::{Ipv4Addr, SocketAddr},
     path::{Path, PathBuf},
     process::ExitCode,
 };
 
-use anyhow::{Context, ensure};
-use cellhost::client::{Client, Content, Execute, Observation, Session, State};
+use anyhow::{Context, bail};
+use cellhost::client::{Client, Content, Script, Session, State};
 use cellhost_frames::{Limit, LimitOf, ScriptRules};
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
+use tokio::{
+    io::{AsyncRead, AsyncReadExt, AsyncWriteExt},
+    sync::mpsc,
+};
 
 use super::{
     command_tool::CommandTool,
@@ -17,12 +21,15 @@ use super::{
     settings::{HostSettings, edition},
 };
 use crate::{
-    plumbing::text_file,
+    plumbing::{clock::FOREVER, text_file},
     server::{Address, Config, Server},
 };
 
 /// The status with which shells report a command that Ctrl-C ended.
 pub const INTERRUPTED: u8 = 130;
+
+/// How many items of output are written at a time.
+const BATCH: usize = 1024;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -41,7 +48,12 @@ pub struct Args {
 }
 
 pub async fn main(args: Args) -> anyhow::Result<ExitCode> {
-    let config = args.settings.into_config()?;
+    let has_wall_time = args.settings.has_wall_time();
+    let mut config = args.settings.into_config()?;
+    if !has_wall_time {
+        // Whoever starts a script from a shell can stop it there.
+        config.limits.session.wall_time = FOREVER;
+    }
     let source = read_source(&args.file, config.limits.session.source_bytes)
         .await
         .with_context(|| format!("reading {}", args.file.display()))?;
@@ -49,7 +61,7 @@ pub async fn main(args: Args) -> anyhow::Result<ExitCode> {
     let client =
         if args.remote.server.is_some() { args.remote.connect().await? } else { connect_to_embedded(config).await? };
     let commands = tokio_util::task::TaskTracker::new();
-    let mut session = client.session().edition(args.edition.edition()).fail_stalled_cells();
+    let mut session = client.session().edition(args.edition.edition());
     for tool in args.tools {
         session = session.tool(tool.into_tool(message_bytes, commands.clone()));
     }
@@ -66,33 +78,43 @@ pub async fn main(args: Args) -> anyhow::Result<ExitCode> {
 }
 
 async fn run(session: &Session, source: String) -> anyhow::Result<ExitCode> {
-    let execute = Execute::new(source)
-        .observation(Observation::default().until_output().max_output_tokens(u64::MAX))
-        .on_notification(|text| async move { eprintln!("{text}") });
-    let (mut cell, mut stdout) = (session.execute(execute).await?, tokio::io::stdout());
-    loop {
-        let outcome = cell.wait().await?;
+    let (output, printed) = mpsc::channel(BATCH);
+    // All the output is streamed, so the result needs none.
+    let script = Script::new(source).stream_output(output).max_output_tokens(0);
+    let running =
+        async { anyhow::Ok(session.run(script.on_notification(|text| async move { eprintln!("{text}") })).await?) };
+    match tokio::try_join!(running, print(printed)) {
+        Ok((result, ())) => match result.outcome.state {
+            State::Completed => Ok(ExitCode::SUCCESS),
+            State::Failed(error) => {
+                eprintln!("{error}");
+                Ok(ExitCode::FAILURE)
+            }
+            state => bail!("the cell ended as {state:?}"),
+        },
+        // The reader, such as `head`, closed the pipe because it has read enough. That is not an error.
+        Err(error)
+            if error.downcast_ref().is_some_and(|error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe) =>
+        {
+            Ok(ExitCode::SUCCESS)
+        }
+        Err(error) => Err(error),
+    }
+}
+
+async fn print(mut printed: mpsc::Receiver<Content>) -> anyhow::Result<()> {
+    let (mut stdout, mut items) = (tokio::io::stdout(), Vec::new());
+    while printed.recv_many(&mut items, BATCH).await > 0 {
         let mut lines = String::new();
-        for item in &outcome.content {
-            if let Content::Text(line) | Content::Image { url: line, .. } | Content::Audio { url: line, .. } = item {
+        for item in items.drain(..) {
+            if let Content::Text(line) | Content::Image { url: line, .. } | Content::Audio { url: line, .. } = &item {
                 lines.extend([line, "\n"]);
             }
         }
-        let printed = async { stdout.write_all(lines.as_bytes()).await.and(stdout.flush().await) };
-        match printed.await {
-            // The reader, such as `head`, closed the pipe because it has read enough. That is not an error.
-            Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => return Ok(ExitCode::SUCCESS),
-            printed => printed?,
-        }
-        match outcome.state {
-            State::Completed => return Ok(ExitCode::SUCCESS),
-            State::Failed(error) => {
-                eprintln!("{error}");
-                return Ok(ExitCode::FAILURE);
-            }
-            state => ensure!(!state.is_final(), "the cell ended as {state:?}"),
-        }
+        stdout.write_all(lines.as_bytes()).await?;
+        stdout.flush().await?;
     }
+    Ok(())
 }
 
 async fn read_source(path: &Path, bytes: usize) -> anyhow::Result<String> {

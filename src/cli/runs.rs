@@ -1,9 +1,9 @@
 //! `cellhost runs` and `cellhost approve`.
 
-use std::process::ExitCode;
+use std::{collections::BTreeSet, process::ExitCode};
 
 use anyhow::{Context, bail};
-use cellhost::client::{Client, PendingCall, Resume, RunState, State};
+use cellhost::client::{CallersRun, Client, PendingCall, Resume, RunState, RunSummary, State};
 use cellhost_frames::text::visible;
 
 use super::{remote::Remote, table};
@@ -21,6 +21,9 @@ pub struct ListArgs {
     /// List only the runs in this state
     #[arg(long)]
     state: Option<Wanted>,
+    /// List the runs of all callers, without their data. It needs the admin token
+    #[arg(long)]
+    all: bool,
     #[command(flatten)]
     remote: Remote,
 }
@@ -49,13 +52,15 @@ pub async fn list(args: ListArgs) -> anyhow::Result<ExitCode> {
         Wanted::Failed => RunState::Failed,
     });
     let (client, mut rows, mut token) = (args.remote.connect().await?, Vec::new(), None);
+    if args.all {
+        return list_all(&client, state).await;
+    }
     loop {
         let page = client.list_runs(state, token.as_deref()).await?;
         for run in page.runs {
-            let (state, updated) =
-                (format!("{:?}", run.state).to_lowercase(), humantime::format_rfc3339_seconds(run.updated));
+            let [state, updated] = state_and_time(&run);
             let row = |[call, needs, what]: [String; 3]| {
-                [run.run_id.clone(), state.clone(), updated.to_string(), call, needs, what]
+                [run.run_id.clone(), state.clone(), updated.clone(), call, needs, what]
             };
             // A summary may leave out calls and inputs, and whoever approves must see them whole.
             let is_partial =
@@ -72,6 +77,27 @@ pub async fn list(args: ListArgs) -> anyhow::Result<ExitCode> {
             return Ok(ExitCode::SUCCESS);
         }
     }
+}
+
+async fn list_all(client: &Client, state: Option<RunState>) -> anyhow::Result<ExitCode> {
+    let (mut rows, mut token) = (Vec::new(), None);
+    loop {
+        let page;
+        (page, token) = client.list_all_runs(state, token.as_deref()).await?;
+        rows.extend(page.into_iter().map(|CallersRun { id, caller, run, .. }| {
+            let [state, updated] = state_and_time(&run);
+            let needs: BTreeSet<_> = run.pending_calls.iter().map(need_of).collect();
+            [id, caller, run.run_id, state, updated, Vec::from_iter(needs).join(", ")]
+        }));
+        if token.is_none() {
+            table::print(["ID", "CALLER", "RUN", "STATE", "UPDATED", "NEEDS"], rows)?;
+            return Ok(ExitCode::SUCCESS);
+        }
+    }
+}
+
+fn state_and_time(run: &RunSummary) -> [String; 2] {
+    [format!("{:?}", run.state).to_lowercase(), humantime::format_rfc3339_seconds(run.updated).to_string()]
 }
 
 pub async fn approve(args: ApproveArgs) -> anyhow::Result<ExitCode> {
@@ -99,6 +125,7 @@ pub async fn approve(args: ApproveArgs) -> anyhow::Result<ExitCode> {
     eprintln!("{verb} {}", visible(&describe(&call)));
     outcome.text().lines().for_each(|line| println!("{}", visible(line)));
     match outcome.state {
+        State::Pending(calls) if calls.is_empty() => eprintln!("the run now waits for a timer"),
         State::Pending(calls) => calls
             .iter()
             .for_each(|call| eprintln!("the run now needs {} for {}", need_of(call), visible(&describe(call)))),

@@ -9,8 +9,8 @@ use tokio::signal::unix::{SignalKind, signal};
 use tracing::info;
 
 use super::{
-    agent_settings::AgentSettings, config_file::ConfigFile, mcp_settings::McpSettings, rule_settings::RuleSettings,
-    run_settings::RunSettings, server_settings::ServerSettings,
+    agent_settings::AgentSettings, config_file::ConfigFile, ledger_settings::LedgerSettings, mcp_settings::McpSettings,
+    rule_settings::RuleSettings, server_settings::ServerSettings,
 };
 use crate::{
     plumbing::reloading::reload_credentials,
@@ -34,19 +34,22 @@ pub struct Args {
     #[command(flatten)]
     rules: RuleSettings,
     #[command(flatten)]
-    runs: RunSettings,
+    ledger: LedgerSettings,
     #[command(flatten)]
     agent: AgentSettings,
 }
 
 impl Args {
     pub fn into_config(self, file: ConfigFile) -> anyhow::Result<(Address, Config)> {
-        let mut private_paths = [self.server.files(), self.mcp.files(), self.rules.files(), self.runs.files()].concat();
+        let (seals, ledger) = self.ledger.into_options(self.agent.codex_home()?);
+        let mut private_paths =
+            [self.server.files(), self.mcp.files(), self.rules.files(), ledger.location.files()].concat();
+        private_paths.extend(seals.key_file.clone());
         let config = self.server.into_config(file.quotas_by_caller)?;
         let gateway = self.gateway.into_config();
         let mcp = self.mcp.into_config(file.mcp, config.access.has_credentials(), gateway.is_some())?;
         private_paths.extend(mcp.secret_paths());
-        let (policy, (seals, ledger)) = (self.rules.into_policy(file.rules)?, self.runs.into_options());
+        let policy = self.rules.into_policy(file.rules)?;
         Ok((
             self.listen,
             Config {
@@ -57,6 +60,7 @@ impl Args {
                 policy,
                 seals,
                 ledger,
+                carries_runs: true,
                 ..config
             },
         ))

@@ -52,7 +52,7 @@ struct Limits {
     /// The CPU time limit of each cell [default: 120s]
     #[arg(long, env = "CELLHOST_MAX_CELL_CPU_TIME", value_name = "TIME", value_parser = time)]
     max_cell_cpu_time: Option<Duration>,
-    /// How long a cell may run in the Run RPC, or after its session is half-closed [default: 300s]
+    /// How long a cell may run in one Run, Resume or run_script, or after its session is half-closed [default: 300s]
     #[arg(long, env = "CELLHOST_MAX_CELL_WALL_TIME", value_name = "TIME", value_parser = time)]
     max_cell_wall_time: Option<Duration>,
     /// The most unread output that a cell may have, up to half of --max-message-size [default: 32MiB]
@@ -79,6 +79,10 @@ struct Limits {
 }
 
 impl HostSettings {
+    pub fn has_wall_time(&self) -> bool {
+        self.limits.max_cell_wall_time.is_some()
+    }
+
     /// The config of a server that only this process calls.
     pub fn into_config(self) -> anyhow::Result<Config> {
         Ok(Config {
@@ -91,7 +95,8 @@ impl HostSettings {
             parent: None,
             policy: Default::default(),
             seals: Default::default(),
-            ledger: None,
+            ledger: Default::default(),
+            carries_runs: false,
             metrics_address: None,
             keep_alive: crate::plumbing::clock::FOREVER,
             shutdown_delay: Duration::ZERO,

@@ -48,7 +48,44 @@ pub struct LiveTurn {
     pub waits_for: String,
 }
 
+/// A run in the ledger, as its operator sees it.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct CallersRun {
+    /// For [`Client::kill_run`].
+    pub id: String,
+    /// The caller's name. Empty without credentials.
+    pub caller: String,
+    /// Its calls lack their inputs.
+    pub run: super::RunSummary,
+}
+
 impl Client {
+    /// A page of all callers' runs, and the token of the next page if there is one. This needs the admin token.
+    pub async fn list_all_runs(
+        &self,
+        state: Option<super::RunState>,
+        page_token: Option<&str>,
+    ) -> Result<(Vec<CallersRun>, Option<String>), Error> {
+        let (state, page_token) = (super::RunState::to_wire(state), page_token.unwrap_or_default().into());
+        let request = pb::ListAllRunsRequest { state, page_size: 0, page_token };
+        let mut service =
+            AdminServiceClient::new(self.transport.clone()).max_decoding_message_size(LARGEST_MESSAGE_BYTES);
+        let page = service.list_all_runs(request).await.map_err(refused)?.into_inner();
+        let runs = page.runs.into_iter().map(|pb::CallersRun { id, caller, run }| CallersRun {
+            id,
+            caller,
+            run: super::RunSummary::from_wire(run.unwrap_or_default()),
+        });
+        Ok((runs.collect(), Some(page.next_page_token).filter(|token| !token.is_empty())))
+    }
+
+    /// Ends a run of any caller for good. This needs the admin token.
+    pub async fn kill_run(&self, id: impl Into<String>) -> Result<(), Error> {
+        let request = pb::KillRunRequest { id: id.into() };
+        AdminServiceClient::new(self.transport.clone()).kill_run(request).await.map(drop).map_err(refused)
+    }
+
     /// The server's live turns, oldest first. This needs the admin token. A server too old to list them gives none.
     pub async fn list_live_turns(&self) -> Result<Vec<LiveTurn>, Error> {
         let mut service =

@@ -13,11 +13,12 @@ use tokio_util::sync::CancellationToken;
 use tonic::Streaming;
 
 use super::{
-    Code, Error, Outcome, PendingCall, Refusal, ToolFailure,
+    Code, Content, Error, Outcome, PendingCall, Refusal, ToolFailure,
     error::Ending,
     options::NotificationHandler,
     pb::{self, session_request::Request, session_response::Response},
     tables::{Fault, Tables, Verdict},
+    tool::FailureKind,
 };
 
 pub type Reply<T> = oneshot::Receiver<Result<T, Refusal>>;
@@ -26,9 +27,16 @@ type Replier<T> = oneshot::Sender<Result<T, Refusal>>;
 /// Who waits for the reply to a request.
 pub enum Waiter {
     Start { execution_id: String, cell_id: Replier<String>, outcome: Replier<Outcome> },
+    StartScript { cell_id: Replier<String>, script: ScriptWaiter },
     Outcome(Replier<Outcome>),
+    Script(ScriptWaiter),
     Store(Replier<pb::StoreExported>),
     Suspension(Replier<pb::CellSuspended>),
+}
+
+pub struct ScriptWaiter {
+    pub execution_id: String,
+    pub result: Replier<pb::ScriptResult>,
 }
 
 pub struct McpWatcher(pub Option<Box<dyn Fn(PendingCall) + Send + Sync>>);
@@ -52,6 +60,8 @@ pub struct Connection {
 pub struct State {
     pub tables: Tables,
     waiters: HashMap<String, Waiter>,
+    /// By execution, where a script's output goes.
+    pub outputs: HashMap<String, mpsc::Sender<Content>>,
     requests_made: u64,
     ending: Option<Ending>,
 }
@@ -77,7 +87,13 @@ impl Connection {
             requests,
             message_bytes: opened.message_bytes.try_into().unwrap_or(usize::MAX),
             runtime: tokio::runtime::Handle::current(),
-            state: Mutex::new(State { tables, waiters: HashMap::new(), requests_made: 0, ending: None }),
+            state: Mutex::new(State {
+                tables,
+                waiters: HashMap::new(),
+                outputs: HashMap::new(),
+                requests_made: 0,
+                ending: None,
+            }),
             notification_handled: Notify::new(),
             over,
         });
@@ -95,6 +111,7 @@ impl Connection {
         let mut state = self.state.lock();
         state.ending.get_or_insert(ending);
         state.waiters.clear();
+        state.outputs.clear();
         self.over.cancel();
     }
 
@@ -146,6 +163,16 @@ impl Connection {
                         .map(|watch| catch_unwind(AssertUnwindSafe(|| watch(PendingCall::from_wire(call)))));
                     continue;
                 }
+                // Its outcome lists the call, and it comes again once it is approved.
+                Ok(Some(pb::SessionResponse { response: Some(Response::ToolCall(call)), .. }))
+                    if call.needs_approval =>
+                {
+                    continue;
+                }
+                Ok(Some(pb::SessionResponse { response: Some(Response::Output(output)), .. })) => {
+                    self.pass_on(output).await;
+                    continue;
+                }
                 Ok(Some(response)) => self.handle(response),
                 Ok(None) => return Ending::closed(),
                 Err(status) => return Ending::Status(Refusal::from_status(&status)),
@@ -160,20 +187,36 @@ impl Connection {
         }
     }
 
+    /// While the receiver is full, nothing is read from the host, which then stalls the script.
+    async fn pass_on(&self, output: pb::Printed) {
+        let receiver = self.state.lock().outputs.get(&output.execution_id).cloned();
+        if let Some((receiver, item)) = receiver.zip(output.content.and_then(Content::from_wire)) {
+            // A receiver that has been dropped wants no more.
+            _ = receiver.send(item).await;
+        }
+    }
+
     /// Handles one message from the host. If it is a tool call that fails before any handler runs, returns the failure
     /// to send back.
     fn handle(self: &Arc<Self>, response: pb::SessionResponse) -> Result<Option<pb::ToolResult>, Fault> {
         let pb::SessionResponse { request_id, response: Some(response) } = response else { return Ok(None) };
-        let State { tables, waiters, .. } = &mut *self.state.lock();
+        let State { tables, waiters, outputs, .. } = &mut *self.state.lock();
         match (response, waiters.remove(&request_id)) {
             (Response::Started(started), waiter) => {
                 tables.started(&started.execution_id, &started.cell_id)?;
-                if let Some(Waiter::Start { cell_id, outcome, .. }) = waiter {
-                    waiters.insert(request_id, Waiter::Outcome(outcome));
-                    if let Err(Ok(cell_id)) = cell_id.send(Ok(started.cell_id)) {
-                        self.send_detached(terminate(cell_id, Some(0)));
-                    }
+                let (cell_id, next) = match waiter {
+                    Some(Waiter::Start { cell_id, outcome, .. }) => (cell_id, Waiter::Outcome(outcome)),
+                    Some(Waiter::StartScript { cell_id, script }) => (cell_id, Waiter::Script(script)),
+                    _ => return Ok(None),
+                };
+                waiters.insert(request_id, next);
+                if let Err(Ok(cell_id)) = cell_id.send(Ok(started.cell_id)) {
+                    self.send_detached(terminate(cell_id, Some(0)));
                 }
+            }
+            (Response::ScriptResult(result), Some(Waiter::Script(script))) => {
+                outputs.remove(&script.execution_id);
+                _ = script.result.send(Ok(result));
             }
             (Response::Outcome(outcome), waiter) => {
                 tables.outcome(&outcome)?;
@@ -193,6 +236,15 @@ impl Connection {
                         tables.unregister(&execution_id);
                         _ = cell_id.send(Err(refusal));
                     }
+                    Some(Waiter::StartScript { cell_id, script }) => {
+                        tables.unregister(&script.execution_id);
+                        outputs.remove(&script.execution_id);
+                        _ = cell_id.send(Err(refusal));
+                    }
+                    Some(Waiter::Script(script)) => {
+                        outputs.remove(&script.execution_id);
+                        _ = script.result.send(Err(refusal));
+                    }
                     Some(Waiter::Outcome(reply)) => _ = reply.send(Err(refusal)),
                     Some(Waiter::Store(reply)) => _ = reply.send(Err(refusal)),
                     Some(Waiter::Suspension(reply)) => _ = reply.send(Err(refusal)),
@@ -204,12 +256,12 @@ impl Connection {
             (Response::ToolCall(call), None) if call.repeated => {
                 let reason =
                     "the outcome is unknown: the cell was suspended during this call, and resumed without its result";
-                return Ok(Some(tool_result(call.invocation_id, Err(ToolFailure::new(reason)))));
+                return Ok(Some(tool_result(call.invocation_id, Err(ToolFailure::unknown(reason)))));
             }
             (Response::ToolCall(call), None) => match tables.call(&call)? {
                 Verdict::Run(tool, token) => _ = tokio::spawn(self.clone().run_call(tool, call, token)),
                 Verdict::Fail(reason) => {
-                    return Ok(Some(tool_result(call.invocation_id, Err(ToolFailure::new(reason)))));
+                    return Ok(Some(tool_result(call.invocation_id, Err(ToolFailure::not_sent(reason)))));
                 }
                 Verdict::Ignore => {}
             },
@@ -221,7 +273,7 @@ impl Connection {
                 }
             }
             (Response::CellClosed(closed), None) => tables.closed(&closed.execution_id, &closed.cell_id)?,
-            (Response::Opened(_) | Response::StoreExported(_) | Response::Suspended(_), None) => {
+            (_, None) => {
                 return Err(Fault::Malformed("a reply that nothing asked for"));
             }
         }
@@ -229,9 +281,14 @@ impl Connection {
     }
 
     async fn run_call(self: Arc<Self>, tool: super::Tool, call: pb::ToolCall, token: CancellationToken) {
-        let result = tool.run(call.invocation_id.clone(), call.input_json, token).await;
-        if self.state.lock().tables.finish_call(&call.invocation_id).is_some() {
-            self.answer(pb::ToolResult { format: tool.format.into(), ..tool_result(call.invocation_id, result) }).await;
+        let (invocation_id, is_approved) = (call.invocation_id.clone(), call.approved);
+        let result = tool.run(call, token).await.map_err(|failure| match failure.kind {
+            // The host would refuse the answer, and the script would wait for ever.
+            FailureKind::NeedsApproval if is_approved => ToolFailure::not_sent("the tool asked for a second approval"),
+            _ => failure,
+        });
+        if self.state.lock().tables.finish_call(&invocation_id).is_some() {
+            self.answer(pb::ToolResult { format: tool.format.into(), ..tool_result(invocation_id, result) }).await;
         }
     }
 
@@ -241,7 +298,7 @@ impl Connection {
         if let Err(Error::Refused(refusal)) = &turn {
             let failure = tool_result(
                 invocation_id,
-                Err(ToolFailure::new(format!("the tool's result cannot be sent: {refusal}"))),
+                Err(ToolFailure::unknown(format!("the tool's result cannot be sent: {refusal}"))),
             );
             turn = self.reserve(Request::ToolResult(failure)).await;
         }
@@ -287,12 +344,17 @@ pub fn terminate(cell_id: String, max_output_tokens: Option<u64>) -> Request {
 }
 
 pub fn tool_result(invocation_id: String, result: Result<String, ToolFailure>) -> pb::ToolResult {
-    let (result, error_json) = match result {
-        Ok(json) => (pb::tool_result::Result::OutputJson(json), String::new()),
-        Err(ToolFailure { message, fields }) => {
-            let json = if fields.is_empty() { String::new() } else { serde_json::Value::Object(fields).to_string() };
-            (pb::tool_result::Result::Error(message), json)
+    let mut answer = pb::ToolResult { invocation_id, ..Default::default() };
+    answer.result = Some(match result {
+        Ok(json) => pb::tool_result::Result::OutputJson(json),
+        Err(ToolFailure { kind: FailureKind::NeedsApproval, .. }) => pb::tool_result::Result::Ask(pb::Ask {}),
+        Err(ToolFailure { message, fields, kind: FailureKind::Delivery(delivery) }) => {
+            answer.set_delivery(delivery);
+            if !fields.is_empty() {
+                answer.error_json = serde_json::Value::Object(fields).to_string();
+            }
+            pb::tool_result::Result::Error(message)
         }
-    };
-    pb::ToolResult { invocation_id, result: Some(result), error_json, ..Default::default() }
+    });
+    answer
 }

@@ -4,13 +4,13 @@ use std::time::SystemTime;
 
 use super::{Client, Error, PendingCall, Progress, error::refused, pb};
 
-/// Where a durable run stands.
+/// Where a run stands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum RunState {
     /// A host is running it, or stopped while it was. Resume it to carry it on.
     Running,
-    /// It waits for results or approvals.
+    /// It waits for results, approvals or a timer.
     Pending,
     /// The script ran to its end.
     Completed,
@@ -25,11 +25,11 @@ const STATES: [(RunState, pb::RunState); 4] = [
     (RunState::Failed, pb::RunState::Failed),
 ];
 
-/// A durable run in brief.
+/// A run in brief.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct RunSummary {
-    /// Your key for the run.
+    /// Your name for the run, or else a random id.
     pub run_id: String,
     /// Where it stands.
     pub state: RunState,
@@ -39,7 +39,7 @@ pub struct RunSummary {
     pub pending_calls: Vec<PendingCall>,
 }
 
-/// A page of durable runs, in the order of their ids.
+/// A page of runs, in the order of their ids.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct RunPage {
@@ -49,20 +49,15 @@ pub struct RunPage {
     pub next_page_token: Option<String>,
 }
 
-impl Client {
-    /// Where a durable run stands, with all its output so far. It runs nothing.
-    pub async fn get_run(&self, run_id: &str) -> Result<Progress, Error> {
-        let run =
-            self.cells().get_run(pb::GetRunRequest { run_id: run_id.into() }).await.map_err(refused)?.into_inner();
-        Progress::from_wire(pb::RunResponse { outcome: run.outcome, store: run.store, ..Default::default() })
+impl RunState {
+    pub(super) fn to_wire(state: Option<Self>) -> i32 {
+        STATES.into_iter().find(|(known, _)| Some(*known) == state).map_or(0, |(_, wire)| wire.into())
     }
+}
 
-    /// Lists your durable runs, or only those in one state.
-    pub async fn list_runs(&self, state: Option<RunState>, page_token: Option<&str>) -> Result<RunPage, Error> {
-        let state = STATES.into_iter().find(|(known, _)| Some(*known) == state).map_or(0, |(_, wire)| wire.into());
-        let request = pb::ListRunsRequest { state, page_size: 0, page_token: page_token.unwrap_or_default().into() };
-        let page = self.cells().list_runs(request).await.map_err(refused)?.into_inner();
-        let runs = page.runs.into_iter().map(|run| RunSummary {
+impl RunSummary {
+    pub(super) fn from_wire(run: pb::RunSummary) -> Self {
+        Self {
             state: STATES
                 .into_iter()
                 .find(|(_, wire)| *wire == run.state())
@@ -70,14 +65,42 @@ impl Client {
             run_id: run.run_id,
             updated: run.update_time.and_then(|time| time.try_into().ok()).unwrap_or(SystemTime::UNIX_EPOCH),
             pending_calls: run.pending_calls.into_iter().map(PendingCall::from_wire).collect(),
-        });
+        }
+    }
+}
+
+impl Client {
+    /// Removes the store of a named session.
+    pub async fn delete_session(&self, session_id: &str) -> Result<(), Error> {
+        let request = pb::DeleteSessionRequest { session_id: session_id.into() };
+        self.cells().delete_session(request).await.map(drop).map_err(refused)
+    }
+
+    /// Where a run stands, with all its output so far. It runs nothing.
+    pub async fn get_run(&self, run_id: &str) -> Result<Progress, Error> {
+        let run =
+            self.cells().get_run(pb::GetRunRequest { run_id: run_id.into() }).await.map_err(refused)?.into_inner();
+        Progress::from_wire(pb::RunResponse {
+            outcome: run.outcome,
+            store: run.store,
+            continuation: run.continuation,
+            ..Default::default()
+        })
+    }
+
+    /// Lists your runs, or only those in one state.
+    pub async fn list_runs(&self, state: Option<RunState>, page_token: Option<&str>) -> Result<RunPage, Error> {
+        let state = RunState::to_wire(state);
+        let request = pb::ListRunsRequest { state, page_size: 0, page_token: page_token.unwrap_or_default().into() };
+        let page = self.cells().list_runs(request).await.map_err(refused)?.into_inner();
+        let runs = page.runs.into_iter().map(RunSummary::from_wire);
         Ok(RunPage {
             runs: runs.collect(),
             next_page_token: Some(page.next_page_token).filter(|token| !token.is_empty()),
         })
     }
 
-    /// Removes a durable run, which then makes no further call.
+    /// Removes a run, which then makes no further call.
     pub async fn delete_run(&self, run_id: &str) -> Result<(), Error> {
         self.cells().delete_run(pb::DeleteRunRequest { run_id: run_id.into() }).await.map(drop).map_err(refused)
     }

@@ -1,15 +1,15 @@
 //! Runs cells and agent turns on a cellhost server, and answers their tool calls.
 //!
 //! ```no_run
-//! use cellhost::client::{Client, Execute, Tool};
+//! use cellhost::client::{Client, Script, Tool};
 //! use serde_json::json;
 //!
 //! # async fn example() -> Result<(), cellhost::client::Error> {
 //! let double = Tool::new("double", |call| async move { Ok(json!(2 * call.parse::<i64>()?)) });
 //! let client = Client::connect("http://127.0.0.1:50051").await?;
 //! let session = client.session().tool(double).open().await?;
-//! let outcome = session.execute(Execute::new("text(await tools.double(21))")).await?.finish().await?;
-//! assert_eq!(outcome.text(), "42");
+//! let result = session.run(Script::new("text(await tools.double(21))")).await?;
+//! assert_eq!(result.text, "42");
 //! # Ok(())
 //! # }
 //! ```
@@ -24,6 +24,7 @@ mod error;
 mod options;
 mod outcome;
 mod run;
+mod script;
 mod session;
 mod tables;
 mod tool;
@@ -37,7 +38,7 @@ mod pb {
 
 use self::transport::Transport;
 pub use self::{
-    admin::{LiveCell, LiveTurn},
+    admin::{CallersRun, LiveCell, LiveTurn},
     cell::{Cell, Suspended},
     decision::Decision,
     describe::{Describe, ExecTool},
@@ -46,6 +47,7 @@ pub use self::{
     options::{Execute, Limits, Observation},
     outcome::{CellError, CellErrorKind, Content, ImageDetail, Outcome, PendingCall, State, Usage},
     run::{Progress, Resume, Run},
+    script::{CallStatus, Paused, Script, ScriptResult},
     session::{Session, SessionBuilder},
     tool::{Tool, ToolCall, ToolError, ToolFailure},
     transport::ClientBuilder,

@@ -9,7 +9,14 @@ use super::{
 
 pub(super) type NotificationHandler = Arc<dyn Fn(String) -> Boxed<()> + Send + Sync>;
 
-/// A script to run, and how.
+pub(super) fn notification_handler<F>(handler: impl Fn(String) -> F + Send + Sync + 'static) -> NotificationHandler
+where
+    F: Future<Output = ()> + Send + 'static,
+{
+    Arc::new(move |text| Box::pin(handler(text)))
+}
+
+/// A cell to start and observe, and how. [`Script`](super::Script) is simpler, if the script can just run to its end.
 #[derive(Clone)]
 #[must_use]
 pub struct Execute {
@@ -53,7 +60,7 @@ impl Execute {
     where
         F: Future<Output = ()> + Send + 'static,
     {
-        self.on_notification = Some(Arc::new(move |text| Box::pin(handler(text))));
+        self.on_notification = Some(notification_handler(handler));
         self
     }
 
@@ -135,6 +142,11 @@ impl Limits {
     /// The CPU time of each cell.
     pub fn cpu_time(self, time: Duration) -> Self {
         Self(pb::Limits { cpu_time_ms: Some(millis(time)), ..self.0 })
+    }
+
+    /// How long a script may run in one request that takes it to its end or its pause.
+    pub fn wall_time(self, time: Duration) -> Self {
+        Self(pb::Limits { wall_time_ms: Some(millis(time)), ..self.0 })
     }
 
     /// The unread output of each cell.

@@ -42,12 +42,12 @@ pub enum State {
     Terminated,
     /// The cell no longer exists, because its final outcome has already been returned.
     Missing,
-    /// The cell has become a continuation.
+    /// The cell has paused, and its run is in the ledger.
     Suspended,
 }
 
 /// A call that a cell is waiting for.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Eq)]
 #[non_exhaustive]
 pub struct PendingCall {
     /// Identifies the call. In a run, the id is the same at every replay, so it can serve as an idempotency key.
@@ -60,8 +60,17 @@ pub struct PendingCall {
     pub input_json: Option<String>,
     /// The host makes the call itself.
     pub answered_by_host: bool,
-    /// The host makes the call only once it is approved.
+    /// Nobody may carry the call out until it is approved.
     pub needs_approval: bool,
+    /// An earlier response may have listed the call. Use `invocation_id` to carry it out only once.
+    pub repeated: bool,
+}
+
+/// A call that is listed again equals itself, so `repeated` is left out. The id stands for the tool and its input.
+impl PartialEq for PendingCall {
+    fn eq(&self, other: &Self) -> bool {
+        self.invocation_id == other.invocation_id && self.needs_approval == other.needs_approval
+    }
 }
 
 impl PendingCall {
@@ -70,10 +79,11 @@ impl PendingCall {
         serde_json::from_str(self.input_json.as_deref().unwrap_or("null"))
     }
 
-    pub(super) fn from_wire(
-        pb::ToolCall { invocation_id, name, namespace, input_json, answered_by_host, needs_approval, .. }: pb::ToolCall,
-    ) -> Self {
-        Self { invocation_id, name, namespace, input_json, answered_by_host, needs_approval }
+    pub(super) fn from_wire(call: pb::ToolCall) -> Self {
+        let pb::ToolCall {
+            invocation_id, name, namespace, input_json, answered_by_host, needs_approval, repeated, ..
+        } = call;
+        Self { invocation_id, name, namespace, input_json, answered_by_host, needs_approval, repeated }
     }
 }
 
@@ -104,7 +114,7 @@ pub enum CellErrorKind {
     WallTimeLimit,
     /// The cell left too much output unread.
     OutputLimit,
-    /// Other cells filled the store first.
+    /// The store is full or cannot be reached.
     StoreLimit,
     /// The script waits for a promise that nothing can settle.
     Stalled,
@@ -116,9 +126,9 @@ pub enum CellErrorKind {
     Stopped,
     /// A cause that this client does not know.
     Other,
-    /// The run had to pause, and its continuation would have been too large.
+    /// The run had to pause, but it was too large, or the ledger is full or cannot be reached.
     ContinuationLimit,
-    /// A resumed cell did not repeat what its continuation had recorded. Nothing was called.
+    /// A resumed cell did not repeat what its run had recorded. Nothing was called.
     ReplayDiverged,
 }
 
@@ -216,12 +226,18 @@ impl Outcome {
         Some(Self {
             state,
             notes: notes.collect(),
-            content: outcome.content.into_iter().filter_map(|content| content.item).map(content).collect(),
+            content: outcome.content.into_iter().filter_map(Content::from_wire).collect(),
             duration: duration(outcome.duration),
             next_timer: outcome.next_timer.map(|delay| duration(Some(delay))),
             buffered_for: duration(outcome.buffered_for),
             usage: Usage { cpu_time: duration(cpu_time), peak_memory_bytes, tool_calls, dropped_notifications },
         })
+    }
+}
+
+impl Content {
+    pub(super) fn from_wire(wire: pb::Content) -> Option<Self> {
+        wire.item.map(content)
     }
 }
 

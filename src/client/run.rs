@@ -1,5 +1,5 @@
 //! A run: a cell without a session. It pauses when it waits for the caller's tools, and can be resumed later on any
-//! host.
+//! host that has the same ledger.
 
 use std::collections::BTreeMap;
 
@@ -49,9 +49,15 @@ impl Run {
         self
     }
 
-    /// Makes the run durable under a key of your choice. Every request about it is then safe to repeat.
+    /// Names the run. It is then in the ledger from its start, carries itself on, and is safe to start twice.
     pub fn run_id(mut self, id: impl Into<String>) -> Self {
         self.0.run_id = id.into();
+        self
+    }
+
+    /// Uses the store of a named session, which the host keeps in its ledger.
+    pub fn session_id(mut self, id: impl Into<String>) -> Self {
+        self.0.session_id = id.into();
         self
     }
 
@@ -97,12 +103,12 @@ impl Resume {
         Self(pb::ResumeRequest { continuation: continuation.into(), ..Default::default() })
     }
 
-    /// Continues a durable run.
+    /// Continues the run with this name or id.
     pub fn of_run(run_id: impl Into<String>) -> Self {
         Self(pb::ResumeRequest { run_id: run_id.into(), ..Default::default() })
     }
 
-    /// Lets the host make a call that needs an approval. [`Self::error`] declines it.
+    /// Lets a call that needs an approval go. [`Self::error`] declines it.
     pub fn approve(self, invocation_id: impl Into<String>) -> Self {
         self.with(super::Decision::Approve.answer(invocation_id.into()))
     }
@@ -169,7 +175,7 @@ impl Resume {
 pub struct Progress {
     /// Completed, failed or pending, with this step's output.
     pub outcome: Outcome,
-    /// All the state that is needed to resume the run. It is `Some` when the run is pending and not durable.
+    /// The handle of the pause, if the run is pending.
     pub continuation: Option<Vec<u8>>,
     /// The store, as JSON text by key, once the run has ended.
     pub store: BTreeMap<String, String>,
@@ -198,7 +204,7 @@ impl Client {
         Progress::from_wire(self.cells().run(run.0).await.map_err(refused)?.into_inner())
     }
 
-    /// Runs a paused script to its next pause or its end. After an error, the same continuation can be used again.
+    /// Runs a paused script to its next pause or its end. It is safe to send the same request again.
     pub async fn resume(&self, resume: Resume) -> Result<Progress, Error> {
         let pb::ResumeResponse { outcome, store, continuation, mcp_calls, ignored_results } =
             self.cells().resume(resume.0).await.map_err(refused)?.into_inner();

@@ -32,8 +32,8 @@ pub struct SessionBuilder {
 
 /// An open session. Dropping it ends its cells and cancels their calls.
 pub struct Session {
-    connection: Arc<Connection>,
-    tools: Toolset,
+    pub(super) connection: Arc<Connection>,
+    pub(super) tools: Toolset,
 }
 
 impl SessionBuilder {
@@ -65,10 +65,17 @@ impl SessionBuilder {
         self
     }
 
-    /// Makes a call that needs an approval wait for [`Cell::decide`]. Otherwise such a call rejects. Observe cells
-    /// [`until_pending`](super::Observation::until_pending) to learn of these calls.
+    /// Makes a call to one of the host's tools that needs an approval wait for it. Otherwise such a call rejects.
+    /// [`Session::run`] then pauses, and a cell that is observed [`until_pending`](super::Observation::until_pending)
+    /// lists the call for [`Cell::decide`].
     pub fn can_approve(mut self) -> Self {
         self.open.can_approve = true;
+        self
+    }
+
+    /// Names the session. Its store is then kept in the host's ledger, for every session and run that has this name.
+    pub fn session_id(mut self, id: impl Into<String>) -> Self {
+        self.open.session_id = id.into();
         self
     }
 
@@ -148,7 +155,7 @@ impl Session {
     /// Continues a suspended cell or a paused run in this session. Its calls go to this session's tools.
     ///
     /// Only the continuation, the results and the output budget of `resume` are used. Credentials come from the
-    /// session, and a durable run is resumed with [`Client::resume`](super::Client::resume).
+    /// session.
     pub async fn resume(&self, resume: super::Resume, observation: super::Observation) -> Result<Cell, Error> {
         let execution_id = Uuid::new_v4().to_string();
         let request = Request::Resume(pb::ResumeCellRequest {

@@ -17,12 +17,38 @@ pub type ToolError = Box<dyn std::error::Error + Send + Sync>;
 pub struct ToolFailure {
     pub(super) message: String,
     pub(super) fields: serde_json::Map<String, Value>,
+    pub(super) kind: FailureKind,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum FailureKind {
+    Delivery(pb::CallStatus),
+    NeedsApproval,
 }
 
 impl ToolFailure {
     /// A failure with this message.
     pub fn new(message: impl Into<String>) -> Self {
-        Self { message: message.into(), fields: Default::default() }
+        Self {
+            message: message.into(),
+            fields: Default::default(),
+            kind: FailureKind::Delivery(pb::CallStatus::Failed),
+        }
+    }
+
+    /// A failure of a call that was not carried out. The script's `error.delivery` is `"not_sent"`.
+    pub fn not_sent(message: impl Into<String>) -> Self {
+        Self { kind: FailureKind::Delivery(pb::CallStatus::NotSent), ..Self::new(message) }
+    }
+
+    /// A failure of a call that may have taken effect. The script's `error.delivery` is `"unknown"`.
+    pub fn unknown(message: impl Into<String>) -> Self {
+        Self { kind: FailureKind::Delivery(pb::CallStatus::Unknown), ..Self::new(message) }
+    }
+
+    /// Holds the call for an approval. If that is given, the handler runs again, with [`ToolCall::approved`] set.
+    pub fn needs_approval() -> Self {
+        Self { kind: FailureKind::NeedsApproval, ..Self::new("the call needs an approval") }
     }
 
     /// Adds a property.
@@ -52,6 +78,8 @@ pub struct ToolCall {
     pub invocation_id: String,
     /// The script's argument, if it passed one.
     pub input: Option<Value>,
+    /// The call has been approved.
+    pub approved: bool,
     /// Cancelled when nobody waits for the result any more: the call was withdrawn, or its cell or session closed.
     pub cancellation: CancellationToken,
 }
@@ -78,7 +106,7 @@ impl Tool {
 
     /// A tool without a handler, for a [`Run`](super::Run) or a description. In a session, its calls fail.
     pub fn declared(name: impl Into<String>) -> Self {
-        Self::new(name, |_| async { Err("this tool has no handler".into()) })
+        Self::new(name, |_| async { Err(ToolFailure::not_sent("this tool has no handler").into()) })
     }
 
     /// Scripts then call it as `tools.<namespace>__<name>`.
@@ -123,6 +151,12 @@ impl Tool {
         self
     }
 
+    /// Holds every call for an approval. The handler runs only once that is given.
+    pub fn ask(mut self) -> Self {
+        self.definition.ask = true;
+        self
+    }
+
     /// Marks the results as MCP `CallToolResult`s. `text()` then leaves out a `content` that only repeats
     /// `structuredContent`.
     pub fn mcp_results(mut self) -> Self {
@@ -133,17 +167,17 @@ impl Tool {
     /// Runs the handler to its end, and returns its JSON or the text of its failure.
     pub(super) async fn run(
         &self,
-        invocation_id: String,
-        input_json: Option<String>,
+        pb::ToolCall { invocation_id, input_json, approved, .. }: pb::ToolCall,
         cancellation: CancellationToken,
     ) -> Result<String, ToolFailure> {
         let input = input_json.map(|json| serde_json::from_str(&json)).transpose();
-        let input = input.map_err(|error| ToolFailure::new(format!("the tool's input is not JSON: {error}")))?;
+        let input = input.map_err(|error| ToolFailure::not_sent(format!("the tool's input is not JSON: {error}")))?;
         let handler = self.handler.clone();
         // The handler runs in its own task, so that a panic fails only this call.
-        let result = tokio::spawn(async move { handler(ToolCall { invocation_id, input, cancellation }).await }).await;
+        let result =
+            tokio::spawn(async move { handler(ToolCall { invocation_id, input, approved, cancellation }).await }).await;
         result
-            .map_err(|_| ToolFailure::new("the tool's handler panicked"))?
+            .map_err(|_| ToolFailure::unknown("the tool's handler panicked"))?
             .map(|value| value.to_string())
             .map_err(|error| error.downcast().map_or_else(|other| ToolFailure::new(other.to_string()), |own| *own))
     }

@@ -19,7 +19,7 @@ use super::{
     outflow::{self, Outflow},
 };
 use crate::{
-    admission::{Acceptance, Caller, Validity},
+    admission::{Acceptance, Announcer, Caller, Validity},
     host::Host,
     plumbing::heavy,
     runs::Runs,
@@ -41,12 +41,13 @@ impl Front {
     pub async fn serve(&self, caller: Caller, validity: Validity, request: Request<Incoming>) -> Response<Body> {
         let (deadline, payer) = (outflow::deadline(request.headers()), caller.memory());
         let is_stream = STREAMS.contains(&request.uri().path());
+        let (acceptance, announcer) = Acceptance::new();
         let mut end = (deadline.is_some() || validity.can_lapse())
-            .then(|| Box::pin(end_of_request(deadline, validity.clone(), is_stream)));
+            .then(|| Box::pin(end_of_request(deadline, validity.clone(), is_stream, acceptance.clone())));
         // The future is boxed, so that the task of a long-lived stream does not keep memory reserved for it.
         let response = tokio::select! {
             biased;
-            response = Box::pin(self.route(caller, validity, request)) => response,
+            response = Box::pin(self.route(caller, validity, (acceptance, announcer), request)) => response,
             Some(status) = OptionFuture::from(end.as_mut()) => Err(status),
         };
         response.map_or_else(Status::into_http, |response| response.map(|body| Outflow::wrap(body, end, payer)))
@@ -56,6 +57,7 @@ impl Front {
         &self,
         caller: Caller,
         validity: Validity,
+        (acceptance, announcer): (Acceptance, Announcer),
         request: Request<Incoming>,
     ) -> Result<Response<Body>, Status> {
         if !OWN_PACKAGES.iter().any(|package| request.uri().path().starts_with(package)) {
@@ -80,7 +82,6 @@ impl Front {
         head.extensions.insert(caller);
         head.extensions.insert(validity);
         head.extensions.insert(charge.clone());
-        let (acceptance, announcer) = Acceptance::new();
         head.extensions.insert(acceptance);
         let served = self.routes.clone().oneshot(Request::from_parts(head, Full::new(message)));
         let mut served = Box::pin(async move {
@@ -97,10 +98,17 @@ impl Front {
 }
 
 /// Resolves when a request must end. One with a single answer is let finish though its credential expires meanwhile.
-async fn end_of_request(deadline: Option<Instant>, validity: Validity, is_stream: bool) -> Status {
+async fn end_of_request(
+    deadline: Option<Instant>,
+    validity: Validity,
+    is_stream: bool,
+    acceptance: Acceptance,
+) -> Status {
     let lapse = async { if is_stream { validity.lapse().await } else { validity.withdrawal().await } };
     match deadline {
-        Some(at) => tokio::time::timeout_at(at, lapse).await.map_or_else(|_| outflow::deadline_exceeded(), Into::into),
+        Some(at) => tokio::time::timeout_at(at, lapse)
+            .await
+            .map_or_else(|_| outflow::deadline_exceeded(acceptance.goes_on()), Into::into),
         None => lapse.await.into(),
     }
 }

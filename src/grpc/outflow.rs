@@ -125,8 +125,12 @@ pub fn trailers(status: &Status) -> Result<Frame<Bytes>, Status> {
     status.add_header(&mut trailers).map(|()| Frame::trailers(trailers))
 }
 
-pub fn deadline_exceeded() -> Status {
-    status(Code::DeadlineExceeded, "DEADLINE_EXCEEDED", "the request's deadline has passed, so its work was cancelled")
+pub fn deadline_exceeded(work_goes_on: bool) -> Status {
+    let message = match work_goes_on {
+        true => "the request's deadline has passed, but its run goes on; send the same request again for its outcome",
+        false => "the request's deadline has passed, so its work was cancelled",
+    };
+    status(Code::DeadlineExceeded, "DEADLINE_EXCEEDED", message)
 }
 
 /// `grpc-timeout` is up to eight digits and a letter for their unit.

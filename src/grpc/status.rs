@@ -30,10 +30,12 @@ fn classify(refusal: &Refusal) -> (Code, &'static str, HashMap<String, String>) 
         Refusal::BadContinuation(_) => (Code::InvalidArgument, "BAD_CONTINUATION", Some("continuation"), None),
         Refusal::UnknownCall(_) => (Code::NotFound, "UNKNOWN_ID", Some("invocation_id"), None),
         Refusal::NotSuspendable(_) => (Code::FailedPrecondition, "NOT_SUSPENDABLE", None, None),
-        Refusal::TooLargeToSuspend(limit) => (Code::FailedPrecondition, "LIMIT_EXCEEDED", None, Some(limit)),
+        Refusal::UnknownPause(_) => (Code::NotFound, "UNKNOWN_PAUSE", Some("continuation"), None),
+        Refusal::StoreFull(limit) => (Code::InvalidArgument, "LIMIT_EXCEEDED", Some("store"), Some(limit)),
+        Refusal::TooLargeToRecord(limit) => (Code::FailedPrecondition, "LIMIT_EXCEEDED", None, Some(limit)),
         Refusal::BadSeal(_) => (Code::InvalidArgument, "BAD_CONTINUATION", Some("continuation"), None),
         Refusal::Expired => (Code::FailedPrecondition, "CONTINUATION_EXPIRED", Some("continuation"), None),
-        Refusal::NoLedger => (Code::FailedPrecondition, "NO_LEDGER", Some("run_id"), None),
+        Refusal::NoLedger(_) => (Code::FailedPrecondition, "NO_LEDGER", None, None),
         Refusal::LedgerDown => (Code::Unavailable, "LEDGER_UNAVAILABLE", None, None),
         Refusal::CredentialLapsed(_) => (Code::Unauthenticated, "BAD_CREDENTIALS", None, None),
         Refusal::RunBusy => (Code::Aborted, "RUN_BUSY", None, None),
@@ -69,27 +71,36 @@ impl From<Refusal> for Status {
     }
 }
 
-impl From<Refusal> for v1::Refused {
-    fn from(refusal: Refusal) -> Self {
-        let (code, reason, metadata) = classify(&refusal);
-        let (message, metadata) = (refusal.to_string(), metadata.into_iter().collect());
-        Self { code: code.into(), reason: reason.into(), message, metadata }
-    }
+fn classify_run_error(error: &RunError) -> (Code, &'static str, HashMap<String, String>) {
+    let (code, reason) = match error {
+        RunError::Refused(refusal) => return classify(refusal),
+        RunError::NoProcess(_) => (Code::ResourceExhausted, "NO_PROCESS"),
+        RunError::Interrupted(_) => (Code::Unavailable, "RUN_INTERRUPTED"),
+        RunError::Replay(failure) => match failure.kind {
+            FailureKind::Diverged => (Code::FailedPrecondition, "REPLAY_DIVERGED"),
+            _ => (Code::Aborted, "REPLAY_FAILED"),
+        },
+    };
+    (code, reason, HashMap::new())
 }
 
 impl From<RunError> for Status {
     fn from(error: RunError) -> Self {
-        let message = error.to_string();
-        let (code, reason) = match error {
-            RunError::Refused(refusal) => return refusal.into(),
-            RunError::NoProcess(_) => (Code::ResourceExhausted, "NO_PROCESS"),
-            RunError::Interrupted(_) => (Code::Unavailable, "RUN_INTERRUPTED"),
-            RunError::Replay(failure) => match failure.kind {
-                FailureKind::Diverged => (Code::FailedPrecondition, "REPLAY_DIVERGED"),
-                FailureKind::Unavailable => (Code::ResourceExhausted, "NO_PROCESS"),
-                _ => (Code::Aborted, "REPLAY_FAILED"),
-            },
-        };
-        status(code, reason, message)
+        let (code, reason, metadata) = classify_run_error(&error);
+        Self::with_error_details(code, error.to_string(), ErrorDetails::with_error_info(reason, DOMAIN, metadata))
+    }
+}
+
+impl From<RunError> for v1::Refused {
+    fn from(error: RunError) -> Self {
+        let (code, reason, metadata) = classify_run_error(&error);
+        let (message, metadata) = (error.to_string(), metadata.into_iter().collect());
+        Self { code: code.into(), reason: reason.into(), message, metadata }
+    }
+}
+
+impl From<Refusal> for v1::Refused {
+    fn from(refusal: Refusal) -> Self {
+        RunError::from(refusal).into()
     }
 }

@@ -10,7 +10,7 @@ use tokio::{
 };
 
 use super::Host;
-use crate::{plumbing::queue, session::CellId};
+use crate::{calls::CellId, plumbing::queue};
 
 /// How many bytes of calls and notifications may wait for the transport before their cells stall.
 const BACKLOG_BYTES: usize = MIB;
@@ -39,6 +39,10 @@ impl ReportChannel {
         (Self { signals, backlog: Arc::new(Semaphore::new(BACKLOG_BYTES)) }, receiver)
     }
 
+    pub fn sink(&self, cell: CellId, streams_output: bool) -> Sink {
+        Sink { cell, streams_output, reports: self.clone() }
+    }
+
     async fn signal(&self, cell: CellId, signal: Signal) {
         // If the session is gone, the sending task is about to be aborted, so the error can be ignored.
         _ = self.signals.send(Box::new((cell, signal))).await;
@@ -56,16 +60,14 @@ pub struct CellTask {
 impl CellTask {
     pub fn spawn(
         host: Arc<Host>,
-        reports: ReportChannel,
-        cell: CellId,
+        mut sink: Sink,
         used: Option<Worker>,
         (inputs, assignment): (queue::Sender<Held<Input>>, Assignment<queue::Receiver<Held<Input>>>),
     ) -> Self {
         let payer = assignment.meter.held.clone();
         let task = tokio::spawn(async move {
-            let mut sink = Sink { cell, reports };
             let ending = host.sandbox.run(used, assignment, &mut sink).await;
-            sink.reports.signal(cell, Signal::Ended(ending)).await;
+            sink.reports.signal(sink.cell, Signal::Ended(ending)).await;
         });
         Self { inputs, payer, task: task.abort_handle() }
     }
@@ -82,8 +84,9 @@ impl Drop for CellTask {
     }
 }
 
-struct Sink {
+pub struct Sink {
     cell: CellId,
+    streams_output: bool,
     reports: ReportChannel,
 }
 
@@ -92,6 +95,7 @@ impl ReportSink for Sink {
         let for_the_caller = match &*report {
             Report::Call { input, .. } => Some(input.as_ref().map_or(0, String::len)),
             Report::Notify(text) => Some(text.len()),
+            Report::Output(item) if self.streams_output => Some(item.bytes()),
             _ => None,
         };
         let mut credit = None;

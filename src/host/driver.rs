@@ -7,7 +7,7 @@ use std::{
 };
 
 use cellhost_catalog::Tool;
-use cellhost_frames::{Input, Job, Limit};
+use cellhost_frames::{CallError, Delivery, Input, Job, Limit};
 use cellhost_sandbox::{Assignment, CellLimits, Ending, Failure, FailureKind, Meter, Worker};
 use tokio::sync::mpsc;
 use tokio_util::task::task_tracker::TaskTrackerToken;
@@ -15,16 +15,14 @@ use uuid::Uuid;
 
 use super::{
     Host,
-    cell_task::{CellTask, Credit, Signal, ReportChannel},
+    cell_task::{CellTask, Credit, ReportChannel, Signal},
+    stores,
 };
 use crate::{
     admission::{Caller, Refusal, Slot},
-    calls::{Dispatcher, Gate, Scope, UpstreamAnswer},
+    calls::{Answer, Call, CallEnding, CellId, Dispatcher, Gate, Scope, UpstreamAnswer, Verdict},
     plumbing::{clock::sleep_until, heavy, queue},
-    session::{
-        Action, Answer, Call, CallEnding, CellId, Ended, Event, Outcome, Resume, Session, SessionOptions, Store,
-        Verdict,
-    },
+    session::{Action, Ended, Event, Resume, RunMode, Session, SessionOptions, Store},
     upstreams::Toolbox,
 };
 
@@ -32,7 +30,7 @@ use crate::{
 /// On a busy host, a session's cells are further apart just because they queue, so the window must allow for that.
 const REUSE_WINDOW: Duration = Duration::from_millis(500);
 
-/// An adapter calls `session` or [`Driver::advance`], then drains [`Driver::poll_event`], and repeats.
+/// An adapter calls `session` or [`Driver::advance`], then drains [`Driver::next_event`], and repeats.
 /// Dropping the driver ends its cells.
 pub struct Driver<O> {
     pub session: Session<O>,
@@ -44,8 +42,6 @@ pub struct Driver<O> {
     credit: Option<Credit>,
     used: Option<UsedWorker>,
     pub dispatcher: Dispatcher,
-    /// For a durable run: why it cannot go on here. Its cell is left open, so that this does not become its outcome.
-    pub interruption: Option<Failure>,
     /// Lets a host that stops wait for the audit lines of this driver's calls.
     _presence: TaskTrackerToken,
 }
@@ -59,7 +55,8 @@ struct UsedWorker {
     _slot: Slot,
 }
 
-pub struct Delivery<O> {
+/// An event on its way to the caller.
+pub struct Outgoing<O> {
     pub event: Event<O>,
     /// To be kept until the transport has taken the event.
     pub credit: Option<Credit>,
@@ -71,9 +68,9 @@ impl<O> Driver<O> {
         let scope = Scope::Session(Uuid::new_v4().to_string());
         let dispatcher = Dispatcher::new(Gate::new(host.policy.clone(), caller.clone(), scope));
         let session = Session::new(caller, settings, store);
-        let (tasks, credit, used, interruption) = Default::default();
+        let (tasks, credit, used) = Default::default();
         let _presence = host.drivers.token();
-        Self { session, host, tasks, reports, signals, credit, used, dispatcher, interruption, _presence }
+        Self { session, host, tasks, reports, signals, credit, used, dispatcher, _presence }
     }
 
     pub fn with_toolbox(mut self, toolbox: Option<Toolbox>) -> Self {
@@ -87,11 +84,11 @@ impl<O> Driver<O> {
     }
 
     pub fn answer(&mut self, invocation: Uuid, answer: Answer) -> Result<(), Refusal> {
-        self.session.answer(Instant::now(), invocation, answer, &|call| self.dispatcher.judge(call))
+        self.session.answer(Instant::now(), invocation, answer, &|call| self.dispatcher.gate.judge(call))
     }
 
     pub fn resume(&mut self, cell: CellId, resume: Resume) {
-        self.session.resume(Instant::now(), cell, resume, &|call| self.dispatcher.judge(call));
+        self.session.resume(Instant::now(), cell, resume, &|call| self.dispatcher.gate.judge(call));
     }
 
     /// Whether a cell's process has stayed silent and alive since the driver last advanced.
@@ -117,19 +114,14 @@ impl<O> Driver<O> {
             Some((cell, Signal::Report(report, credit))) => {
                 self.credit = credit;
                 let judge = |call: &Call| match reach(&call.tool) {
-                    Ok(()) => self.dispatcher.judge(call),
-                    Err(reason) => Verdict::Refuse(reason).into(),
+                    Ok(()) => self.dispatcher.gate.judge(call),
+                    Err(reason) => Verdict::Refuse(CallError::new(Delivery::NotSent, reason)).into(),
                 };
                 heavy::run(report.bytes(), || self.session.handle_report(now, cell, report.release(), &judge));
             }
-            Some((cell, Signal::Ended(Ending::Lost(failure))))
-                if failure.is_external && self.dispatcher.is_durable() =>
-            {
-                self.tasks.remove(&cell);
-                self.interruption = Some(failure);
-            }
             Some((cell, Signal::Ended(Ending::Lost(failure)))) => {
-                self.session.handle_end(now, cell, Ended::Aborted(failure));
+                self.tasks.remove(&cell);
+                self.session.handle_loss(now, cell, failure);
             }
             Some((cell, Signal::Ended(Ending::Finished(result, worker)))) => {
                 self.used = self.used.take().or_else(|| {
@@ -148,17 +140,19 @@ impl<O> Driver<O> {
         }
     }
 
-    /// Waits for the calls that upstreams are working on.
-    pub async fn finish_calls(&mut self) {
-        while let Some(answer) = self.dispatcher.next_answer().await {
+    /// Waits for the calls of a cell that upstreams are working on.
+    pub async fn finish_calls(&mut self, cell: CellId) {
+        while self.session.open_calls(cell).any(|call| self.dispatcher.is_running(call.invocation))
+            && let Some(answer) = self.dispatcher.next_answer().await
+        {
             self.take_answer(answer);
         }
     }
 
     fn take_answer(&mut self, UpstreamAnswer { call, result, has_restarted }: UpstreamAnswer) {
         let Some(result) = result else {
-            self.interruption = Some(Failure::external(FailureKind::Stopped, "the host is shutting down"));
-            return;
+            let failure = Failure::external(FailureKind::Stopped, "the host is shutting down");
+            return self.session.handle_loss(Instant::now(), call.execution.cell, failure);
         };
         if has_restarted {
             let server = call.tool.namespace.as_deref().unwrap_or_default();
@@ -173,8 +167,38 @@ impl<O> Driver<O> {
         _ = self.session.settle(Instant::now(), call.invocation, result.release());
     }
 
-    /// Carries out what the session wants done to processes, and returns its next event.
-    pub fn poll_event(&mut self) -> Option<Delivery<O>> {
+    /// Carries out what the session wants done, and returns its next event. It waits only for the store of a named
+    /// session, and must then not be cancelled.
+    pub async fn next_event(&mut self) -> Option<Outgoing<O>> {
+        loop {
+            self.carry_out_actions();
+            let credit = self.credit.take();
+            let event = self.session.poll_event()?;
+            match event {
+                Event::Load { cell, session, key } => {
+                    Box::pin(stores::load(&self.host.ledger, &mut self.session, cell, &session, key)).await;
+                    continue;
+                }
+                // A run in the ledger saves its writes with its last commit.
+                Event::Ended(ref ending) if ending.writes.is_some() && !ending.is_in_ledger => {
+                    Box::pin(stores::save(&self.host.ledger, &mut self.session, ending)).await;
+                }
+                // The call may have ended while its event waited.
+                Event::Call(ref call)
+                    if call.is_with_upstream() && self.session.open_call(call.invocation).is_some() =>
+                {
+                    let outlives_host = self.session.is_in_ledger(call.execution.cell);
+                    self.dispatcher.start(call.clone(), outlives_host.then(|| self.host.stopping.clone()));
+                }
+                Event::CallCancelled { invocation, .. } => self.dispatcher.cancel(invocation),
+                _ => {}
+            }
+            return Some(Outgoing { event, credit });
+        }
+    }
+
+    fn carry_out_actions(&mut self) {
+        self.session.send_queued(Instant::now(), &|call| self.dispatcher.gate.judge(call));
         while let Some(action) = self.session.poll_action() {
             match action {
                 Action::Start(cell, job, meter) => self.start(cell, job, meter),
@@ -182,41 +206,6 @@ impl<O> Driver<O> {
                 Action::Stop(cell) => _ = self.tasks.remove(&cell),
                 Action::Record(call, ending, took) => self.dispatcher.gate.note_ending(&call, ending, took),
             }
-        }
-        let credit = self.credit.take();
-        let event = self.session.poll_event()?;
-        match &event {
-            Event::Call(call) => self.dispatcher.dispatch(call),
-            Event::CallCancelled { invocation, .. } => self.dispatcher.cancel(*invocation),
-            _ => {}
-        }
-        Some(Delivery { event, credit })
-    }
-
-    /// Runs until the next outcome, for a session without a stream. `note` gets the events before it.
-    pub async fn next_outcome(&mut self, mut note: impl FnMut(Event<O>)) -> Box<Outcome> {
-        loop {
-            while let Some(delivery) = self.poll_event() {
-                match delivery.event {
-                    Event::Outcome(_, outcome) => return outcome,
-                    event => note(event),
-                }
-            }
-            self.advance(&|_| Ok(())).await;
-        }
-    }
-
-    /// Runs until a replay is over. Fails with the outcome of a cell that ends instead.
-    pub async fn finish_replay(&mut self) -> Result<(), Box<Outcome>> {
-        loop {
-            while let Some(delivery) = self.poll_event() {
-                match delivery.event {
-                    Event::AtRest(_) => return Ok(()),
-                    Event::Outcome(_, outcome) => return Err(outcome),
-                    _ => {}
-                }
-            }
-            self.advance(&|_| Ok(())).await;
         }
     }
 
@@ -226,8 +215,9 @@ impl<O> Driver<O> {
         let assignment =
             Assignment { limits: CellLimits::from(&limits), meter, inputs, measures_memory: reports_memory };
         let used = self.used.take().map(|used| used.worker);
-        self.tasks
-            .insert(cell, CellTask::spawn(self.host.clone(), self.reports.clone(), cell, used, (sender, assignment)));
+        let streams_output = self.session.mode(cell) == Some(RunMode::ToEnd { streams_output: true });
+        let sink = self.reports.sink(cell, streams_output);
+        self.tasks.insert(cell, CellTask::spawn(self.host.clone(), sink, used, (sender, assignment)));
         self.send(cell, Input::Run(job));
     }
 
@@ -256,10 +246,7 @@ impl<O> Drop for Driver<O> {
             }
         }
         for (call, took) in self.session.live_calls(Instant::now()) {
-            // The calls that a durable run's caller must answer stay open in the ledger.
-            if !self.dispatcher.is_durable() || call.is_with_upstream() {
-                gate.note_ending(call, CallEnding::Cancelled, took);
-            }
+            gate.note_ending(call, CallEnding::Cancelled, took);
         }
     }
 }

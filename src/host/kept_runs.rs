@@ -1,6 +1,6 @@
 //! Paused runs whose processes are kept for a while, which spares the next `Resume` its replay.
 //!
-//! This is only a cache: a run that is missing here is rebuilt from its continuation.
+//! This is only a cache: a run that is missing here is rebuilt from the ledger.
 
 use std::{
     any::Any,
@@ -11,27 +11,17 @@ use std::{
 
 use cellhost_sandbox::Meter;
 use parking_lot::Mutex;
-use sha2::{Digest, Sha256};
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
-use crate::admission::{Caller, HostLimits};
+use uuid::Uuid;
+
+use crate::admission::HostLimits;
 
 /// Kept runs may hold at most one part in this many of the host's memory.
 const MEMORY_SHARE: usize = 8;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub struct KeptRunKey([u8; 32]);
-
-impl KeptRunKey {
-    /// The key includes the caller, because a kept run holds its first caller's rights and MCP servers. Any other
-    /// caller has to replay the run.
-    pub fn new(caller: &Caller, continuation: &[u8]) -> Self {
-        Self(Sha256::new_with_prefix(Sha256::digest(caller.name())).chain_update(continuation).finalize().into())
-    }
-}
-
 pub(super) struct Kept {
-    key: KeptRunKey,
+    key: Uuid,
     run: Box<dyn Any + Send>,
     pub meter: Arc<Meter>,
     /// What the run holds besides its cell.
@@ -60,7 +50,7 @@ impl KeptRuns {
         }
     }
 
-    pub fn keep(&self, key: KeptRunKey, run: impl Any + Send, meter: Arc<Meter>, bytes: usize) {
+    pub fn keep(&self, key: Uuid, run: impl Any + Send, meter: Arc<Meter>, bytes: usize) {
         let size = |kept: &Kept| kept.bytes + kept.meter.held.used() + kept.meter.peak_bytes();
         // Take the lock first, so that the run cannot expire before it is in the list.
         let mut all = self.oldest_first.lock();
@@ -83,9 +73,17 @@ impl KeptRuns {
     }
 
     /// Removes a kept run and returns it, so each kept run is resumed at most once.
-    pub fn take<T: Any>(&self, key: KeptRunKey) -> Option<T> {
+    pub fn take<T: Any>(&self, key: Uuid) -> Option<T> {
         let kept = remove(&self.oldest_first, |kept| kept.key == key)?;
         kept.meter.claim_process().then(|| kept.run.downcast().ok().map(|run| *run))?
+    }
+
+    pub fn has(&self, key: Uuid) -> bool {
+        self.oldest_first.lock().iter().any(|kept| kept.key == key)
+    }
+
+    pub fn remove(&self, key: Uuid) {
+        remove(&self.oldest_first, |kept| kept.key == key);
     }
 
     pub(super) fn take_oldest(&self, among: impl Fn(&Meter) -> bool) -> Option<Kept> {

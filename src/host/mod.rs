@@ -4,14 +4,14 @@ mod cell_task;
 mod driver;
 mod kept_runs;
 mod schema;
+mod stores;
 
 use std::{
-    collections::BTreeMap,
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use anyhow::{bail, ensure};
+use anyhow::{Context, bail, ensure};
 use cellhost_catalog::Description;
 use cellhost_frames::{Content, Limit, MIB, ScriptRules};
 use cellhost_sandbox::{Charge, Meter, Sandbox, zygote};
@@ -19,18 +19,19 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use self::kept_runs::KeptRuns;
 use crate::{
-    admission::{Caller, HostLimits, Quota, Refusal, SharedCatalog, Slot},
+    admission::{Caller, HostLimits, JOURNAL_BYTES, Quota, Refusal, SharedCatalog, Slot, UNPACKED_CONTINUATION_BYTES},
     calls::CallPolicy,
+    ledger::{Ledger, LedgerOptions},
     plumbing::{heavy, json},
-    session::{Execute, SessionOptions, State, Store},
-    upstreams::{Credentials, Upstreams, Toolbox, config::UpstreamsConfig},
+    session::{Event, Execute, SessionOptions, State, Store},
     telemetry,
+    upstreams::{Credentials, Toolbox, Upstreams, config::UpstreamsConfig},
 };
 
 pub use self::{
     cell_task::Credit,
-    driver::{Delivery, Driver},
-    kept_runs::KeptRunKey,
+    driver::{Driver, Outgoing},
+    stores::not_stored,
 };
 
 /// How many processes, over all sessions, may wait for their session's next cell. A busy session that gets no place
@@ -54,6 +55,7 @@ pub struct Host {
     pub sandbox: Sandbox,
     pub upstreams: Upstreams,
     pub policy: Arc<CallPolicy>,
+    pub ledger: Arc<Ledger>,
     pub kept_runs: KeptRuns,
     /// Cancelled when the host has been told to shut down.
     pub stopping: CancellationToken,
@@ -77,27 +79,31 @@ impl Host {
         require_seccomp: bool,
         mcp: UpstreamsConfig,
         policy: CallPolicy,
+        ledger: LedgerOptions,
     ) -> anyhow::Result<Arc<Self>> {
         policy.rules.expect_servers(mcp.servers.keys().map(String::as_str));
         let (memory_bytes, cpu_time) = (limits.session.memory_bytes, limits.session.cpu_time);
         let settings = zygote::ZygoteOptions { memory_bytes, cpu_time, require_seccomp };
-        let draining = CancellationToken::new();
+        let (draining, closing) = (CancellationToken::new(), CancellationToken::new());
         let host = Arc::new(Self {
             limits,
-            sandbox: Sandbox::start(settings, limits.memory_bytes, telemetry::count_limit).await?,
+            sandbox: Sandbox::start(settings, limits.memory_bytes, telemetry::count_limit)
+                .await
+                .context("starting the sandbox")?,
             upstreams: Upstreams::new(mcp, policy.rules.clone()),
             policy: Arc::new(policy),
             kept_runs: KeptRuns::new(&limits, draining.clone()),
             stopping: CancellationToken::new(),
             draining,
             drivers: TaskTracker::new(),
-            closing: CancellationToken::new(),
+            ledger: Ledger::new(ledger, closing.clone())?,
+            closing,
             callers_cells: Quota::counter(),
             reuse: Quota::new(Limit::WaitingProcesses, WAITING_FOR_REUSE),
             sessions: Quota::new(Limit::HostSessions, limits.sessions),
             cells: Quota::new(Limit::HostCells, limits.open_cells),
         });
-        host.clone().run_trial_cell().await?;
+        host.clone().run_trial_cell().await.context("starting the sandbox")?;
         Ok(host)
     }
 
@@ -109,6 +115,7 @@ impl Host {
         self.drivers.close();
         _ = tokio::time::timeout(CLOSING_TIME, self.drivers.wait()).await;
         self.upstreams.stop().await;
+        _ = tokio::time::timeout(CLOSING_TIME, self.ledger.close()).await;
         if let Some(audit) = &self.policy.audit {
             audit.flush().await;
         }
@@ -180,17 +187,6 @@ impl Host {
         self.reserve(caller, tree_bytes)
     }
 
-    /// Checks a request's store, and charges its caller before any of it is built.
-    pub fn import_store(
-        &self,
-        caller: &Caller,
-        entries: BTreeMap<String, String>,
-        limit: usize,
-    ) -> Result<Store, Refusal> {
-        let reserved = self.reserve(caller, Store::import_bytes(&entries, limit)?)?;
-        Store::import(entries, reserved, &caller.memory())
-    }
-
     /// Builds the description of `exec` off the runtime. Schemas are parsed one tool at a time, so the memory charge is
     /// that of the largest tool.
     pub async fn describe(
@@ -257,6 +253,12 @@ impl Host {
         self.kept_runs.take_oldest(among).inspect(|kept| self.sandbox.dismiss(&kept.meter)).is_some()
     }
 
+    /// The size limit of a script's journal, which is in memory while the script runs.
+    pub fn journal_bytes(&self, caller: &Caller) -> usize {
+        let memory = self.limits.memory_bytes.min(caller.memory().limit().unwrap_or(usize::MAX));
+        (memory / 4).clamp(UNPACKED_CONTINUATION_BYTES, JOURNAL_BYTES)
+    }
+
     pub fn callers_cells(&self) -> usize {
         self.callers_cells.in_use()
     }
@@ -265,17 +267,20 @@ impl Host {
         let settings = SessionOptions::new(self.limits.session);
         let request = Execute {
             execution_id: "trial".into(),
-            tool_call_id: String::new(),
             source: "text(6*7)".into(),
-            catalog: Arc::default(),
             slot: self.admit_cell(&Caller::default())?,
-            parent: None,
-            journal: None,
+            ..Execute::default()
         };
         let mut driver = Driver::<()>::new(self.clone(), Caller::default(), settings, Store::default());
         driver.session.execute(Instant::now(), request)?;
         driver.session.drain(Instant::now(), None);
-        let outcome = driver.next_outcome(drop).await;
+        let outcome = loop {
+            match driver.next_event().await.map(|outgoing| outgoing.event) {
+                Some(Event::Outcome(_, outcome)) => break outcome,
+                Some(_) => {}
+                None => driver.advance(&|_| Ok(())).await,
+            }
+        };
         if let State::Finished { result: Err(failure), .. } = outcome.state {
             bail!("the trial cell failed: {}", failure.message);
         }

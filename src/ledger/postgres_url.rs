@@ -3,6 +3,7 @@
 use std::env;
 
 use anyhow::{Context, bail};
+use sqlx::{ConnectOptions, postgres::PgConnectOptions};
 use tracing::warn;
 use url::Url;
 
@@ -31,7 +32,7 @@ const MODE: [&str; 2] = ["sslmode", "ssl-mode"];
 const ROOT: [&str; 3] = ["sslrootcert", "ssl-root-cert", "ssl-ca"];
 
 /// No message quotes a value, because any may be a password.
-pub fn for_driver(location: &str) -> anyhow::Result<String> {
+pub fn options(location: &str) -> anyhow::Result<PgConnectOptions> {
     let mut url = Url::parse(location).ok().context("it is not a valid URL")?;
     let mut pairs: Vec<_> = url.query_pairs().into_owned().collect();
     for (key, _) in pairs.extract_if(.., |(key, _)| !KNOWN.contains(&&**key) && !key.starts_with("options[")) {
@@ -59,5 +60,7 @@ pub fn for_driver(location: &str) -> anyhow::Result<String> {
     pairs.extend(mode.map(|mode| ("sslmode".into(), mode.into())));
     pairs.extend(root.map(|root| ("sslrootcert".into(), root)));
     url.query_pairs_mut().clear().extend_pairs(pairs);
-    Ok(url.into())
+    let options: PgConnectOptions = url.as_str().parse().ok().context("it is not a valid URL")?;
+    // PgBouncer refuses a connection that sets this, and the ledger has no floats.
+    Ok(options.extra_float_digits(None).disable_statement_logging())
 }

@@ -14,9 +14,9 @@ use tokio::sync::{mpsc, oneshot};
 use super::{
     command::WaitOptions,
     results,
-    session::{Command, Handle, Message, Observer, Stop},
+    session::{Command, Handle, Message, NamedCell, Observer, Stop},
 };
-use crate::{plumbing::heavy, session::CellId};
+use crate::{calls::CellId, plumbing::heavy};
 
 const ENDED: &str = "the session has ended";
 pub const NOT_ASKED: &str = "the MCP client did not ask its user";
@@ -38,25 +38,30 @@ pub fn has_no_handshake(context: &RequestContext<RoleServer>) -> bool {
     context.protocol_version().is_some_and(|version| version.as_str() >= ProtocolVersion::V_2026_07_28.as_str())
 }
 
+pub fn can_ask(context: &RequestContext<RoleServer>) -> bool {
+    let elicitation = context.client_capabilities().and_then(|capabilities| capabilities.elicitation);
+    elicitation.is_some_and(|modes| modes.form.is_some() || modes.url.is_none())
+}
+
 impl Call<'_> {
     pub async fn carry_out(mut self, mut command: Command) -> Result<CallToolResponse, String> {
         loop {
-            let (cell, token, request, round) = match self.observe(command).await? {
-                (_, Stop::Outcome(outcome)) => {
-                    return Ok(heavy::run(outcome.bytes(), || results::of_outcome(outcome)).into());
+            let (named, token, request, round) = match self.observe(command).await? {
+                (named, Stop::Outcome(outcome)) => {
+                    return Ok(heavy::run(outcome.bytes(), || results::of_outcome(*outcome, &named.name)).into());
                 }
-                (cell, Stop::Question { token, request, round }) => (cell, token, request, round),
+                (named, Stop::Question { token, request, round }) => (named, token, request, round),
             };
-            let elicitation = self.context.client_capabilities().and_then(|capabilities| capabilities.elicitation);
-            let can_ask = elicitation.is_some_and(|modes| modes.form.is_some() || modes.url.is_none());
             let answer = match serde_json::from_value::<ElicitRequestParams>(request) {
-                _ if !can_ask => Err("this MCP client cannot ask its user, because it does not support elicitation"),
+                _ if !can_ask(self.context) => {
+                    Err("this MCP client cannot ask its user, because it does not support elicitation")
+                }
                 Err(_) => {
                     tracing::warn!("a server's question was not passed on, because MCP does not allow its form");
                     Err("the question is not one that MCP allows")
                 }
                 Ok(_) if has_no_handshake(self.context) && round > MOST_ROUNDS => {
-                    return Ok(results::still_running(cell).into());
+                    return Ok(results::still_running(&named.name).into());
                 }
                 Ok(request) if has_no_handshake(self.context) => {
                     let questions = serde_json::from_value(
@@ -64,7 +69,7 @@ impl Call<'_> {
                     );
                     return Ok(InputRequiredResult::new(questions.ok(), Some(token)).into());
                 }
-                Ok(request) => self.elicit(cell, request).await?.ok_or(NOT_ASKED),
+                Ok(request) => self.elicit(named.cell, request).await?.ok_or(NOT_ASKED),
             };
             command = Command::Answer(token, answer);
         }
@@ -86,7 +91,7 @@ impl Call<'_> {
         }
     }
 
-    async fn observe(&mut self, command: Command) -> Result<(CellId, Stop), String> {
+    async fn observe(&mut self, command: Command) -> Result<(NamedCell, Stop), String> {
         let ((stop, stopped), (progress, mut texts), (reply, accepted)) =
             (oneshot::channel(), mpsc::channel(QUEUED_PROGRESS), oneshot::channel());
         self.session
@@ -94,7 +99,7 @@ impl Call<'_> {
             .send(Message::Command(command, self.wait_options, Observer { stop, progress }, reply))
             .await
             .map_err(|_| ENDED)?;
-        let cell = accepted.await.map_err(|_| ENDED)?.map_err(|refusal| refusal.to_string())?;
+        let named = accepted.await.map_err(|_| ENDED)?.map_err(|refusal| refusal.to_string())?;
         let (context, mut sent) = (self.context, self.progress_sent);
         let relay = async move {
             // The channel closes when the observation stops, so no progress is overtaken by the stop.
@@ -110,8 +115,8 @@ impl Call<'_> {
             (stopped.await, sent)
         };
         let stop;
-        (stop, self.progress_sent) = self.unless_cancelled(cell, relay).await?;
-        Ok((cell, stop.map_err(|_| ENDED)?))
+        (stop, self.progress_sent) = self.unless_cancelled(named.cell, relay).await?;
+        Ok((named, stop.map_err(|_| ENDED)?))
     }
 
     async fn unless_cancelled<T>(&self, cell: CellId, work: impl Future<Output = T>) -> Result<T, String> {

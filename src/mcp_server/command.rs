@@ -28,7 +28,12 @@ pub struct WaitOptions {
     pub max_output_tokens: Option<f64>,
 }
 
-pub fn tools(description: String, only_reads: bool) -> Vec<Tool> {
+pub fn tools(description: String, only_reads: bool, takes_session: bool) -> Vec<Tool> {
+    let mut exec = exec_input_schema();
+    if takes_session {
+        let description = "The id that an earlier exec returned, to load() what its scripts stored";
+        exec["properties"]["session"] = json!({ "type": "string", "description": description });
+    }
     let wait = json!({
         "type": "object",
         "properties": {
@@ -37,10 +42,7 @@ pub fn tools(description: String, only_reads: bool) -> Vec<Tool> {
         },
         "required": ["cell_id"],
     });
-    let mut tools = vec![
-        Tool::new("exec", description, with_terms(exec_input_schema())),
-        Tool::new("wait", WAIT, with_terms(wait)),
-    ];
+    let mut tools = vec![Tool::new("exec", description, with_terms(exec)), Tool::new("wait", WAIT, with_terms(wait))];
     tools.iter_mut().for_each(|tool| tool.annotations = only_reads.then(|| ToolAnnotations::new().read_only(true)));
     tools
 }

@@ -17,17 +17,17 @@ use tokio::time::{Instant, timeout_at};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::{
-    call::{Call, NOT_ASKED, QUESTION_KEY},
-    command::{self, Exec, WaitOptions, Wait},
+    call::{Call, NOT_ASKED, QUESTION_KEY, can_ask},
+    command::{self, Exec, Wait, WaitOptions},
     results,
-    session::{Command, Handle},
+    session::{Command, Handle, Idle, Script},
 };
 use crate::{
     admission::{Caller, Refusal, Slot},
     host::Host,
-    session::CellId,
-    upstreams::{Credentials, SessionCatalog, Toolbox, config::ALL_SERVERS},
+    ledger::SessionKey,
     telemetry::Parent,
+    upstreams::{Credentials, SessionCatalog, Toolbox, config::ALL_SERVERS},
 };
 
 /// How long a new session waits for its servers. Clients give up on a server that takes much longer.
@@ -57,6 +57,13 @@ pub struct McpClientSession {
 pub struct RequestMeta {
     pub credentials: Credentials,
     pub parent: Parent,
+    pub named_session: Option<Arc<SessionKey>>,
+    /// The client has no session of MCP's, so its model names one in `exec`.
+    pub takes_session: bool,
+    /// The id of a session that the model does not know yet.
+    pub new_session: Option<String>,
+    /// Why the session that the model has named cannot be used.
+    pub problem: Option<&'static str>,
 }
 
 pub struct Handler(pub Arc<McpClientSession>);
@@ -77,8 +84,13 @@ impl McpClientSession {
     }
 
     /// `None` while a script runs or a request waits for one.
-    pub fn idle_since(&self) -> Option<std::time::Instant> {
-        *self.session.idle_since.lock()
+    pub fn idle(&self) -> Option<Idle> {
+        *self.session.idle.lock()
+    }
+
+    /// Whether a cell's id or a question's token may be one of this session's.
+    pub fn has_issued(&self, id: &str) -> bool {
+        id.starts_with(&self.session.prefix)
     }
 
     /// Cancelled once the session has ended and freed its slot.
@@ -103,30 +115,27 @@ impl McpClientSession {
         SessionCatalog::new(Arc::default(), toolbox.ok().flatten().as_ref())
     }
 
-    async fn list(&self, credentials: &Credentials) -> Result<ListToolsResult, Refusal> {
-        let toolbox = self.toolbox(credentials, self.patient_until).await?;
+    async fn list(&self, meta: &RequestMeta) -> Result<ListToolsResult, Refusal> {
+        let toolbox = self.toolbox(&meta.credentials, self.patient_until).await?;
         let catalog = SessionCatalog::new(Arc::default(), toolbox.as_ref()).catalog(&self.caller)?;
         let only_reads = !catalog.is_empty()
             && catalog.absent_servers().is_empty()
             && catalog.own_schemas().all(|schemas| schemas.marks.read_only);
         let description =
             self.host.describe(&self.caller, catalog, self.options.rules, self.options.description_tokens).await?;
-        Ok(ListToolsResult::with_all_items(command::tools(description.text, only_reads)))
+        Ok(ListToolsResult::with_all_items(command::tools(description.text, only_reads, meta.takes_session)))
     }
 
-    async fn exec(&self, source: String, RequestMeta { credentials, parent }: RequestMeta) -> Result<Command, Refusal> {
+    async fn exec(&self, source: String, meta: RequestMeta, can_ask: bool) -> Result<Command, Refusal> {
+        let RequestMeta { credentials, parent, named_session, .. } = meta;
         let give_up_at = Instant::now() + STARTING_TIME;
         let toolbox = self.toolbox(&credentials, self.patient_until).await?;
         if let Some(toolbox) = &toolbox {
             // After that the script is told that the server is still starting.
             _ = timeout_at(give_up_at, toolbox.connect_those_named_in(&source)).await;
         }
-        Ok(Command::Exec {
-            source,
-            catalog: SessionCatalog::new(Arc::default(), toolbox.as_ref()).catalog(&self.caller)?,
-            toolbox,
-            parent,
-        })
+        let catalog = SessionCatalog::new(Arc::default(), toolbox.as_ref()).catalog(&self.caller)?;
+        Ok(Command::Exec(Box::new(Script { source, toolbox, catalog, parent, named_session, can_ask })))
     }
 
     async fn call(
@@ -135,6 +144,11 @@ impl McpClientSession {
         context: &RequestContext<RoleServer>,
     ) -> Result<CallToolResponse, String> {
         let (arguments, ends_cell) = (Value::Object(request.arguments.unwrap_or_default()), request.name == "exec");
+        let mut meta = request_meta(&context.extensions);
+        if let Some(problem) = meta.problem {
+            return Err(problem.into());
+        }
+        let new_session = meta.new_session.take();
         let wrong = |error: serde_json::Error| format!("the arguments are wrong: {error}");
         let wait_options = WaitOptions::deserialize(&arguments).map_err(wrong)?;
         let command = match request.request_state {
@@ -145,15 +159,20 @@ impl McpClientSession {
             ),
             None if ends_cell => {
                 let Exec { source } = serde_json::from_value(arguments).map_err(wrong)?;
-                self.exec(source, request_meta(&context.extensions)).await.map_err(|refusal| refusal.to_string())?
+                self.exec(source, meta, can_ask(context)).await.map_err(|refusal| refusal.to_string())?
             }
             None => {
                 let Wait { cell_id, terminate } = serde_json::from_value(arguments).map_err(wrong)?;
-                let cell = CellId::parse(cell_id.to_string().trim_matches('"'));
+                let cell = cell_id.as_str().map_or_else(|| cell_id.to_string(), Into::into);
                 if terminate == Some(true) { Command::Terminate(cell) } else { Command::Wait(cell) }
             }
         };
-        Call { session: &self.session, context, wait_options, ends_cell, progress_sent: 0 }.carry_out(command).await
+        let call = Call { session: &self.session, context, wait_options, ends_cell, progress_sent: 0 };
+        let mut response = call.carry_out(command).await?;
+        if let (CallToolResponse::Complete(result), Some(session)) = (&mut response, new_session) {
+            results::add_session(result, &session);
+        }
+        Ok(response)
     }
 }
 
@@ -177,7 +196,7 @@ impl ServerHandler for Handler {
         context: RequestContext<RoleServer>,
     ) -> Result<ListToolsResult, ErrorData> {
         self.0
-            .list(&request_meta(&context.extensions).credentials)
+            .list(&request_meta(&context.extensions))
             .await
             .map_err(|refusal| ErrorData::internal_error(refusal.to_string(), None))
     }

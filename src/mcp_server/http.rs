@@ -17,20 +17,22 @@ use serde_json::json;
 use tonic::body::Body;
 
 use super::{
-    handler::{RequestMeta, McpClientSession, FrontOptions, Handler},
-    http_sessions::{HttpSessions, SessionKey},
+    handler::{FrontOptions, Handler, McpClientSession, RequestMeta},
+    http_routing,
+    http_sessions::{ClientKey, HttpSessions},
 };
 use crate::{
     admission::{Caller, Refusal, check_optional_id},
     host::Host,
+    ledger::SessionKey,
     plumbing::{heavy, json, loose_json::mend},
-    upstreams::Credentials,
     telemetry::Parent,
+    upstreams::Credentials,
 };
 
 const SESSION_ID: &str = "mcp-session-id";
 const CREDENTIAL_PREFIX: &str = "x-cellhost-credential-";
-/// With it, a client without a handshake keeps its store and scripts apart from its caller's other clients.
+/// With it, a client without a handshake names its session, and its model need not.
 const SESSION_NAME: &str = "x-cellhost-session";
 
 pub struct HttpOptions {
@@ -99,11 +101,18 @@ impl HttpFront {
         let is_stateless = text("mcp-protocol-version") >= Some(rmcp::model::ProtocolVersion::V_2026_07_28.as_str());
         let name = text(SESSION_NAME).unwrap_or_default().to_owned();
         check_optional_id("X-Cellhost-Session", &name)?;
+        let mut meta = RequestMeta { credentials, parent, ..RequestMeta::default() };
         let key = match (is_stateless, text(SESSION_ID)) {
-            (true, _) => Some(SessionKey::Named(credentials.digest(), name)),
-            (false, id) => id.map(|id| SessionKey::Id(id.into())),
+            (false, id) => id.map(|id| ClientKey::Id(id.into())),
+            (true, _) if !name.is_empty() => Some(ClientKey::Named(meta.credentials.digest(), name)),
+            (true, _) => {
+                let credentials = meta.credentials.digest();
+                let issuer_of = |id: &str| self.with_sessions(&caller, |sessions| sessions.issuer_of(credentials, id));
+                Some(heavy::run(body.len(), || http_routing::key_of(&body, &mut meta, issuer_of)))
+            }
         };
-        head.extensions.insert(RequestMeta { credentials, parent });
+        meta.named_session = key.as_ref().and_then(|key| self.named_session(&caller, key));
+        head.extensions.insert(meta);
         loop {
             let request = Request::from_parts(head.clone(), Full::new(body.clone()));
             let refusal = match heavy::drive(charge.get(), self.handle(&caller, key.clone(), request)).await {
@@ -118,11 +127,24 @@ impl HttpFront {
         }
     }
 
+    /// Where a session's store is kept in the ledger.
+    fn named_session(&self, caller: &Caller, key: &ClientKey) -> Option<Arc<SessionKey>> {
+        let owner = self.host.ledger.owner(caller);
+        Some(match key {
+            ClientKey::Named(_, name) if name.is_empty() => return None,
+            ClientKey::Named(credentials, name) => {
+                SessionKey::of_mcp_client(owner, &format!("named/{}/{name}", hex::encode(credentials)))
+            }
+            ClientKey::Id(id) => SessionKey::of_mcp_client(owner.in_any_folder(), &format!("id/{id}")),
+            ClientKey::Handle(_, id) => SessionKey::of_mcp_client(owner.in_any_folder(), &format!("handle/{id}")),
+        })
+    }
+
     /// rmcp asks for a session only once the request has passed its checks, such as those of Host and Origin.
     async fn handle(
         self: &Arc<Self>,
         caller: &Caller,
-        key: Option<SessionKey>,
+        key: Option<ClientKey>,
         request: Request<Full<Bytes>>,
     ) -> Result<Response<Body>, Refusal> {
         let (manager, listener) = self.with_sessions(caller, |sessions| {
@@ -140,18 +162,23 @@ impl HttpFront {
             }
         };
         let is_deletion = request.method() == Method::DELETE;
+        let store = request.extensions().get::<RequestMeta>().and_then(|meta| meta.named_session.clone());
         let mut response = StreamableHttpService::new(handler, manager, self.config.clone()).handle(request).await;
         let new_id = response.headers().get(SESSION_ID).and_then(|id| id.to_str().ok());
         match (opening.lock().take(), new_id) {
             (Some(Err(refusal)), _) if response.status().is_server_error() => return Err(refusal),
             (Some(Ok(session)), Some(id)) => {
-                self.with_sessions(caller, |sessions| sessions.set_key(SessionKey::Id(id.into()), session));
+                self.with_sessions(caller, |sessions| sessions.set_key(ClientKey::Id(id.into()), session));
             }
             _ => {}
         }
         // The official Python client takes rmcp's 202 for a failure.
         if is_deletion && response.status() == StatusCode::ACCEPTED {
             *response.status_mut() = StatusCode::OK;
+            if let Some(store) = store {
+                // If this fails, the store expires in time.
+                _ = self.host.ledger.delete_session(&store).await;
+            }
         }
         let hold_listener = move |frame| {
             let _held = &listener;
@@ -187,11 +214,11 @@ impl HttpFront {
         access(by_caller.entry(caller.name().into()).or_insert_with(|| HttpSessions::new(self.options.idle)))
     }
 
-    fn find_or_open(&self, caller: &Caller, key: Option<&SessionKey>) -> Result<Arc<McpClientSession>, Refusal> {
+    fn find_or_open(&self, caller: &Caller, key: Option<&ClientKey>) -> Result<Arc<McpClientSession>, Refusal> {
         self.with_sessions(caller, |sessions| {
             match (key.and_then(|key| sessions.touch(key)), key) {
                 (Some(session), _) => return Ok(session),
-                (None, Some(SessionKey::Id(_))) => return Err(Refusal::Unknown("Mcp-Session-Id")),
+                (None, Some(ClientKey::Id(_))) => return Err(Refusal::Unknown("Mcp-Session-Id")),
                 (None, _) => {}
             }
             if sessions.count() >= self.options.sessions_per_caller {

@@ -1,41 +1,51 @@
 //! What the user is asked: to approve a script's calls, or a server's own question.
 
-use cellhost_frames::{CallResult, Limit, MIB, text::visible};
+use cellhost_frames::{CallError, Delivery, Limit, MIB, text::visible};
 use serde_json::{Map, Value, json};
 use tokio::sync::oneshot;
 use uuid::Uuid;
 
-use crate::session::{Answer, Call, CellId};
+use crate::calls::{Answer, Call, Gate};
 
 /// Nobody can approve what a dialog cannot show.
 const SHOWN_BYTES: usize = MIB;
-const FOR_THE_REST: &str = "rest_of_script";
+const SCOPE: &str = "allow";
+const ONCE: &str = "once";
+const FOR_THE_SCRIPT: &str = "for this script";
+const ALWAYS: &str = "always for this tool";
 
 pub struct Question {
-    pub cell: CellId,
     /// The parameters of `elicitation/create`.
     pub request: Value,
     subject: Subject,
 }
 
 enum Subject {
-    Approval(Vec<Uuid>),
+    Approval { calls: Vec<Call>, offers_always: bool },
     Servers(oneshot::Sender<Value>),
 }
 
+/// What the user's answer means for calls.
+#[derive(Default)]
+pub struct Decision {
+    pub answers: Vec<(Uuid, Answer)>,
+    /// The calls whose tools are approved for good.
+    pub always: Vec<Call>,
+}
+
 impl Question {
-    pub fn of_server(cell: CellId, server: &str, mut request: Value, answer: oneshot::Sender<Value>) -> Self {
+    pub fn of_server(server: &str, mut request: Value, answer: oneshot::Sender<Value>) -> Self {
         // The name comes first, so that a server cannot pass its question off as an approval.
         let message =
             format!("The server {} asks: {}", visible(server), request["message"].as_str().unwrap_or_default());
         let fields = request.pointer_mut("/requestedSchema/properties").and_then(Value::as_object_mut);
         fields.into_iter().flat_map(Map::values_mut).filter_map(Value::as_object_mut).for_each(simplify_field);
         let request = json!({ "mode": "form", "message": message, "requestedSchema": request["requestedSchema"] });
-        Self { cell, request, subject: Subject::Servers(answer) }
+        Self { request, subject: Subject::Servers(answer) }
     }
 
     /// One question for as many of the calls as it can show. It fails with the answer for a call that it cannot.
-    pub fn of_calls(cell: CellId, calls: &[Call]) -> Result<Self, (Uuid, Answer)> {
+    pub fn of_calls(calls: &[Call]) -> Result<Self, (Uuid, Answer)> {
         let (mut lines, mut shown) = (String::new(), Vec::new());
         for call in calls {
             let name = format!("{}/{}", call.tool.namespace.as_deref().unwrap_or_default(), call.tool.name);
@@ -47,38 +57,39 @@ impl Question {
                 ));
             } else if lines.len() + line.len() <= SHOWN_BYTES {
                 lines += &line;
-                shown.push(call.invocation);
+                shown.push(call.clone());
             }
         }
-        let (what, tools) = if let [_] = shown[..] {
-            ("this call".into(), "this tool")
-        } else {
-            (format!("these {} calls", shown.len()), "these tools")
-        };
-        let choice = json!({ "type": "boolean", "title": format!("Allow {tools} for the rest of the script"), "default": false });
-        let form = json!({ "type": "object", "properties": { FOR_THE_REST: choice } });
-        let request = json!({ "mode": "form", "message": format!("Allow a script to make {what}?{lines}"), "requestedSchema": form });
-        Ok(Self { cell, request, subject: Subject::Approval(shown) })
+        let what = if let [_] = shown[..] { "this call".into() } else { format!("these {} calls", shown.len()) };
+        let offers_always = shown.iter().all(Gate::may_approve_always);
+        let scopes: Vec<_> = [ONCE, FOR_THE_SCRIPT].into_iter().chain(offers_always.then_some(ALWAYS)).collect();
+        let choice = json!({ "type": "string", "title": "Allow", "enum": scopes, "default": ONCE });
+        let form = json!({ "type": "object", "properties": { SCOPE: choice } });
+        let message = format!("Allow a script to make {what}?{lines}");
+        let request = json!({ "mode": "form", "message": message, "requestedSchema": form });
+        Ok(Self { request, subject: Subject::Approval { calls: shown, offers_always } })
     }
 
-    /// Takes the result of `elicitation/create`, or why there is none, and returns the answers that calls get.
-    pub fn answer(self, result: Result<Value, &str>) -> Vec<(Uuid, Answer)> {
-        let calls = match self.subject {
-            Subject::Approval(calls) => calls,
+    /// Takes the result of `elicitation/create`, or why there is none.
+    pub fn answer(self, result: Result<Value, &str>) -> Decision {
+        let (calls, offers_always) = match self.subject {
+            Subject::Approval { calls, offers_always } => (calls, offers_always),
             Subject::Servers(answer) => {
                 _ = result.map(|result| answer.send(result));
-                return Vec::new();
+                return Decision::default();
             }
         };
-        let answer = match result {
+        let (answer, is_always) = match result {
             Ok(result) if result["action"] == "accept" => {
-                Answer::Approve { rest_of_cell: result["content"][FOR_THE_REST] == true }
+                let scope = &result["content"][SCOPE];
+                (Answer::Approve { rest_of_cell: scope == FOR_THE_SCRIPT }, offers_always && scope == ALWAYS)
             }
-            Ok(result) if result["action"] == "decline" => declined("the user said no"),
-            Ok(_) => declined("the user closed the question"),
-            Err(reason) => declined(reason),
+            Ok(result) if result["action"] == "decline" => (declined("the user said no"), false),
+            Ok(_) => (declined("the user closed the question"), false),
+            Err(reason) => (declined(reason), false),
         };
-        calls.into_iter().map(|call| (call, answer.clone())).collect()
+        let answers = calls.iter().map(|call| (call.invocation, answer.clone())).collect();
+        Decision { answers, always: if is_always { calls } else { Vec::new() } }
     }
 }
 
@@ -95,5 +106,5 @@ fn simplify_field(field: &mut Map<String, Value>) {
 }
 
 fn declined(reason: &str) -> Answer {
-    Answer::Result(CallResult::Error(reason.into()))
+    Answer::Result(CallError::new(Delivery::NotSent, reason).into())
 }

@@ -1,36 +1,33 @@
 //! An outcome as the result of an MCP call, in words for a model.
 
 use base64::{Engine, engine::general_purpose::STANDARD};
-use cellhost_frames::{BUDGETED_ERROR_BYTES, Content, text::abridge};
+use cellhost_frames::Content;
 use percent_encoding::percent_decode_str;
 use rmcp::model::{CallToolResult, ContentBlock};
 
 use crate::session::{Outcome, State};
 
-pub fn of_outcome(outcome: Box<Outcome>) -> CallToolResult {
-    let Outcome { execution, state, output, budget, .. } = *outcome;
-    let mut blocks: Vec<_> = output.render(budget).into_iter().map(block).collect();
-    let cell = execution.map(|execution| execution.cell.to_string()).unwrap_or_default();
-    let (remark, is_error) = match state {
-        State::Finished { result: Ok(()), .. } if !blocks.is_empty() => return CallToolResult::success(blocks),
-        State::Finished { result: Ok(()), .. } => ("The script ended without printing anything.".into(), false),
-        State::Finished { result: Err(failure), .. } => {
-            (format!("Script error:\n{}", abridge(failure.message, BUDGETED_ERROR_BYTES, "…")), true)
-        }
-        State::Yielded | State::Pending(_) => (call_wait(&cell), false),
-        State::Terminated | State::Suspended(_) => ("The script was stopped.".into(), false),
-        State::Missing => ("No script with that cell_id is running.".into(), true),
-    };
-    blocks.push(ContentBlock::text(remark));
+/// `cell` is the id by which the model knows the script.
+pub fn of_outcome(Outcome { state, output, budget, .. }: Outcome, cell: &str) -> CallToolResult {
+    let items = output.render(budget);
+    let mut remark = state.remark(&items);
+    if let (State::Yielded | State::Pending(_), Some(remark)) = (&state, &mut remark) {
+        *remark += &format!(" Call wait with cell_id \"{cell}\".");
+    }
+    let blocks = items.into_iter().map(block).chain(remark.map(ContentBlock::text)).collect();
+    let is_error = matches!(state, State::Finished { result: Err(_), .. } | State::Missing);
     if is_error { CallToolResult::error(blocks) } else { CallToolResult::success(blocks) }
 }
 
-fn call_wait(cell: &str) -> String {
-    format!("The script is still running. Call wait with cell_id \"{cell}\".")
+pub fn still_running(cell: &str) -> CallToolResult {
+    of_outcome(*Outcome::new(None, State::Yielded), cell)
 }
 
-pub fn still_running(cell: crate::session::CellId) -> CallToolResult {
-    CallToolResult::success(vec![ContentBlock::text(call_wait(&cell.to_string()))])
+/// Tells the model how a later script can share this one's store.
+pub fn add_session(result: &mut CallToolResult, session: &str) {
+    let text = format!("To load() in a later script what this one has, call exec with session \"{session}\".");
+    result.content.push(ContentBlock::text(text));
+    result.meta.get_or_insert_default().insert("cellhost/session".into(), session.into());
 }
 
 pub fn of_problem(problem: String) -> CallToolResult {

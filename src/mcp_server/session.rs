@@ -7,6 +7,7 @@ use std::{
 };
 
 use cellhost_frames::ScriptRules;
+use cellhost_sandbox::{Failure, FailureKind};
 use parking_lot::Mutex;
 use serde_json::Value;
 use tokio::sync::{mpsc, oneshot};
@@ -14,16 +15,19 @@ use tokio_util::task::AbortOnDropHandle;
 use uuid::Uuid;
 
 use super::{
+    always,
     command::{DEFAULT_YIELD_MS, WaitOptions},
     question::Question,
 };
 use crate::{
     admission::{Caller, Refusal, SharedCatalog, Slot},
+    calls::{Answer, CellId},
     host::{Driver, Host},
+    ledger::SessionKey,
     plumbing::clock::sleep_until,
-    session::{CellId, DEFAULT_BUDGET, Event, Execute, Observation, Outcome, SessionOptions, State, Store, YieldWhen},
-    upstreams::{UpstreamEvent, Toolbox},
+    session::{DEFAULT_BUDGET, Ended, Event, Execute, Observation, Outcome, SessionOptions, State, Store, YieldWhen},
     telemetry::Parent,
+    upstreams::{Toolbox, UpstreamEvent},
 };
 
 const QUEUED_MESSAGES: usize = 64;
@@ -31,15 +35,34 @@ const QUEUED_MESSAGES: usize = 64;
 const QUESTION_TIME: Duration = Duration::from_secs(60 * 60);
 const NOT_OPEN: Refusal = Refusal::OutOfOrder("that question is not open any more, so the answer changed nothing");
 
+pub struct Script {
+    pub source: String,
+    pub toolbox: Option<Toolbox>,
+    pub catalog: SharedCatalog,
+    pub parent: Parent,
+    pub named_session: Option<Arc<SessionKey>>,
+    /// The client can put a question to its user.
+    pub can_ask: bool,
+}
+
+/// A cell, and the id that the model knows it by. Nobody can guess that id.
+#[derive(Clone, Default)]
+pub struct NamedCell {
+    pub cell: CellId,
+    pub name: String,
+}
+
+#[derive(Clone, Copy)]
+pub struct Idle {
+    pub since: Instant,
+    /// A script has ended, and its result has not been collected.
+    pub has_results: bool,
+}
+
 pub enum Command {
-    Exec {
-        source: String,
-        toolbox: Option<Toolbox>,
-        catalog: SharedCatalog,
-        parent: Parent,
-    },
-    Wait(CellId),
-    Terminate(CellId),
+    Exec(Box<Script>),
+    Wait(String),
+    Terminate(String),
     /// The question with this token has been answered, or could not be. The script is then observed again.
     Answer(String, Result<Value, &'static str>),
 }
@@ -61,7 +84,7 @@ pub struct Observer {
 }
 
 pub enum Message {
-    Command(Command, WaitOptions, Observer, oneshot::Sender<Result<CellId, Refusal>>),
+    Command(Command, WaitOptions, Observer, oneshot::Sender<Result<NamedCell, Refusal>>),
     /// The client has stopped waiting. The script keeps running only if the client has already been told of it.
     Cancelled {
         cell: CellId,
@@ -71,7 +94,9 @@ pub enum Message {
 
 pub struct Handle {
     /// `None` while the session is busy.
-    pub idle_since: Arc<Mutex<Option<Instant>>>,
+    pub idle: Arc<Mutex<Option<Idle>>>,
+    /// The id of each of its cells, and the token of each of its questions, begins with this.
+    pub prefix: String,
     pub messages: mpsc::Sender<Message>,
     _task: AbortOnDropHandle<()>,
     _slot: Slot,
@@ -89,12 +114,15 @@ struct Task {
     driver: Driver<Observer>,
     asking: HashMap<CellId, Asking>,
     wait_options: HashMap<CellId, WaitOptions>,
-    idle_since: Arc<Mutex<Option<Instant>>>,
+    prefix: String,
+    names: HashMap<CellId, String>,
+    idle: Arc<Mutex<Option<Idle>>>,
 }
 
 impl Handle {
     pub fn spawn(host: Arc<Host>, caller: Caller, rules: ScriptRules, slot: Slot) -> Self {
-        let ((messages, received), (user, upstream_events)) = (mpsc::channel(QUEUED_MESSAGES), mpsc::channel(QUEUED_MESSAGES));
+        let ((messages, received), (user, upstream_events)) =
+            (mpsc::channel(QUEUED_MESSAGES), mpsc::channel(QUEUED_MESSAGES));
         let settings = SessionOptions {
             fails_stalled: true,
             reports_memory: false,
@@ -103,10 +131,12 @@ impl Handle {
         };
         let mut driver = Driver::new(host, caller, settings, Store::default());
         driver.gate().user = Some(user);
-        let idle_since = Arc::new(Mutex::new(Some(Instant::now())));
-        let task = Task { driver, asking: HashMap::new(), wait_options: HashMap::new(), idle_since: idle_since.clone() };
+        let idle = Arc::new(Mutex::new(Some(Idle { since: Instant::now(), has_results: false })));
+        let (prefix, (asking, wait_options, names)) = (random_hex(4), Default::default());
+        let task = Task { driver, asking, wait_options, prefix: prefix.clone(), names, idle: idle.clone() };
         Self {
-            idle_since,
+            idle,
+            prefix,
             messages,
             _task: AbortOnDropHandle::new(tokio::spawn(task.serve(received, upstream_events))),
             _slot: slot,
@@ -115,7 +145,11 @@ impl Handle {
 }
 
 impl Task {
-    async fn serve(mut self, mut messages: mpsc::Receiver<Message>, mut upstream_events: mpsc::Receiver<UpstreamEvent>) {
+    async fn serve(
+        mut self,
+        mut messages: mpsc::Receiver<Message>,
+        mut upstream_events: mpsc::Receiver<UpstreamEvent>,
+    ) {
         let closing = self.driver.host.closing.clone();
         loop {
             let oldest = self.asking.iter().filter_map(|(cell, asking)| Some((asking.asked.as_ref()?.1, *cell))).min();
@@ -123,66 +157,117 @@ impl Task {
                 biased;
                 message = messages.recv() => match message {
                     None => return,
-                    Some(Message::Command(command, wait_options, observer, reply)) => _ = reply.send(self.carry_out(command, wait_options, observer)),
-                    Some(Message::Cancelled { cell, ends_cell: true }) => self.driver.session.abandon(Instant::now(), cell),
-                    Some(Message::Cancelled { cell, .. }) => {
-                        if self.driver.session.observer(cell).is_some_and(|observer| observer.stop.is_closed()) {
-                            self.driver.session.cancel_observation(cell);
-                        }
-                    }
+                    Some(message) => self.take_message(message).await,
                 },
                 Some(event) = upstream_events.recv() => self.take_upstream_event(event),
-                () = sleep_until(oldest.map(|(asked, _)| asked + QUESTION_TIME)) => oldest.into_iter().for_each(|(_, cell)| self.driver.session.abandon(Instant::now(), cell)),
+                () = sleep_until(oldest.map(|(asked, _)| asked + QUESTION_TIME)) => {
+                    if let Some((_, cell)) = oldest {
+                        self.give_up_asking(cell);
+                    }
+                }
                 () = self.driver.advance(&|_| Ok(())) => {}
                 () = closing.cancelled() => return,
             }
-            while let Some(delivery) = self.driver.poll_event() {
-                self.deliver(delivery.event);
+            while let Some(outgoing) = self.driver.next_event().await {
+                self.deliver(outgoing.event).await;
             }
-            *self.idle_since.lock() = (!self.driver.session.is_busy()).then(Instant::now);
+            let session = &self.driver.session;
+            let idle = Idle { since: Instant::now(), has_results: session.has_cells() };
+            *self.idle.lock() = (!session.is_busy()).then_some(idle);
         }
     }
 
-    fn carry_out(&mut self, command: Command, wait_options: WaitOptions, observer: Observer) -> Result<CellId, Refusal> {
-        let now = Instant::now();
-        let cell = match command {
-            Command::Exec { source, toolbox, catalog, parent } => {
-                let slot = self.driver.host.admit_cell(self.driver.session.caller())?;
-                let execute = Execute {
-                    execution_id: Uuid::new_v4().to_string(),
-                    tool_call_id: String::new(),
-                    source,
-                    catalog,
-                    slot,
-                    parent: Some(parent),
-                    journal: None,
-                };
-                self.driver.gate().toolbox = toolbox;
-                self.driver.session.execute(now, execute)?.cell
+    async fn take_message(&mut self, message: Message) {
+        match message {
+            Message::Command(command, options, observer, reply) => {
+                _ = reply.send(self.carry_out(command, options, observer).await);
             }
-            Command::Terminate(cell) => {
-                let observation = observation(wait_options, observer);
-                self.driver.session.terminate(now, cell, observation.observer, now, observation.budget);
-                return Ok(cell);
+            Message::Cancelled { cell, ends_cell: true } => self.driver.session.abandon(Instant::now(), cell),
+            Message::Cancelled { cell, .. } => {
+                if self.driver.session.observer(cell).is_some_and(|observer| observer.stop.is_closed()) {
+                    self.driver.session.cancel_observation(cell);
+                }
             }
-            Command::Wait(cell) => {
-                self.asking.entry(cell).and_modify(|asking| asking.round = 0);
-                cell
+        }
+    }
+
+    async fn carry_out(
+        &mut self,
+        command: Command,
+        options: WaitOptions,
+        observer: Observer,
+    ) -> Result<NamedCell, Refusal> {
+        let named = match command {
+            Command::Exec(script) => self.execute(*script)?,
+            Command::Terminate(name) => {
+                let (now, named, observation) = (Instant::now(), self.find(&name), observation(options, observer));
+                self.driver.session.terminate(now, named.cell, observation.observer, now, observation.budget);
+                return Ok(named);
             }
-            Command::Answer(token, result) => {
-                let asking = self
-                    .asking
-                    .values_mut()
-                    .find(|asking| asking.asked.as_ref().is_some_and(|(asked, _)| *asked == token));
-                let question =
-                    asking.and_then(|asking| asking.asked.take().and(asking.waiting.pop_front())).ok_or(NOT_OPEN)?;
-                let cell = question.cell;
-                // The script may have withdrawn a call meanwhile.
-                question.answer(result).into_iter().for_each(|(call, answer)| _ = self.driver.answer(call, answer));
-                cell
+            Command::Wait(name) => {
+                let named = self.find(&name);
+                self.asking.entry(named.cell).and_modify(|asking| asking.round = 0);
+                named
             }
+            Command::Answer(token, result) => self.take_answer(&token, result).await?,
         };
-        self.observe(cell, wait_options, observer).map(|()| cell)
+        self.observe(named.cell, options, observer).map(|()| named)
+    }
+
+    fn execute(&mut self, script: Script) -> Result<NamedCell, Refusal> {
+        let Script { source, toolbox, catalog, parent, named_session, can_ask } = script;
+        let execute = Execute {
+            execution_id: Uuid::new_v4().to_string(),
+            source,
+            catalog,
+            slot: self.driver.host.admit_cell(self.driver.session.caller())?,
+            parent: Some(parent),
+            named_session,
+            ..Execute::default()
+        };
+        let gate = self.driver.gate();
+        gate.toolbox = toolbox;
+        gate.asks_about_writes = can_ask;
+        let cell = self.driver.session.execute(Instant::now(), execute)?.cell;
+        let name = format!("{}{}", self.prefix, random_hex(6));
+        self.names.insert(cell, name.clone());
+        Ok(NamedCell { cell, name })
+    }
+
+    /// An unknown name gives a cell that does not exist.
+    fn find(&self, name: &str) -> NamedCell {
+        let found = self.names.iter().find(|(_, known)| *known == name);
+        found.map(|(cell, name)| NamedCell { cell: *cell, name: name.clone() }).unwrap_or_default()
+    }
+
+    async fn take_answer(&mut self, token: &str, result: Result<Value, &str>) -> Result<NamedCell, Refusal> {
+        let named = self.find(token.split_once('.').unwrap_or_default().0);
+        if !named.name.is_empty() && !self.driver.session.is_running(named.cell) {
+            // The script has ended meanwhile, and its outcome says why.
+            return Ok(named);
+        }
+        let asking = self.asking.get_mut(&named.cell).ok_or(NOT_OPEN)?;
+        asking.asked.take_if(|(asked, _)| asked == token).ok_or(NOT_OPEN)?;
+        let decision = asking.waiting.pop_front().ok_or(NOT_OPEN)?.answer(result);
+        always::remember(&mut self.driver, &decision.always).await;
+        for (call, answer) in decision.answers {
+            // The script may have withdrawn the call meanwhile.
+            _ = self.driver.answer(call, answer);
+        }
+        Ok(named)
+    }
+
+    fn give_up_asking(&mut self, cell: CellId) {
+        self.asking.remove(&cell);
+        let message = format!(
+            "the script was stopped: nobody answered its question in {}",
+            humantime::format_duration(QUESTION_TIME)
+        );
+        self.driver.session.handle_end(
+            Instant::now(),
+            cell,
+            Ended::Aborted(Failure::new(FailureKind::Stopped, message)),
+        );
     }
 
     fn observe(&mut self, cell: CellId, wait_options: WaitOptions, observer: Observer) -> Result<(), Refusal> {
@@ -200,9 +285,10 @@ impl Task {
     }
 
     fn ask(&mut self, cell: CellId, observer: Observer) {
+        let name = self.names.get(&cell).map_or("", String::as_str);
         let asking = self.asking.entry(cell).or_default();
         let Some(question) = asking.waiting.front() else { return };
-        let (token, _) = asking.asked.insert((Uuid::new_v4().to_string(), Instant::now()));
+        let (token, _) = asking.asked.insert((format!("{name}.{}", Uuid::new_v4()), Instant::now()));
         asking.round += 1;
         _ = observer.stop.send(Stop::Question {
             token: token.clone(),
@@ -219,9 +305,8 @@ impl Task {
             UpstreamEvent::Question { server, request, answer, .. } => {
                 let waiting = &mut self.asking.entry(cell).or_default().waiting;
                 // Dropping a question tells its server that nobody can be asked.
-                waiting.extend(
-                    (waiting.len() < QUEUED_MESSAGES).then(|| Question::of_server(cell, &server, request, answer)),
-                );
+                waiting
+                    .extend((waiting.len() < QUEUED_MESSAGES).then(|| Question::of_server(&server, request, answer)));
                 self.driver.session.cancel_observation(cell).into_iter().for_each(|observer| self.ask(cell, observer));
             }
         }
@@ -232,27 +317,41 @@ impl Task {
         self.driver.session.observer(cell).map(|observer| observer.progress.try_send(text));
     }
 
-    fn deliver(&mut self, event: Event<Observer>) {
+    async fn deliver(&mut self, event: Event<Observer>) {
         match event {
+            Event::Call(call) if always::covers(&mut self.driver, &call).await => {
+                _ = self.driver.answer(call.invocation, Answer::Approve { rest_of_cell: false });
+            }
             Event::Outcome(Some(observer), outcome) => {
                 let (State::Pending(calls), Some(execution)) = (&outcome.state, &outcome.execution) else {
                     return drop(observer.stop.send(Stop::Outcome(outcome)));
                 };
                 let cell = execution.cell;
-                match Question::of_calls(cell, calls) {
+                match Question::of_calls(calls) {
                     Ok(question) => self.asking.entry(cell).or_default().waiting.push_back(question),
                     Err((call, answer)) => _ = self.driver.answer(call, answer),
                 }
                 // This cannot fail, since the cell's observation has just ended.
-                _ = self.wait_options.get(&cell).copied().map(|wait_options| self.observe(cell, wait_options, observer));
+                _ = self
+                    .wait_options
+                    .get(&cell)
+                    .copied()
+                    .map(|wait_options| self.observe(cell, wait_options, observer));
             }
             Event::Notification { execution, text, .. } => self.tell(execution.cell, text),
             Event::Closed { execution, .. } => {
-                drop((self.asking.remove(&execution.cell), self.wait_options.remove(&execution.cell)))
+                self.asking.remove(&execution.cell);
+                self.wait_options.remove(&execution.cell);
+                self.names.remove(&execution.cell);
             }
             _ => {}
         }
     }
+}
+
+/// The first six bytes of a random UUID are all random.
+fn random_hex(bytes: usize) -> String {
+    hex::encode(&Uuid::new_v4().as_bytes()[..bytes])
 }
 
 fn observation(wait_options: WaitOptions, observer: Observer) -> Observation<Observer> {

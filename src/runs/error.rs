@@ -1,10 +1,10 @@
 //! Why a step of a run was not taken.
 
-use cellhost_sandbox::Failure;
+use cellhost_sandbox::{Failure, FailureKind};
 
 use crate::admission::Refusal;
 
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 pub enum RunError {
     #[error(transparent)]
     Refused(#[from] Refusal),
@@ -14,4 +14,16 @@ pub enum RunError {
     Replay(Failure),
     #[error("the run was interrupted and has not ended, so send the same request again: {}", .0.message)]
     Interrupted(Failure),
+}
+
+impl RunError {
+    /// The same, for a cell whose caller is told of it in an outcome.
+    pub fn to_failure(&self) -> Failure {
+        let (kind, message) = match self {
+            Self::Replay(failure) => return failure.clone(),
+            Self::NoProcess(message) => (FailureKind::Unavailable, message.clone()),
+            Self::Refused(_) | Self::Interrupted(_) => (FailureKind::Stopped, self.to_string()),
+        };
+        Failure::new(kind, message)
+    }
 }

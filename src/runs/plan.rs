@@ -1,7 +1,7 @@
 //! What a run was asked to do.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap},
     sync::Arc,
 };
 
@@ -26,6 +26,8 @@ pub struct Plan {
     pub max_output_tokens: Option<u64>,
     pub skip_input_validation: bool,
     pub can_approve: bool,
+    /// Empty unless the run is in a named session.
+    pub session_id: String,
 }
 
 impl Plan {
@@ -33,6 +35,11 @@ impl Plan {
         let defaults = SessionOptions::under(self.rules, limits);
         let checks_inputs = defaults.checks_inputs && !self.skip_input_validation;
         SessionOptions { checks_inputs, can_approve: self.can_approve, ..defaults }
+    }
+
+    /// The servers whose tools the run has.
+    pub fn servers(&self) -> BTreeSet<&str> {
+        self.upstream_tools.iter().map(|tool| &*tool.namespace).collect()
     }
 
     /// About the size of its text.

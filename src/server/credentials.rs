@@ -24,6 +24,7 @@ pub struct Credentials {
     tokens: Option<Reloading<Tokens>>,
     admin_tokens: Option<Reloading<Tokens>>,
     jwts: Option<Arc<Jwts>>,
+    takes_certificates: bool,
     callers: Callers,
 }
 
@@ -34,6 +35,7 @@ impl Credentials {
             jwts: access.jwt.clone().map(Jwts::new),
             tokens: access.token_file.as_deref().map(Tokens::watch_named).transpose()?,
             admin_tokens: access.admin_token_file.as_deref().map(Tokens::watch_single).transpose()?,
+            takes_certificates: access.takes_certificates(),
             callers,
         };
         credentials.warn_of_idle_settings(access);
@@ -64,6 +66,17 @@ impl Credentials {
                 (None, None) => return Err("this bearer token is not known"),
             };
         Ok((self.callers.named(&name), validity))
+    }
+
+    /// The caller with this name, for work that goes on without a request. `None` if no request could come from it.
+    pub fn still_allowed(&self, name: &str) -> Option<Caller> {
+        if !self.are_required {
+            return name.is_empty().then(Caller::default);
+        }
+        // A client certificate or a JWT can carry any name.
+        let takes_any_name = self.jwts.is_some() || self.takes_certificates;
+        let has_token = self.tokens.as_ref().is_some_and(|tokens| tokens.current().names().any(|known| known == name));
+        (has_token || (takes_any_name && !name.is_empty())).then(|| self.callers.named(name))
     }
 
     pub fn admits_nobody(&self, access: &Access) -> bool {

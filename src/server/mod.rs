@@ -15,13 +15,12 @@ mod unix;
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
-use anyhow::Context;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tracing::{debug, info, warn};
 
 use self::{
     connection::{Role, Site},
-    credentials::Gate,
+    credentials::{Credentials, Gate},
     listener::Listener,
     services::Services,
 };
@@ -30,8 +29,12 @@ use crate::{
     agent::Agent,
     calls::CallPolicy,
     host::Host,
+    ledger::{
+        LedgerOptions,
+        import::{SealOptions, Seals},
+    },
     mcp_server::HttpFront,
-    runs::{Ledger, LedgerOptions, Runs, SealOptions, Seals},
+    runs::Runs,
     upstreams::config::UpstreamsConfig,
 };
 
@@ -60,7 +63,9 @@ pub struct Config {
     pub parent: Option<u32>,
     pub policy: CallPolicy,
     pub seals: SealOptions,
-    pub ledger: Option<LedgerOptions>,
+    pub ledger: LedgerOptions,
+    /// The host carries on the runs in its ledger.
+    pub carries_runs: bool,
     pub metrics_address: Option<SocketAddr>,
     pub keep_alive: Duration,
     pub shutdown_delay: Duration,
@@ -112,18 +117,12 @@ impl Server {
         let metrics = config.metrics_address.map(|address| Listener::bind(address, None)).transpose()?;
 
         raise_descriptor_limit();
-        let host = Host::start(config.limits, !config.allow_no_seccomp, config.mcp, config.policy)
-            .await
-            .context("starting the sandbox")?;
-        let runs = Arc::new(Runs {
-            host: host.clone(),
-            seals: Seals::load(config.seals)?,
-            ledger: config.ledger.map(Ledger::open).transpose()?,
-        });
-        if let Some(ledger) = runs.ledger.clone() {
-            tokio::spawn(async move {
-                ledger.check().await.inspect_err(|error| warn!("the ledger is not available yet: {error}"))
-            });
+        let host =
+            Host::start(config.limits, !config.allow_no_seccomp, config.mcp, config.policy, config.ledger).await?;
+        let runs = Arc::new(Runs { host: host.clone(), seals: Seals::load(config.seals)? });
+        if config.carries_runs {
+            host.ledger.prepare_file()?;
+            tokio::spawn(carry_runs_on(runs.clone(), credentials.clone()));
         }
         let (connections, closing) = Default::default();
         let lifetime = Lifetime { connections, unready: host.stopping.clone(), closing, keep_alive: config.keep_alive };
@@ -234,6 +233,19 @@ impl Server {
             tokio::time::sleep(DRAIN_POLL).await;
         }
     }
+}
+
+async fn carry_runs_on(runs: Arc<Runs>, credentials: Arc<Credentials>) {
+    let ledger = &runs.host.ledger;
+    if let Some(refusal) = ledger.why_there_is_none() {
+        return info!("scripts cannot pause or use a named session: {refusal}");
+    }
+    if ledger.options.location.is_given()
+        && let Err(error) = ledger.check().await
+    {
+        warn!("the ledger is not available yet: {error:#}");
+    }
+    runs.carry_on(|name| credentials.still_allowed(name)).await;
 }
 
 /// Each cell takes a descriptor, and the usual soft limit is 1,024.

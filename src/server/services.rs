@@ -65,7 +65,7 @@ impl Services {
         let routes = base
             .add_service(CellServiceServer::new(Cells(runs.clone())).max_decoding_message_size(message_bytes))
             .add_service(AgentServiceServer::new(Agents::new(agent.clone())).max_decoding_message_size(message_bytes))
-            .add_service(AdminServiceServer::new(Admin { host: self.host.clone(), agent }));
+            .add_service(AdminServiceServer::new(Admin { runs: runs.clone(), agent }));
         Front { routes: routes.prepare(), host: self.host.clone(), runs: Some(runs) }
     }
 

@@ -11,7 +11,7 @@ use tracing::warn;
 
 use super::{connection::Site, listener::Listener};
 use crate::{
-    agent::{self, Agent, Feature, CellOwners, Policy},
+    agent::{self, Agent, CellOwners, Feature, Policy},
     app_server::{self, CodexLink, Target, checkup},
     host::Host,
 };

@@ -3,19 +3,22 @@
 use std::{sync::Arc, time::Instant};
 
 use cellhost_catalog::Tool;
-use cellhost_frames::{NextTimer, ScriptRules};
+use cellhost_frames::{Limit, NextTimer, ScriptRules};
 use cellhost_sandbox::{Charge, Failure, Meter};
+use uuid::Uuid;
 
 use super::{
     budget::TokenBudget,
-    events::{Execution, Observation, Outcome, State, Usage},
-    journal::{Recorder, Step},
+    events::{Observation, Outcome, RunMode, State, Usage},
+    journal::Step,
     output::OutputBuffer,
-    recap::Recap,
+    recorder::{PausePolicy, PauseState, Recorder},
     store::Transaction,
 };
 use crate::{
     admission::{SharedCatalog, Slot},
+    calls::{CallHistory, CallRecord, CallStatus, Execution},
+    ledger::SessionKey,
     telemetry::Watch,
 };
 
@@ -23,6 +26,7 @@ use crate::{
 #[derive(Debug)]
 pub struct Cell<O> {
     pub execution: Arc<Execution>,
+    pub mode: RunMode,
     pub phase: Phase,
     pub observer: Option<Observation<O>>,
     pub output: OutputBuffer,
@@ -45,6 +49,7 @@ pub enum Phase {
     Finished {
         result: Result<(), Failure>,
         at: Instant,
+        calls: Vec<CallRecord>,
     },
 }
 
@@ -53,11 +58,12 @@ pub enum Phase {
 pub struct Script {
     pub catalog: SharedCatalog,
     pub store: Transaction,
+    pub named_session: Option<Arc<SessionKey>>,
     pub rules: ScriptRules,
     pub most_calls: Option<usize>,
     /// The tools that are approved for the rest of the cell, each with the sequence number from which that holds.
     pub approved: Vec<(Arc<Tool>, u64)>,
-    /// While a call waits for an approval: since when the script's timers have stood still without its knowing.
+    /// When the script's timers were stopped for an approval. The process learns of that when they start again.
     pub held_since: Option<Instant>,
     /// The number of results and wake-ups sent to the process.
     pub inputs_sent: u64,
@@ -67,17 +73,30 @@ pub struct Script {
     /// Until the process has handled this many inputs, its reports about its timers are out of date.
     pub timers_after: u64,
     pub recorder: Option<Box<Recorder>>,
-    /// Only under cellhost's own rules.
-    pub recap: Option<Recap>,
+    pub in_ledger: Option<Box<InLedger>>,
+    pub history: CallHistory,
     pub watch: Option<Watch>,
+}
+
+/// What differs for a script whose run is in the ledger.
+#[derive(Debug, Default)]
+pub struct InLedger {
+    /// The calls that must not leave before the next commit, oldest first.
+    pub withheld: Vec<Uuid>,
+    /// A call has ended or changed its state since the latest commit.
+    pub has_news: bool,
+    /// For a cell that is observed, a copy of its output since the latest commit.
+    pub output: OutputBuffer,
+    /// Set while the caller's part of the ledger is full. New calls are then refused.
+    pub exhausted: Option<Limit>,
 }
 
 impl Script {
     /// Counts a result or a wake-up that is about to be sent to the process.
     pub fn note_sent(&mut self, step: &Step) {
         self.inputs_sent += 1;
-        if let (Some(recap), Step::Settle { call, result }) = (&mut self.recap, step) {
-            recap.settled(*call, result);
+        if let Step::Settle { call, result } = step {
+            self.history.set_status(*call, CallStatus::of(result));
         }
     }
 
@@ -90,13 +109,28 @@ impl Script {
         self.recorder.as_ref().is_some_and(|recorder| recorder.is_replaying())
     }
 
-    pub fn pauses(&self) -> bool {
-        self.recorder.as_ref().is_some_and(|recorder| recorder.pauses)
+    pub fn pause_state(&self) -> &PauseState {
+        self.recorder.as_ref().map_or(&PauseState::Running, |recorder| &recorder.state)
     }
 
-    /// Whether the script must be sent nothing, because it is being replayed or its journal has been handed out.
+    pub fn pause_policy(&self) -> PausePolicy {
+        self.recorder.as_ref().map_or(PausePolicy::OnRequest, |recorder| recorder.policy)
+    }
+
+    /// Whether the script must be sent nothing new.
     pub fn is_frozen(&self) -> bool {
-        self.recorder.as_ref().is_some_and(|recorder| recorder.is_paused || recorder.is_replaying())
+        matches!(self.pause_state(), PauseState::Replaying(_) | PauseState::AtRest { .. })
+    }
+
+    /// The calls, in the words that end a failure's message. Codex's rules have no such list.
+    pub fn calls_made(&self) -> String {
+        if self.rules.are_own() { self.history.describe(&self.catalog.identifiers()) } else { String::new() }
+    }
+
+    pub fn note_news(&mut self) {
+        if let Some(in_ledger) = &mut self.in_ledger {
+            in_ledger.has_news = true;
+        }
     }
 
     pub fn has_approved(&self, tool: &Tool, sequence: u64) -> bool {
@@ -117,14 +151,39 @@ impl<O> Cell<O> {
         }
     }
 
+    pub fn running(&self) -> Option<&Script> {
+        if let Phase::Running(script) = &self.phase { Some(script) } else { None }
+    }
+
     pub fn recorder(&self) -> Option<&Recorder> {
-        if let Phase::Running(script) = &self.phase { script.recorder.as_deref() } else { None }
+        self.running()?.recorder.as_deref()
+    }
+
+    /// The output that the ledger does not have yet.
+    pub fn take_unrecorded_output(&mut self) -> OutputBuffer {
+        let output = match (self.mode, &mut self.phase) {
+            (RunMode::Observed, Phase::Running(script)) => {
+                script.in_ledger.as_mut().map(|in_ledger| std::mem::take(&mut in_ledger.output)).unwrap_or_default()
+            }
+            _ => std::mem::take(&mut self.output),
+        };
+        self.update_held_bytes();
+        output
     }
 
     /// If the script has ended, the state that an observer gets at `now`.
     pub fn ending(&self, now: Instant) -> Option<State> {
-        let Phase::Finished { result, at } = &self.phase else { return None };
+        let Phase::Finished { result, at, .. } = &self.phase else { return None };
         Some(State::Finished { result: result.clone(), held: now.saturating_duration_since(*at) })
+    }
+
+    pub fn usage(&self) -> Usage {
+        Usage {
+            cpu_time: self.meter.cpu_time(),
+            peak_memory_bytes: self.meter.peak_bytes(),
+            calls: self.last_sequence,
+            dropped_notifications: self.dropped_notifications,
+        }
     }
 
     pub fn outcome(
@@ -134,27 +193,27 @@ impl<O> Cell<O> {
         budget: Option<TokenBudget>,
         span: [Instant; 2],
     ) -> Box<Outcome> {
-        let usage = Usage {
-            cpu_time: self.meter.cpu_time(),
-            peak_memory_bytes: self.meter.peak_bytes(),
-            calls: self.last_sequence,
-            dropped_notifications: self.dropped_notifications,
-        };
-        let duration = span[1].saturating_duration_since(span[0]);
-        Box::new(Outcome {
-            execution: Some(self.execution.clone()),
-            state,
-            output,
-            budget,
-            duration,
-            usage,
-            next_timer: None,
-        })
+        let mut outcome = Outcome::new(Some(self.execution.clone()), state);
+        outcome.output = output;
+        outcome.budget = budget;
+        outcome.duration = span[1].saturating_duration_since(span[0]);
+        outcome.usage = self.usage();
+        if let Phase::Finished { calls, .. } = &self.phase {
+            outcome.calls.clone_from(calls);
+        }
+        outcome
     }
 
     pub fn update_held_bytes(&self) {
-        let failure =
-            if let Phase::Finished { result: Err(failure), .. } = &self.phase { &failure.message } else { "" };
-        self.charge.set(self.output.bytes() + failure.len() + self.recorder().map_or(0, Recorder::held_bytes));
+        let besides_output = match &self.phase {
+            Phase::Running(script) => {
+                let journal = self.recorder().map_or(0, Recorder::held_bytes);
+                let copy = script.in_ledger.as_ref().map_or(0, |in_ledger| in_ledger.output.bytes());
+                journal + copy + script.history.memory_bytes()
+            }
+            Phase::Finished { result: Err(failure), .. } => failure.message.len(),
+            Phase::Finished { .. } => 0,
+        };
+        self.charge.set(self.output.bytes() + besides_output);
     }
 }

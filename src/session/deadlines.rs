@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::events::CellId;
+use crate::calls::CellId;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Timer {
@@ -13,7 +13,7 @@ pub enum Timer {
     Yield,
     /// The script's earliest `setTimeout`.
     Script,
-    /// The wall time limit, while draining.
+    /// The wall time limit, for a cell that runs to its end or whose session drains.
     WallTime,
 }
 

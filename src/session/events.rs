@@ -1,53 +1,26 @@
 //! What goes into a session and what comes out of it.
 
 use std::{
-    fmt,
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use cellhost_frames::{Input, Job};
+use cellhost_frames::{Content, Input, Job};
 use cellhost_sandbox::{Failure, Meter};
 use uuid::Uuid;
 
 use super::{
-    budget::TokenBudget,
-    call::{Call, CallEnding},
-    journal::Journal,
-    output::OutputBuffer,
-    state::SessionOptions,
+    budget::TokenBudget, journal::Journal, output::OutputBuffer, recorder::PausePolicy, state::SessionOptions,
     store::Store,
 };
 use crate::{
     admission::{SharedCatalog, Slot},
+    calls::{Call, CallEnding, CallRecord, CellId, Execution},
+    ledger::{SessionKey, StoreWrites},
     telemetry::Parent,
 };
 
-/// Counts from 1 in each session. It is short because models type it back.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct CellId(pub(super) u64);
-
-impl CellId {
-    /// Text that is not an id in the host's format parses to 0, which no cell has.
-    pub fn parse(text: &str) -> Self {
-        Self(text.parse().ok().filter(|_| !text.starts_with(['0', '+'])).unwrap_or(0))
-    }
-}
-
-impl fmt::Display for CellId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
-    }
-}
-
-/// The ids that every event of a cell carries.
-#[derive(Debug, PartialEq, Eq)]
-pub struct Execution {
-    pub id: Arc<str>,
-    pub cell: CellId,
-    pub tool_call_id: String,
-}
-
+#[derive(Default)]
 pub struct Execute {
     pub execution_id: String,
     pub tool_call_id: String,
@@ -57,15 +30,29 @@ pub struct Execute {
     pub slot: Slot,
     /// The caller's span. With `None`, the cell is neither traced nor counted.
     pub parent: Option<Parent>,
+    pub mode: RunMode,
+    /// With a named session, the cell uses the store in the ledger and not the one in memory.
+    pub named_session: Option<Arc<SessionKey>>,
     pub journal: Option<Box<Journaled>>,
+}
+
+/// How a caller follows a cell.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum RunMode {
+    /// One observation after another, for as long as the caller likes.
+    #[default]
+    Observed,
+    /// One observation, which lasts until the cell ends or pauses. The wall time limit applies.
+    ToEnd { streams_output: bool },
 }
 
 /// How a cell keeps its journal.
 pub struct Journaled {
-    /// If it is from a continuation, its entries are replayed first.
+    /// If it has entries, they are replayed first.
     pub journal: Journal,
-    /// The cell pauses whenever it waits for its caller alone. Otherwise it runs on until it is suspended.
-    pub pauses: bool,
+    pub policy: PausePolicy,
+    /// A journal that grows past this is dropped, and the cell can no longer pause.
+    pub most_bytes: usize,
     /// For a cell that began elsewhere: the options and the store that it began with.
     pub began_with: Option<(SessionOptions, Store)>,
 }
@@ -81,6 +68,14 @@ pub struct Observation<O> {
     pub budget: Option<TokenBudget>,
 }
 
+impl<O> Observation<O> {
+    /// The one observation of a cell that runs to its end.
+    pub fn to_end(observer: O, budget: TokenBudget) -> Self {
+        let (arrived, yield_when) = (Instant::now(), YieldWhen::default());
+        Self { observer, arrived, yield_after: Duration::MAX, yield_when, budget: Some(budget) }
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default)]
 pub struct YieldWhen {
     pub output: bool,
@@ -89,7 +84,7 @@ pub struct YieldWhen {
     pub asking: bool,
 }
 
-/// Something to tell the caller.
+/// Something to tell the caller, or to do in the ledger before the caller is told more.
 #[derive(Debug)]
 pub enum Event<O> {
     Call(Call),
@@ -102,33 +97,61 @@ pub enum Event<O> {
         id: Uuid,
         text: String,
     },
+    /// Only of a cell that streams its output.
+    Output {
+        execution: Arc<Execution>,
+        item: Content,
+    },
     /// The observer is `None` where the session collected the outcome itself, while draining.
     Outcome(Option<O>, Box<Outcome>),
-    /// A replay is over, or a cell that is being suspended has come to rest or has ended.
-    AtRest(CellId),
     Closed {
         execution: Arc<Execution>,
         final_sequence: u64,
     },
+
+    /// The cell waits for a key of its named session.
+    Load {
+        cell: CellId,
+        session: Arc<SessionKey>,
+        key: String,
+    },
+    /// A replay is over, or the cell has stopped in order to pause.
+    AtRest(CellId),
+    /// A cell in the ledger cannot go on here. It is left open, so that the cause does not become its outcome.
+    Interrupted(CellId, Box<Failure>),
+    /// A cell has ended that has a journal or has written to a named session. This comes before its outcome.
+    Ended(Box<Ending>),
+}
+
+/// What the ledger needs to know of a cell's end.
+#[derive(Debug)]
+pub struct Ending {
+    pub cell: CellId,
+    pub result: Result<(), Failure>,
+    /// The script had not come to its pause again, so the run has not ended.
+    pub was_replaying: bool,
+    pub is_in_ledger: bool,
+    /// Of a cell in the ledger: the output since its latest commit.
+    pub output: OutputBuffer,
+    pub store: Store,
+    pub writes: Option<StoreWrites>,
+    /// Of a cell in the ledger.
+    pub calls: Vec<CallRecord>,
+    /// The calls, in the words that end a failure's message.
+    pub calls_made: String,
+    pub usage: Usage,
 }
 
 impl<O> Event<O> {
     /// The size of what the event carries for the caller.
     pub fn bytes(&self) -> usize {
         match self {
-            Self::Call(call) => call.input().map_or(0, str::len),
+            Self::Call(call) => call.input_bytes(),
             Self::Notification { text, .. } => text.len(),
+            Self::Output { item, .. } => item.bytes(),
             Self::Outcome(_, outcome) => outcome.bytes(),
-            Self::CallCancelled { .. } | Self::AtRest(_) | Self::Closed { .. } => 0,
+            _ => 0,
         }
-    }
-}
-
-impl Outcome {
-    /// About what the outcome takes in memory.
-    pub fn bytes(&self) -> usize {
-        let calls = if let State::Pending(calls) | State::Suspended(calls) = &self.state { &calls[..] } else { &[] };
-        self.output.bytes() + calls.iter().filter_map(Call::input).map(str::len).sum::<usize>()
     }
 }
 
@@ -138,11 +161,34 @@ pub struct Outcome {
     pub execution: Option<Arc<Execution>>,
     pub state: State,
     pub output: OutputBuffer,
+    /// `None` if the output needs no further cut.
     pub budget: Option<TokenBudget>,
     pub duration: Duration,
     pub usage: Usage,
     /// For a paused cell, how long it is until the script's earliest timer is due.
     pub next_timer: Option<Duration>,
+    /// For a paused cell, what resumes it.
+    pub handle: Option<String>,
+    /// For a cell that runs to its end, all the calls that it has made.
+    pub calls: Vec<CallRecord>,
+    /// For a cell that was resumed, the calls whose answers came too late.
+    pub ignored: Vec<Uuid>,
+}
+
+impl Outcome {
+    pub fn new(execution: Option<Arc<Execution>>, state: State) -> Box<Self> {
+        let (output, budget, duration, usage, next_timer, handle, calls, ignored) = Default::default();
+        Box::new(Self { execution, state, output, budget, duration, usage, next_timer, handle, calls, ignored })
+    }
+
+    pub fn open_calls(&self) -> &[Call] {
+        if let State::Pending(calls) | State::Suspended(calls) = &self.state { calls } else { &[] }
+    }
+
+    /// About what the outcome takes in memory.
+    pub fn bytes(&self) -> usize {
+        self.output.bytes() + self.open_calls().iter().map(Call::input_bytes).sum::<usize>()
+    }
 }
 
 #[derive(Clone, Debug)]

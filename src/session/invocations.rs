@@ -1,13 +1,17 @@
 //! The tool calls of a session that wait for an answer.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap},
     time::Instant,
 };
 use uuid::Uuid;
 
-use super::{call::Call, events::CellId, journal::CallState};
-use crate::{admission::Refusal, plumbing::recent::Recent, telemetry::Watch};
+use crate::{
+    admission::Refusal,
+    calls::{Call, CallState, CellId},
+    plumbing::recent::Recent,
+    telemetry::Watch,
+};
 
 #[derive(Debug)]
 pub struct Invocation {
@@ -21,33 +25,74 @@ pub struct Invocation {
     pub since: Instant,
 }
 
+/// A number of calls, and the size of their inputs.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Tally {
+    pub calls: usize,
+    pub input_bytes: usize,
+}
+
+impl Tally {
+    fn add(&mut self, call: &Call) {
+        self.calls += 1;
+        self.input_bytes += call.input_bytes();
+    }
+
+    fn subtract(&mut self, call: &Call) {
+        self.calls -= 1;
+        self.input_bytes -= call.input_bytes();
+    }
+}
+
+#[derive(Debug, Default)]
+struct CellTally {
+    open: Tally,
+    asking: usize,
+}
+
 #[derive(Debug, Default)]
 pub struct Invocations {
     /// Ordered by cell and sequence, so that a cell's calls are one range.
     pending: BTreeMap<(CellId, u64), Invocation>,
     by_id: HashMap<Uuid, (CellId, u64)>,
-    input_bytes: usize,
-    /// How many calls of each cell wait for an approval.
-    asking: HashMap<CellId, usize>,
+    by_cell: HashMap<CellId, CellTally>,
+    all: Tally,
+    sent: Tally,
+    /// The queued calls, oldest first.
+    queue: BTreeSet<(Instant, (CellId, u64))>,
     finished: Recent<Uuid>,
 }
 
 impl Invocations {
-    pub fn len(&self) -> usize {
-        self.pending.len()
+    pub fn tally(&self) -> Tally {
+        self.all
     }
 
-    pub fn input_bytes(&self) -> usize {
-        self.input_bytes
+    pub fn tally_of(&self, cell: CellId) -> Tally {
+        self.by_cell.get(&cell).map(|tally| tally.open).unwrap_or_default()
+    }
+
+    pub fn sent(&self) -> Tally {
+        self.sent
+    }
+
+    pub fn oldest_queued(&self) -> Option<&Call> {
+        Some(&self.pending.get(&self.queue.first()?.1)?.call)
     }
 
     pub fn insert(&mut self, invocation: Invocation) {
-        let key = (invocation.call.execution.cell, invocation.call.sequence);
-        self.input_bytes += invocation.call.input().map_or(0, str::len);
-        self.by_id.insert(invocation.call.invocation, key);
-        if invocation.call.state == CallState::Asking {
-            *self.asking.entry(key.0).or_default() += 1;
+        let call = &invocation.call;
+        let key = (call.execution.cell, call.sequence);
+        let of_cell = self.by_cell.entry(key.0).or_default();
+        of_cell.open.add(call);
+        self.all.add(call);
+        match call.state {
+            CallState::Asking => of_cell.asking += 1,
+            CallState::Sent => self.sent.add(call),
+            CallState::Queued => _ = self.queue.insert((invocation.since, key)),
+            CallState::Deferred | CallState::Refused => {}
         }
+        self.by_id.insert(call.invocation, key);
         self.pending.insert(key, invocation);
     }
 
@@ -62,19 +107,29 @@ impl Invocations {
 
     /// Takes a call out of the table without a trace.
     pub fn remove(&mut self, id: Uuid) -> Option<Invocation> {
-        let invocation = self.pending.remove(&self.by_id.remove(&id)?)?;
-        self.input_bytes -= invocation.call.input().map_or(0, str::len);
-        let cell = invocation.call.execution.cell;
-        if invocation.call.state == CallState::Asking
-            && let Some(count @ 2..) = self.asking.remove(&cell)
-        {
-            self.asking.insert(cell, count - 1);
+        let key = self.by_id.remove(&id)?;
+        let invocation = self.pending.remove(&key)?;
+        let (call, of_cell) = (&invocation.call, self.by_cell.get_mut(&key.0)?);
+        of_cell.open.subtract(call);
+        self.all.subtract(call);
+        match call.state {
+            CallState::Asking => of_cell.asking -= 1,
+            CallState::Sent => self.sent.subtract(call),
+            CallState::Queued => _ = self.queue.remove(&(invocation.since, key)),
+            CallState::Deferred | CallState::Refused => {}
+        }
+        if of_cell.open.calls == 0 {
+            self.by_cell.remove(&key.0);
         }
         Some(invocation)
     }
 
+    pub fn find(&self, id: Uuid) -> Option<&Invocation> {
+        self.pending.get(self.by_id.get(&id)?)
+    }
+
     pub fn get(&self, id: Uuid) -> Option<&Call> {
-        Some(&self.pending.get(self.by_id.get(&id)?)?.call)
+        Some(&self.find(id)?.call)
     }
 
     pub fn all(&self) -> impl Iterator<Item = &Invocation> {
@@ -82,7 +137,7 @@ impl Invocations {
     }
 
     pub fn is_asking(&self, cell: CellId) -> bool {
-        self.asking.contains_key(&cell)
+        self.by_cell.get(&cell).is_some_and(|tally| tally.asking > 0)
     }
 
     /// A cell's calls, in the order in which it made them.
@@ -90,9 +145,14 @@ impl Invocations {
         self.pending.range((cell, 0)..=(cell, u64::MAX)).map(|(_, invocation)| &invocation.call)
     }
 
-    /// Whether a cell has open calls, and none of them is one that a source is working on.
+    /// Whether a cell has open calls, and none of them is one that the host will move on by itself.
     pub fn waits_for_caller_alone(&self, cell: CellId) -> bool {
-        self.of(cell).next().is_some() && !self.of(cell).any(Call::is_with_upstream)
+        let is_the_hosts = |call: &Call| call.is_with_upstream() || call.state == CallState::Queued;
+        self.by_cell.contains_key(&cell) && !self.of(cell).any(is_the_hosts)
+    }
+
+    pub fn waits_for_approvals_alone(&self, cell: CellId) -> bool {
+        self.by_cell.get(&cell).is_some_and(|tally| tally.asking == tally.open.calls)
     }
 
     pub fn with_promise(&self, cell: CellId, promise: u64) -> Option<Uuid> {

@@ -15,7 +15,10 @@ use super::{
     state::{Ended, Session},
     *,
 };
-use crate::admission::{Callers, Quotas, SessionLimits};
+use crate::{
+    admission::{Callers, Quotas, SessionLimits},
+    calls::{CellId, Verdict},
+};
 
 /// The tables of a session and of its few cells, which do not grow with what a caller sends.
 const FIXED_BYTES: i64 = 128 << 10;
@@ -83,12 +86,10 @@ impl Rig {
         });
         let request = Execute {
             execution_id: Uuid::new_v4().to_string(),
-            tool_call_id: String::new(),
             source: String::new(),
             catalog: crate::admission::catalogs::share(Catalog::new(tools.collect()), self.session.caller()),
             slot: Default::default(),
-            parent: None,
-            journal: None,
+            ..Execute::default()
         };
         self.newest = self.session.execute(Instant::now(), request).unwrap().cell.0;
     }

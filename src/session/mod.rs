@@ -4,30 +4,32 @@
 //! that owns the driver speaks the wire.
 
 mod budget;
-mod call;
 mod cell;
-mod saved_output;
 mod deadlines;
 mod events;
-mod truncate;
 mod invocations;
 mod journal;
 #[cfg(test)]
 mod memory_tests;
+mod model_text;
 mod output;
-mod recap;
+#[cfg(test)]
+mod pause_tests;
+mod recorder;
+mod saved_output;
 mod state;
 mod store;
 #[cfg(test)]
 mod tests;
+mod truncate;
 
 pub use self::{
     budget::{DEFAULT_BUDGET, TokenBudget},
-    call::{Answer, Approval, Call, CallEnding, Ruling, Verdict},
-    events::{Action, CellId, Event, Execute, Execution, Journaled, Observation, Outcome, State, Usage, YieldWhen},
-    truncate::Spent,
-    journal::{ENTRY_BYTES, CallState, Journal, MadeCall, Pause, Release, Step},
-    output::{Overflow, OutputBuffer},
-    state::{Ended, Resume, Session, SessionOptions},
+    events::{Action, Ending, Event, Execute, Journaled, Observation, Outcome, RunMode, State, Usage, YieldWhen},
+    journal::{ENTRY_BYTES, Journal, Load, MadeCall, Pause, Release, Step},
+    output::{OutputBuffer, Overflow},
+    recorder::PausePolicy,
+    state::{CutOff, Ended, Resume, Session, SessionOptions},
     store::Store,
+    truncate::{Excerpt, Omitted, Spent},
 };

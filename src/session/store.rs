@@ -1,7 +1,7 @@
 //! The values that outlive a cell.
 
 use std::{
-    collections::{BTreeMap, HashSet},
+    collections::{BTreeMap, HashMap, HashSet},
     sync::Arc,
 };
 
@@ -9,6 +9,7 @@ use cellhost_frames::{Limit, store_cost, text::quote};
 use cellhost_sandbox::{Allowance, Charge, Failure, FailureKind, Held};
 use rpds::RedBlackTreeMapSync;
 
+use super::journal::Load;
 use crate::{
     admission::Refusal,
     plumbing::{heavy, json},
@@ -56,6 +57,10 @@ impl Store {
         heavy::run(self.memory_bytes(), || entries.collect())
     }
 
+    pub fn entries(&self) -> Vec<(Arc<str>, Arc<str>)> {
+        self.values.iter().map(|(key, value)| (key.clone(), Arc::clone(value))).collect()
+    }
+
     /// About what the store, or an export of it, takes in memory.
     pub fn memory_bytes(&self) -> usize {
         self.bytes + self.values.size() * (NODE_BYTES - store_cost("", ""))
@@ -91,16 +96,48 @@ impl Drop for Store {
 pub struct Transaction {
     view: Store,
     written: HashSet<Arc<str>>,
+    /// What keys outside the snapshot have given. A key gives the same each time, also in a replay.
+    loaded: HashMap<Arc<str>, Option<Arc<str>>>,
+    loaded_bytes: Charge,
     payer: Allowance,
 }
 
 impl Transaction {
     pub fn begin(store: &Store, payer: Allowance) -> Self {
-        Self { view: store.clone(), written: HashSet::new(), payer }
+        Self {
+            view: store.clone(),
+            written: HashSet::new(),
+            loaded: HashMap::new(),
+            loaded_bytes: payer.charge(0),
+            payer,
+        }
     }
 
-    pub fn read(&self, key: &str) -> Option<Arc<str>> {
-        self.view.values.get(key).map(|value| Arc::clone(value))
+    /// `None` if the key must be looked for elsewhere, and `Some(None)` if that has been done in vain.
+    pub fn read(&self, key: &str) -> Option<Option<Arc<str>>> {
+        let in_view = self.view.values.get(key).map(|value| Some(Arc::clone(value)));
+        in_view.or_else(|| self.loaded.get(key).cloned())
+    }
+
+    /// Returns the size of all that has been loaded.
+    pub fn note_loaded(&mut self, load: &Load) -> usize {
+        self.loaded.insert(load.key.clone(), load.json.clone());
+        self.loaded_bytes.set(self.loaded_bytes.get() + load.bytes());
+        self.loaded_bytes.get()
+    }
+
+    pub fn has_loaded(&self) -> bool {
+        !self.loaded.is_empty()
+    }
+
+    /// The snapshot with the cell's writes.
+    pub fn view(&self) -> &Store {
+        &self.view
+    }
+
+    pub fn writes(&self) -> Vec<(Arc<str>, Arc<str>)> {
+        let entry = |key: &Arc<str>| Some((key.clone(), Arc::clone(self.view.values.get(key)?)));
+        self.written.iter().filter_map(entry).collect()
     }
 
     /// Says whether the write fitted.

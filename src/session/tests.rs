@@ -6,18 +6,15 @@ use std::{
 };
 
 use cellhost_catalog::{Catalog, Definition, Route, Tool, ToolKind};
-use cellhost_frames::{CallResult, Content, Input, Limit, NextTimer, Origin, Place, Report};
+use cellhost_frames::{CallResult, Content, Input, Limit, NextTimer, Origin, Place, Report, ScriptRules};
 use cellhost_sandbox::{Failure, FailureKind};
 use proptest::prelude::*;
 use uuid::Uuid;
 
-use super::{
-    events::{Action, Execution},
-    state::{Ended, Session},
-    *,
-};
+use super::*;
 use crate::{
     admission::{Quota, Refusal, SessionLimits},
+    calls::{Answer, Call, CellId, Execution, Ruling, Verdict},
     plumbing::recent::REMEMBERED_IDS,
 };
 
@@ -125,10 +122,12 @@ struct Rig {
 }
 
 impl Rig {
+    /// Under Codex's rules a call past the session's limit is refused. `pause_tests` has the queue of cellhost's own.
     fn new() -> Self {
         let limits = SessionLimits { pending_calls: PENDING_LIMIT, open_cells: CELL_LIMIT, ..SessionLimits::default() };
+        let options = SessionOptions { fails_stalled: true, ..SessionOptions::under(ScriptRules::Codex, limits) };
         Self {
-            session: Session::new(Default::default(), SessionOptions::new(limits), Store::default()),
+            session: Session::new(Default::default(), options, Store::default()),
             now: Instant::now(),
             slots: Quota::new(Limit::HostCells, CELL_LIMIT + 1),
             serial: 0,
@@ -153,13 +152,18 @@ impl Rig {
         });
         let catalog = Catalog::new(tools.into());
         let request = Execute {
-            journal: journal.map(|journal| Box::new(Journaled { journal, pauses: true, began_with: None })),
+            journal: journal.map(|journal| {
+                Box::new(Journaled {
+                    journal,
+                    policy: PausePolicy::ForCaller,
+                    most_bytes: usize::MAX,
+                    began_with: None,
+                })
+            }),
             execution_id: execution_id.into(),
-            tool_call_id: String::new(),
-            source: String::new(),
             catalog: crate::admission::catalogs::share(catalog, self.session.caller()),
             slot: self.slots.take().expect("closed cells return their slots"),
-            parent: None,
+            ..Execute::default()
         };
         self.session.execute(self.now, request).map(|execution| execution.cell)
     }
@@ -193,16 +197,12 @@ impl Rig {
                 let answered: Vec<_> = open[..index.index(open.len() + 1)].iter().map(|&&id| id).collect();
                 self.unanswered.retain(|id, _| !answered.contains(id));
                 let answers = answered.into_iter().map(|id| (id, one())).collect();
-                self.session.resume(
-                    now,
-                    cell,
-                    Resume { answers, budget: Some(u64::MAX.into()), ..Resume::default() },
-                    &send,
-                );
+                self.session.resume(now, cell, Resume { answers, ..Resume::default() }, &send);
             }
             Step::Resume(_) => {}
             // The process of a paused cell is idle, so it reports nothing.
             Step::Print | Step::Call | Step::CallUpstream | Step::Notify | Step::Store if seen.paused => {}
+            Step::Observe { pending: true, .. } if seen.paused => {}
             Step::Observe { millis, output, pending } => {
                 let (yield_after, yield_when) =
                     (Duration::from_millis(millis), YieldWhen { output, pending, asking: false });
@@ -331,7 +331,12 @@ impl Rig {
                     notifications += 1;
                 }
                 Event::Outcome(observer, outcome) => self.audit_outcome(observer, *outcome, &mut terminated),
-                Event::AtRest(_) => panic!("no cell is replayed or suspended"),
+                Event::AtRest(cell) => {
+                    let outcome = self.session.paused_outcome(self.now, cell).unwrap();
+                    self.session.finish_pausing(self.now, cell, outcome, None);
+                }
+                Event::Ended(ending) => assert!(self.cells[&ending.cell].can_pause),
+                other @ (Event::Output { .. } | Event::Load { .. } | Event::Interrupted(..)) => panic!("{other:?}"),
                 Event::Closed { execution, final_sequence } => {
                     let seen = self.open(&execution);
                     seen.closed = true;
@@ -353,10 +358,8 @@ impl Rig {
             let open = self.unanswered.values().filter(|&&cell| cell == execution.cell).count();
             assert!(!calls.is_empty() && calls.len() == open);
             assert!(calls.iter().all(|call| call.tool.route == Route::Caller), "no host-run call is left open");
-            if observer.is_none() {
-                let seen = self.open(&execution);
-                assert!(seen.can_pause && !std::mem::replace(&mut seen.paused, true), "a pause is announced once");
-            }
+            let seen = self.open(&execution);
+            assert!(!seen.can_pause || !std::mem::replace(&mut seen.paused, true), "a pause is announced once");
         }
         let seen = self.open(&execution);
         seen.observer.take_if(|waiting| Some(*waiting) == observer);

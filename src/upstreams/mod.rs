@@ -4,20 +4,20 @@ pub mod config;
 mod credentials;
 mod mcp;
 pub mod oauth;
-mod session_catalog;
 mod openapi;
 mod registry;
 mod secrets;
-mod upstream;
+mod session_catalog;
 mod toolbox;
+mod upstream;
 mod view;
 mod web;
 
 pub use self::{
     credentials::Credentials,
     mcp::ANCESTORS_VARIABLE,
-    session_catalog::SessionCatalog,
     registry::Upstreams,
-    upstream::{UpstreamEvent, ConnectionId, ToolFilter, Upstream, UpstreamCall},
+    session_catalog::SessionCatalog,
     toolbox::Toolbox,
+    upstream::{ConnectionId, ToolFilter, Upstream, UpstreamCall, UpstreamEvent},
 };

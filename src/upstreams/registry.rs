@@ -10,12 +10,12 @@ use cellhost_frames::Limit;
 use parking_lot::Mutex;
 
 use super::{
-    config::{ALL_SERVERS, Kind, UpstreamsConfig, Spec},
+    config::{ALL_SERVERS, Kind, Spec, UpstreamsConfig},
     credentials::{Credentials, FilledHeaders},
     mcp::{Lifetime, Peer},
     openapi::{ApiUpstream, SharedApi},
-    upstream::{ToolFilter, Upstream},
     toolbox::Toolbox,
+    upstream::{ToolFilter, Upstream},
     view::View,
 };
 use crate::admission::{Caller, Quota, Refusal, Slot};
@@ -94,6 +94,11 @@ impl Upstreams {
         let upstreams =
             chosen.map(|(name, spec, is_required)| Ok((self.upstream(caller, credentials, name, spec)?, is_required)));
         upstreams.collect::<Result<_, _>>().map(Toolbox::new)
+    }
+
+    /// The digest of the server that has this name here.
+    pub fn digest_of(&self, name: &str) -> Option<String> {
+        self.config.servers.get(name).map(|spec| spec.digest())
     }
 
     /// Gives each server time to exit by itself, and then kills it.

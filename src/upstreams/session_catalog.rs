@@ -8,8 +8,8 @@ use sha2::{Digest, Sha256};
 use tokio::sync::watch;
 
 use super::{
-    upstream::{Listed, Upstream},
     toolbox::Toolbox,
+    upstream::{Listed, Upstream},
 };
 use crate::admission::{Caller, Refusal, SharedCatalog, catalogs};
 

@@ -34,8 +34,9 @@ impl Toolbox {
 
     /// Waits for the upstreams that are still starting and whose tools a script names.
     pub async fn connect_those_named_in(&self, script: &str) {
-        let is_named =
-            |upstream: &dyn Upstream| script.contains(&identifier(upstream.name()).chain("__".chars()).collect::<String>());
+        let is_named = |upstream: &dyn Upstream| {
+            script.contains(&identifier(upstream.name()).chain("__".chars()).collect::<String>())
+        };
         let needed = self.upstreams().filter(|upstream| upstream.listed().borrow().is_starting && is_named(*upstream));
         let attempts: Vec<_> = needed.map(|upstream| upstream.connect(false)).collect();
         join_all(attempts).await;

@@ -11,6 +11,7 @@ use serde_json::Value;
 use tokio::sync::{mpsc, oneshot, watch};
 use uuid::Uuid;
 
+use super::config::Spec;
 use crate::admission::SharedCatalog;
 
 /// One provider of tools, such as an MCP server, as one caller with one set of credentials sees it.
@@ -27,6 +28,9 @@ pub trait Upstream: Send + Sync {
 
     /// What the upstream offers, now and whenever that changes.
     fn listed(&self) -> watch::Receiver<Arc<Listed>>;
+
+    /// Its entry in the config.
+    fn spec(&self) -> &Spec;
 
     fn allows(&self, tool: &str) -> bool;
 

@@ -72,7 +72,8 @@ async fn a_cancelled_wait_loses_no_output() {
     gate.add_permits(1);
     tokens.recv().await;
     let outcome = cell.terminate().await.unwrap();
-    assert_eq!((outcome.text(), outcome.state), ("1\n2".into(), State::Terminated));
+    assert_eq!((&outcome.text()[..4], outcome.state), ("1\n2\n", State::Terminated));
+    assert_has(&outcome.notes[0], "tools.hold(): succeeded\n- tools.hang(): no result");
 }
 
 #[tokio::test]

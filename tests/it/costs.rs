@@ -130,8 +130,8 @@ async fn what_would_pass_the_quota_is_refused_before_it_is_built() {
     assert_has(client.describe_tools(Describe::default().tool(tool)).await.unwrap_err(), "caller's memory limit");
 
     let large = Run::new("await tools.t()").tool(Tool::declared("t").description("d".repeat(50 << 20)));
-    let other = Server::start(&[]).await;
-    let continuation = other.client().await.run(large).await.unwrap().continuation.unwrap();
+    let other = Server::start(&["--token-file", &files.path("t")]).await;
+    let continuation = other.client_with("secret").await.run(large).await.unwrap().continuation.unwrap();
     assert_has(client.resume(Resume::new(continuation)).await.unwrap_err(), "caller's memory limit");
     assert!(server.mebibytes("VmHWM") < before + 64);
 }

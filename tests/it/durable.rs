@@ -1,25 +1,15 @@
-//! Runs in the ledger.
+//! Runs that have a name.
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    sync::Arc,
-};
+use std::collections::BTreeMap;
 
 use cellhost::client::{Client, Code, Progress, Resume, Run, RunState, State};
-use futures_util::future::join_all;
-use rand::{RngExt, SeedableRng, rngs::ChaCha8Rng};
 use serde_json::json;
-use tokio::sync::Notify;
 
 use crate::{
     approvals::ECHOES,
     mcp::{host_of, listing},
-    postgres::Postgres,
     runs::{calls, run_of},
-    support::{
-        Files, Server, assert_has, assert_refused, cellhost, certificates::Authority, finish, http_get, mcp::FakeMcp,
-        soon,
-    },
+    support::{Files, Server, assert_has, assert_refused, cellhost, finish, http_get, mcp::FakeMcp},
 };
 
 #[tokio::test]
@@ -60,10 +50,6 @@ async fn every_request_is_safe_to_repeat_and_an_approval_outlives_its_host() {
     assert_eq!((fake.count(ECHOES), ann.list_runs(None, None).await.unwrap().runs[0].state), (1, RunState::Completed));
     ann.delete_run("r").await.unwrap();
     assert_ne!(calls(&ann.run(run).await.unwrap()), calls(&paused));
-    assert_refused(
-        Server::start(&[]).await.client().await.run(Run::new("").run_id("r")).await.unwrap_err(),
-        Code::FAILED_PRECONDITION,
-    );
 }
 
 #[tokio::test]
@@ -75,17 +61,6 @@ async fn with_the_database_down_no_durable_call_is_sent_and_all_else_goes_on() {
     let (client, run) = (server.client().await, Run::new("await tools.fake__echo()").mcp_server("fake"));
     assert_refused(client.run(run.clone().run_id("r")).await.unwrap_err(), Code::UNAVAILABLE);
     assert_eq!((client.run(run).await.unwrap().outcome.state, fake.count(ECHOES)), (State::Completed, 1));
-}
-
-#[tokio::test]
-async fn a_version_1_ledger_gives_its_runs_back() {
-    let (fake, files) = (FakeMcp::start().await, Files::new());
-    let ledger = files.write("ledger", include_bytes!("../fixtures/ledger-v1.sqlite"));
-    let server = host_of(&fake, &["--ledger", &ledger, "--ask=writes", "--run-retention=100y"]).await;
-    let client = server.client().await;
-    let waiting = client.get_run("waiting").await.unwrap();
-    let finished = client.resume(Resume::of_run("waiting").approve(&calls(&waiting)[0].invocation_id)).await.unwrap();
-    assert_eq!((&*finished.outcome.text(), &*finished.store["k"]), ("before\nafter 2", "1"));
 }
 
 /// Sends the next request of a run, as a caller does that may have lost the previous response.
@@ -129,60 +104,4 @@ async fn a_run_that_alternates_between_replicas_stays_whole_and_each_keeps_its_p
     let answer = Resume::of_run("f").output(&calls(&paused)[0].invocation_id, &json!(0));
     let failure = format!("{:?}", replicas[1].client().await.resume(answer).await.unwrap().outcome.state);
     assert_eq!(failure.matches("): succeeded").count(), 3, "{failure}");
-}
-
-/// Run number n loses both replicas when its nth call arrives, and then once more at a random moment.
-async fn kill_at_every_step(ledger: &str) {
-    const CALLS: usize = 7;
-    let source = "for (const n of [1, 2, 3]) { await tools.fake__whoami(); await tools.t();
-        text(await tools.fake__echo({ n }).then(() => 'sent', error => error.message.slice(0, 22))) }
-        await Promise.allSettled([4, 5].map(n => tools.fake__echo({ n })))";
-    let (fake, mut random) = (FakeMcp::start().await, ChaCha8Rng::seed_from_u64(16));
-    let start = async || {
-        join_all([0, 1].map(async |_| host_of(&fake, &["--ledger", ledger, "--ledger-lease=1s", "--ask=writes"]).await))
-            .await
-    };
-    let mut unknown = 0;
-    for fatal in 0..CALLS {
-        let (id, arrived, mut calls_seen) = (fatal.to_string(), Arc::new(Notify::new()), 0);
-        let signal = arrived.clone();
-        fake.script(move |message| {
-            calls_seen += usize::from(message["method"] == "tools/call");
-            (message["method"] == "tools/call" && calls_seen == fatal + 1).then(|| (signal.notify_one(), Vec::new()).1)
-        });
-        let race = async |replicas: &[Server]| loop {
-            let clients = join_all(replicas.iter().chain(replicas).map(Server::client)).await;
-            let ended = join_all(clients.iter().map(|client| step(client, &id, source))).await.into_iter().flatten();
-            if let Some(progress) = ended.into_iter().find(|progress| progress.outcome.state.is_final()) {
-                break progress;
-            }
-        };
-        let replicas = start().await;
-        soon(async {
-            tokio::select! { () = arrived.notified() => {}, progress = race(&replicas) => panic!("{progress:?}") }
-        })
-        .await;
-        drop(replicas);
-        _ = tokio::time::timeout(
-            std::time::Duration::from_millis(random.random_range(900..1200)),
-            race(&start().await),
-        )
-        .await;
-        let last = soon(race(&start().await)).await;
-        assert_eq!(last.outcome.state, State::Completed);
-        unknown += last.outcome.text().matches("the outcome is unknown").count();
-    }
-    let mut times = HashMap::<_, usize>::new();
-    fake.received(ECHOES, 1)
-        .await
-        .iter()
-        .for_each(|call| *times.entry(call["params"]["_meta"].to_string()).or_default() += 1);
-    assert!(times.values().all(|times| *times == 1) && times.len() <= 5 * CALLS && unknown >= 3, "{unknown} {times:?}");
-}
-
-#[tokio::test]
-#[ignore = "needs PostgreSQL's initdb and postgres"]
-async fn no_write_is_sent_twice_whenever_the_hosts_die() {
-    let postgres = Postgres::start(&Authority::new()).await;
-    kill_at_every_step(&postgres.url).await;
 }

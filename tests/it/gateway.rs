@@ -4,7 +4,10 @@ use serde_json::{Value, json};
 
 use crate::{
     mcp::listing,
-    support::{Files, PARK, Server, assert_has, eventually, jwt::SigningKey, mcp::FakeMcp, try_cell, web::http_client},
+    support::{
+        Files, PARK, Server, assert_has, eventually, jwt::SigningKey, mcp::FakeMcp, quoted_after, try_cell,
+        web::http_client,
+    },
 };
 
 /// Returns the status, the session's id and the body.
@@ -37,12 +40,16 @@ async fn initialize(url: &str, headers: &[(&str, &str)]) -> (u16, String, String
 }
 
 /// As a client of the newest revision.
-async fn exec(url: &str, headers: &[(&str, &str)], mut params: Value) -> String {
-    params["name"] = "exec".into();
+async fn exec(url: &str, headers: &[(&str, &str)], params: Value) -> String {
+    call(url, headers, "exec", params).await
+}
+
+async fn call(url: &str, headers: &[(&str, &str)], tool: &str, mut params: Value) -> String {
+    params["name"] = tool.into();
     params["_meta"] = json!({ "io.modelcontextprotocol/protocolVersion": "2026-07-28", "io.modelcontextprotocol/clientCapabilities": { "elicitation": {} } });
     post(
         url,
-        &[headers, &[("mcp-protocol-version", "2026-07-28"), ("mcp-method", "tools/call"), ("mcp-name", "exec")]]
+        &[headers, &[("mcp-protocol-version", "2026-07-28"), ("mcp-method", "tools/call"), ("mcp-name", tool)]]
             .concat(),
         "tools/call",
         params,
@@ -140,17 +147,39 @@ async fn an_answer_is_good_once_and_only_from_whoever_was_asked() {
     assert_has(exec(&url, &wrong, script(source)).await, "is down");
 
     let mut answer = script(source);
-    answer["requestState"] =
-        asked.split(r#""requestState":""#).nth(1).unwrap_or_else(|| panic!("{asked}"))[..36].into();
+    answer["requestState"] = quoted_after(&asked, r#""requestState":""#).into();
     answer["inputResponses"] = json!({ "question": { "action": "accept" } });
     for (headers, expected) in [(&wrong, "not open"), (&word, "[redacted]"), (&word, "not open")] {
         assert_has(exec(&url, headers, answer.clone()).await, expected);
     }
     assert_eq!(fake.count(crate::approvals::ECHOES), 1);
-    assert!(
-        exec(&url, &word, script("load('k')")).await.contains("mine")
-            && !exec(&url, &wrong, script("load('k')")).await.contains("mine")
-    );
+}
+
+#[tokio::test]
+async fn without_a_handshake_only_those_who_name_a_session_share_it() {
+    let start = async || {
+        let (server, mut log) = Server::start_logged(&["--mcp-listen=127.0.0.1:0"]).await;
+        (log.url_of("mcp").await + "/mcp", server)
+    };
+    let ((url, _first), (other_url, _second)) = (start().await, start().await);
+    let stored = exec(&url, &[], script("store('k', 'mine')")).await;
+    let session = quoted_after(&stored, r#"call exec with session \""#);
+    let load = |session: &str| json!({ "arguments": { "source": "load('k')", "session": session } });
+    assert_has(exec(&other_url, &[], load(session)).await, "mine");
+    assert_has(exec(&url, &[], load("")).await, "nothing is stored in this session");
+    assert_has(exec(&url, &[], load("default")).await, "an id that exec has returned");
+
+    let named = [("x-cellhost-session", "ann")];
+    exec(&url, &named, script("store('k', 'by header')")).await;
+    assert_has(exec(&other_url, &named, script("load('k')")).await, "by header");
+
+    let running = exec(&url, &[], script("yield_control(); text('private')")).await;
+    let cell_id = quoted_after(&running, r#"cell_id \""#);
+    let wait = async |id: &str| call(&url, &[], "wait", json!({ "arguments": { "cell_id": id } })).await;
+    for guess in ["1", "2", &cell_id[..8], &cell_id[..cell_id.len() - 1]] {
+        assert_has(wait(guess).await, "No script with that cell_id");
+    }
+    assert_has(wait(cell_id).await, "private");
 }
 
 #[tokio::test]
@@ -266,8 +295,9 @@ async fn behind_the_proxy_each_user_stays_with_one_of_three_replicas() {
             .2
     };
     let source = "await new Promise(go => setTimeout(go, 1e6))";
-    assert_has(call("exec", json!({ "source": source, "yield_time_ms": 1 })).await, "cell_id");
+    let running = call("exec", json!({ "source": source, "yield_time_ms": 1 })).await;
+    let cell_id = quoted_after(&running, r#"cell_id \""#);
     replicas[member].signal(replicas[member].pid, rustix::process::Signal::TERM);
     eventually(async || exec(&url, &[token], script("text(load('k') ?? 'moved')")).await.contains("moved")).await;
-    assert_has(call("wait", json!({ "cell_id": "1", "terminate": true })).await, "was stopped");
+    assert_has(call("wait", json!({ "cell_id": cell_id, "terminate": true })).await, "was stopped");
 }

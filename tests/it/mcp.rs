@@ -113,13 +113,14 @@ async fn each_caller_has_its_own_process_and_only_its_own_tools() {
     assert_refused(eve.session().mcp_server("fake").open().await.unwrap_err(), Code::PERMISSION_DENIED);
     assert!(fake.received("secret", 2).await.iter().all(|told| told["secret"] == ""));
 
-    // Ann's continuation has her tools in it, and her process is waiting.
+    // Ann's run has her tools in it, and her process is waiting.
     let source = "await tools.ask(); text(await tools.fake__echo().then(() => 'called', error => error.message))";
     let paused = ann.run(Run::new(source).tool(Tool::declared("ask")).mcp_server("fake")).await.unwrap();
     let answered = resume(&paused).output(&calls(&paused)[0].invocation_id, &json!(0));
-    for (bearer, expected) in [(&bob, "may not use"), (&eve, "may not use"), (&ann, "called")] {
-        assert_has(bearer.resume(answered.clone()).await.unwrap().outcome.text(), expected);
+    for bearer in [&bob, &eve] {
+        assert_refused(bearer.resume(answered.clone()).await.unwrap_err(), Code::NOT_FOUND);
     }
+    assert_eq!(ann.resume(answered).await.unwrap().outcome.text(), "called");
     assert_eq!(fake.received(r#""name":"echo""#, 1).await.len(), 1);
 }
 
@@ -172,9 +173,8 @@ async fn a_run_waits_for_its_mcp_calls_and_never_repeats_them() {
     let (once, again) = (client.resume(resume.clone()).await.unwrap(), client.resume(resume).await.unwrap());
     assert_eq!(once.outcome.text(), "{\"structuredContent\":{\"n\":2}}\n{\"structuredContent\":{\"n\":1}}");
     assert_eq!(fake.received(r#"{"n":1}"#, 1).await.len(), 1);
-    // What follows a repeated Resume is repeated, under the same id.
-    assert_eq!(once.mcp_calls, again.mcp_calls);
-    fake.received(&once.mcp_calls[0].invocation_id, 2).await;
+    assert_eq!((again.outcome.text(), again.mcp_calls), (once.outcome.text(), Vec::new()));
+    assert_eq!(fake.count(&once.mcp_calls[0].invocation_id), 1);
 }
 
 #[tokio::test]

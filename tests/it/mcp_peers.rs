@@ -57,7 +57,7 @@ async fn one_job_runs_across_both_sdks_on_both_transports_with_progress_and_ques
     for is_modern in [false, true] {
         let report = client(
             SDKS[usize::from(is_modern)],
-            json!({ "command": [BINARY, "mcp", "--mcp-config", config], "modern": is_modern, "source": source }),
+            json!({ "command": [BINARY, "mcp", "--allow=*", "--mcp-config", config], "modern": is_modern, "source": source }),
         )
         .await;
         assert_eq!(report["text"], ["accept"; 4].join("\n"), "{report}");
@@ -80,7 +80,7 @@ async fn the_official_clients_approve_one_write_and_decline_another_on_both_revi
             "for (const content of ['yes', 'no']) await tools.files__write_file({{ path: {} + content, content }})",
             json!(files.path(""))
         );
-        let report = client(sdk, json!({ "command": [BINARY, "mcp", "--ask=writes", "--mcp-config", config], "modern": is_modern, "source": source })).await;
+        let report = client(sdk, json!({ "command": [BINARY, "mcp", "--ledger", files.path("ledger"), "--mcp-config", config], "modern": is_modern, "source": source })).await;
         assert_has(&report["text"], "the user said no");
         assert_eq!(["yes", "no"].map(|name| std::fs::exists(files.path(name)).unwrap()), [true, false]);
         assert_eq!(report["version"] == "2026-07-28", is_modern, "{report}");

@@ -11,52 +11,11 @@ use tokio::{
 
 use crate::{
     mcp::listing,
-    support::{BINARY, Files, Server, assert_has, cellhost, finish, mcp::FakeMcp, said, soon},
+    support::{
+        BINARY, Files, Server, assert_has, cellhost, conversation::Conversation, finish, mcp::FakeMcp, quoted_after,
+        said, soon,
+    },
 };
-
-/// `cellhost mcp`, line by line.
-struct Conversation {
-    process: Child,
-    lines: Lines<BufReader<ChildStdout>>,
-}
-
-impl Conversation {
-    async fn open(config: &str) -> Self {
-        Self::open_with(&["--mcp-config", config], json!({})).await
-    }
-
-    async fn open_with(flags: &[&str], capabilities: Value) -> Self {
-        let mut process =
-            cellhost().arg("mcp").args(flags).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
-        let mut this = Self { lines: BufReader::new(process.stdout.take().unwrap()).lines(), process };
-        let client = json!({ "name": "test", "version": "1" });
-        this.ask(
-            "initialize",
-            json!({ "protocolVersion": "2025-06-18", "capabilities": capabilities, "clientInfo": client }),
-        )
-        .await;
-        this.send(json!({ "method": "notifications/initialized" })).await;
-        this
-    }
-
-    async fn send(&mut self, mut message: Value) {
-        message["jsonrpc"] = "2.0".into();
-        self.process.stdin.as_mut().unwrap().write_all(format!("{message}\n").as_bytes()).await.unwrap();
-    }
-
-    async fn next(&mut self) -> Value {
-        serde_json::from_str(&soon(self.lines.next_line()).await.unwrap().unwrap()).unwrap()
-    }
-
-    async fn ask(&mut self, method: &str, params: Value) -> Value {
-        self.send(json!({ "id": uuid::Uuid::new_v4().to_string(), "method": method, "params": params })).await;
-        self.next().await["result"].take()
-    }
-
-    async fn call(&mut self, name: &str, arguments: Value) -> Value {
-        self.ask("tools/call", json!({ "name": name, "arguments": arguments })).await
-    }
-}
 
 #[tokio::test]
 async fn exec_and_wait_run_cells_over_the_listed_servers() {
@@ -77,11 +36,11 @@ async fn exec_and_wait_run_cells_over_the_listed_servers() {
         json!([{ "type": "image", "data": "AAAA", "mimeType": "image/png" }])
     );
     let yielded = mcp.call("exec", json!({ "source": "yield_control(); text(load('n')); null.x" })).await;
-    assert_has(&yielded["content"][0]["text"], r#"Call wait with cell_id \"2\""#);
-    let failed = mcp.call("wait", json!({ "cell_id": "2" })).await;
+    let cell_id = |result: &Value| quoted_after(&result.to_string(), r#"Call wait with cell_id \""#).to_owned();
+    let failed = mcp.call("wait", json!({ "cell_id": cell_id(&yielded) })).await;
     assert_eq!([&failed["content"][0]["text"], &failed["isError"]], [&json!("7"), &json!(true)]);
-    mcp.call("exec", json!({ "source": "for (;;);", "yield_time_ms": 0 })).await;
-    assert_has(mcp.call("wait", json!({ "cell_id": "3", "terminate": true })).await, "was stopped");
+    let spinning = mcp.call("exec", json!({ "source": "for (;;);", "yield_time_ms": 0 })).await;
+    assert_has(mcp.call("wait", json!({ "cell_id": cell_id(&spinning), "terminate": true })).await, "was stopped");
     assert_has(mcp.call("exec", json!({ "code": "1" })).await, "missing field `source`");
 
     let hang = json!({ "name": "exec", "arguments": { "source": "await tools.fake__hang()" } });

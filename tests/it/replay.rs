@@ -8,10 +8,11 @@ use proptest::{
     test_runner::{RngSeed, TestRunner},
 };
 use serde_json::json;
+use sqlx::{AssertSqlSafe, Executor, SqlitePool};
 
 use crate::{
     runs::{KEEP_NONE, calls, resume, run_of},
-    support::{Server, assert_has, http_get},
+    support::{Files, Server, assert_has, cellhost, default_ledger, finish, http_get},
 };
 
 /// `note` prints all that the script has learned so far, and `call` sends it. A reading of the clock is `@…@`.
@@ -70,8 +71,31 @@ fn masked(progress: &Progress, known: usize) -> Vec<String> {
     visible(progress).split(['(', ')']).map(mask).collect()
 }
 
+struct Ledgers {
+    pool: SqlitePool,
+    copy: String,
+}
+
+impl Ledgers {
+    async fn copy_runs(&self) {
+        let sql = format!(
+            "ATTACH '{}' AS copy; BEGIN IMMEDIATE; DELETE FROM copy.cellhost_runs;
+             INSERT INTO copy.cellhost_runs SELECT * FROM main.cellhost_runs WHERE state = 'pending';
+             INSERT INTO copy.cellhost_steps SELECT * FROM main.cellhost_steps WHERE run IN (SELECT id FROM copy.cellhost_runs);
+             COMMIT; DETACH copy",
+            self.copy
+        );
+        self.pool.execute(AssertSqlSafe(sql)).await.unwrap();
+    }
+}
+
 /// Returns the number of pauses.
-async fn compare(live: &Client, cold: &Client, source: &str, choices: &[u8]) -> Result<usize, TestCaseError> {
+async fn compare(
+    ledgers: &Ledgers,
+    [live, cold]: [&Client; 2],
+    source: &str,
+    choices: &[u8],
+) -> Result<usize, TestCaseError> {
     let (mut progress, mut choices) = (live.run(run_of(source)).await.unwrap(), choices.iter());
     let (mut pauses, mut readings, mut answered) = (0, 0, HashSet::new());
     while progress.continuation.is_some() {
@@ -89,6 +113,8 @@ async fn compare(live: &Client, cold: &Client, source: &str, choices: &[u8]) -> 
             };
             answered.insert(call.invocation_id);
         }
+        // The other host gets a copy of the run, since one run goes on only once.
+        ledgers.copy_runs().await;
         let replayed = cold.resume(request.clone()).await.unwrap();
         progress = live.resume(request).await.unwrap();
         prop_assert_eq!(masked(&replayed, readings), masked(&progress, readings));
@@ -106,19 +132,28 @@ async fn compare(live: &Client, cold: &Client, source: &str, choices: &[u8]) -> 
 #[test]
 fn a_replay_goes_on_as_the_live_process_does() {
     let runtime = tokio::runtime::Runtime::new().unwrap();
-    let ((live, mut log), cold) = runtime.block_on(async {
-        (Server::start_logged(&["--metrics-listen=127.0.0.1:0"]).await, Server::start(&KEEP_NONE).await)
+    let files = Files::new();
+    let ((live, mut log), cold, ledgers) = runtime.block_on(async {
+        // This makes the default ledger. Its copy then takes the same handles.
+        finish(cellhost().arg("doctor"), "").await;
+        let (pool, copy) = (SqlitePool::connect(&default_ledger()).await.unwrap(), files.path("copy"));
+        sqlx::query("VACUUM INTO $1").bind(&copy).execute(&pool).await.unwrap();
+        let cold = Server::start(&[&KEEP_NONE[..], &["--ledger", &copy]].concat()).await;
+        (Server::start_logged(&["--metrics-listen=127.0.0.1:0"]).await, cold, Ledgers { pool, copy })
     });
     let (live, cold, pauses) = (runtime.block_on(live.client()), runtime.block_on(cold.client()), Cell::new(0));
     let config =
         ProptestConfig { cases: 60, rng_seed: RngSeed::Fixed(8), failure_persistence: None, ..Default::default() };
     let cases = (script(), prop::collection::vec(0..5_u8, 0..30));
     let check = |(source, choices): (String, Vec<u8>)| {
-        runtime.block_on(compare(&live, &cold, &source, &choices)).map(|count| pauses.set(pauses.get() + count))
+        runtime
+            .block_on(compare(&ledgers, [&live, &cold], &source, &choices))
+            .map(|count| pauses.set(pauses.get() + count))
     };
     TestRunner::new(config).run(&cases, check).unwrap();
 
     assert!(pauses.get() > 100);
     let metrics = runtime.block_on(async { http_get(&log.url_of("metrics").await, "/metrics").await });
     assert_has(metrics, &format!("cellhost_resumes_total{{process=\"kept\"}} {}\n", pauses.get()));
+    runtime.block_on(ledgers.pool.close());
 }

@@ -1,17 +1,13 @@
-//! Runs that pause, and the continuations that carry them.
+//! Runs that pause, and the handles of their pauses.
 
 use std::collections::HashSet;
 
-use base64::{Engine, engine::general_purpose::STANDARD};
 use cellhost::client::{CellErrorKind, Client, Code, Error, Limits, PendingCall, Progress, Resume, Run, State, Tool};
+use futures_util::future::join_all;
 use rustix::process::Signal;
 use serde_json::{Value, json};
-use sha2::{Digest, Sha256};
 
-use crate::{
-    mcp::listing,
-    support::{BINARY, Files, Server, assert_has, assert_refused, cellhost, eventually, is_alive},
-};
+use crate::support::{Files, Server, assert_has, assert_refused, cellhost, eventually, is_alive};
 
 pub const KEEP_NONE: [&str; 2] = ["--max-kept-runs", "0"];
 
@@ -28,29 +24,15 @@ pub fn resume(progress: &Progress) -> Resume {
 }
 
 /// Answers the oldest open call.
-fn answer(progress: &Progress, output: impl Into<Value>) -> Resume {
+pub fn answer(progress: &Progress, output: impl Into<Value>) -> Resume {
     resume(progress).output(&calls(progress)[0].invocation_id, &output.into())
 }
 
 #[track_caller]
-fn assert_reason(result: Result<Progress, Error>, reason: &str, part: &str) {
+pub fn assert_reason(result: Result<Progress, Error>, reason: &str, part: &str) {
     let Err(Error::Refused(refusal)) = result else { panic!("{result:?}") };
     assert_eq!(refusal.reason, reason, "{refusal}");
     assert_has(refusal, part);
-}
-
-/// Packs records as `docs/runs.md` says, which is all that a forger needs.
-fn seal(records: &[u8]) -> Vec<u8> {
-    let packed = miniz_oxide::deflate::compress_to_vec(records, 1);
-    [b"CHC\x01", &Sha256::digest(&packed)[..8], &packed].concat()
-}
-
-/// Replaces some bytes of a continuation's records with as many others.
-fn forge(progress: &Progress, old: &[u8], new: &[u8]) -> Resume {
-    let mut records = miniz_oxide::inflate::decompress_to_vec(&progress.continuation.as_ref().unwrap()[12..]).unwrap();
-    let at = memchr::memmem::find(&records, old).unwrap();
-    records[at..at + old.len()].copy_from_slice(new);
-    Resume::new(seal(&records))
 }
 
 #[tokio::test]
@@ -89,23 +71,56 @@ async fn results_come_before_timers_that_fell_due() {
         let answered = client.resume(answered).await.unwrap();
         assert_eq!((calls(&answered), &*answered.outcome.text()), (&calls(&paused)[..1], "result\nlate"));
         assert_eq!(client.resume(resume(&answered)).await.unwrap().outcome.text(), "tick");
-        assert_eq!(client.resume(resume(&paused)).await.unwrap().outcome.text(), "timeout\nlate");
+        let unanswered = client.run(run_of(source)).await.unwrap();
+        assert_eq!(client.resume(resume(&unanswered)).await.unwrap().outcome.text(), "timeout\nlate");
     }
 }
 
 #[tokio::test]
-async fn a_repeated_resume_makes_calls_with_the_same_ids_only_if_they_are_the_same() {
+async fn a_call_is_answered_once_and_only_with_the_handle_of_a_pause_at_which_it_was_open() {
+    let servers = [Server::start(&[]).await, Server::start(&[]).await];
+    let clients = join_all(servers.iter().map(Server::client)).await;
+    let client = &clients[0];
+    let source = "text('a'); const first = await tools.t(); text('b'); text('c' + await tools.t(first))";
+    let first = client.run(run_of(source)).await.unwrap();
+    assert!(first.continuation.as_ref().unwrap().len() < 80);
+
+    let racing = clients.iter().cycle().zip(0..8).map(|(client, output)| client.resume(answer(&first, output)));
+    let raced: Vec<_> = join_all(racing).await.into_iter().map(Result::unwrap).collect();
+    let (winners, losers): (Vec<_>, Vec<_>) = raced.iter().partition(|progress| progress.ignored_results.is_empty());
+    let [second] = winners[..] else { panic!("{raced:?}") };
+    assert!(!calls(second)[0].repeated);
+    for loser in losers {
+        assert_eq!((calls(loser), &loser.continuation), (calls(second), &second.continuation));
+        assert_eq!((&*loser.outcome.text(), calls(loser)[0].repeated), ("b", true));
+    }
+
+    let too_early = resume(&first).output(&calls(second)[0].invocation_id, &json!(0));
+    assert_reason(client.resume(too_early).await, "UNKNOWN_ID", "results[0]");
+    for (request, text) in [(answer(second, 1), "c1"), (answer(second, 2), "c1"), (answer(&first, 3), "b\nc1")] {
+        assert_eq!(client.resume(request).await.unwrap().outcome.text(), text);
+    }
+}
+
+#[tokio::test]
+async fn a_stale_no_does_not_become_the_failure_of_a_call_that_was_approved() {
     let server = Server::start(&[]).await;
     let client = server.client().await;
-    let source = "await tools.t([await tools.t(), Math.random()])";
-    let (paused, other) = (client.run(run_of(source)).await.unwrap(), client.run(run_of(source)).await.unwrap());
-    assert_ne!(calls(&paused), calls(&other));
-    let next = async |output| client.resume(answer(&paused, output)).await.unwrap();
-    let (kept, replayed, changed) = (next(1).await, next(1).await, next(2).await);
-    assert_eq!(calls(&kept), calls(&replayed));
-    assert_ne!(calls(&kept)[0].invocation_id, calls(&changed)[0].invocation_id);
-    let late = client.resume(resume(&kept).error(&calls(&paused)[0].invocation_id, "late")).await.unwrap();
-    assert_eq!(calls(&late), calls(&kept));
+    let run = Run::new("text(await tools.pay().catch(error => error.delivery))").tool(Tool::declared("pay").ask());
+    let asking = client.run(run.clone()).await.unwrap();
+    let id = &calls(&asking)[0].invocation_id;
+    assert_reason(client.resume(answer(&asking, 1)).await, "INVALID_FIELD", "needs approve");
+    let approved = client.resume(resume(&asking).approve(id)).await.unwrap();
+    assert!(!calls(&approved)[0].needs_approval && !calls(&approved)[0].repeated);
+    let stale = client.resume(resume(&asking).error(id, "no")).await.unwrap();
+    assert_eq!((calls(&stale), &stale.ignored_results[..]), (calls(&approved), &[id.clone()][..]));
+    assert_eq!(client.resume(answer(&approved, "paid")).await.unwrap().outcome.text(), "paid");
+
+    let asking = client.run(run).await.unwrap();
+    let id = &calls(&asking)[0].invocation_id;
+    for request in [resume(&asking).error(id, "no"), resume(&asking).approve(id)] {
+        assert_eq!(client.resume(request).await.unwrap().outcome.text(), "not_sent");
+    }
 }
 
 #[tokio::test]
@@ -129,33 +144,28 @@ async fn a_run_keeps_its_zone_and_locale() {
 async fn a_bad_resume_is_refused_and_loses_nothing() {
     let server = Server::start(&[]).await;
     let client = server.client().await;
-    let first = client.run(run_of("text(await tools.t('one') + await tools.t('two'))      ")).await.unwrap();
+    let first = client.run(run_of("text(await tools.t('one') + await tools.t('two'))")).await.unwrap();
     let paused = client.resume(answer(&first, 1)).await.unwrap();
     let good = paused.continuation.clone().unwrap();
-    let flipped = good.iter().enumerate().map(|(at, byte)| byte ^ u8::from(at == 40)).collect::<Vec<_>>();
-    let records = miniz_oxide::inflate::decompress_to_vec(&good[12..]).unwrap();
-    for (bad, reason, part) in [
-        (resume(&paused).output(uuid::Uuid::nil(), &json!(1)), "UNKNOWN_ID", "results[0]"),
-        (resume(&paused).output(uuid::Uuid::nil(), &json!(1)), "UNKNOWN_ID", "results[0]"),
-        (Resume::new(STANDARD.encode(&good)), "BAD_CONTINUATION", "not one that cellhost made"),
-        (Resume::new(flipped), "BAD_CONTINUATION", "checksum"),
-        (Resume::new(&good[..good.len() - 1]), "BAD_CONTINUATION", "checksum"),
-        (Resume::new([b"CHC\x09", &good[4..]].concat()), "BAD_CONTINUATION", "version 9"),
-        (Resume::new(seal(&records[..records.len() - 1])), "BAD_CONTINUATION", "cannot be read"),
-        (Resume::new(vec![0; (16 << 20) + 1]), "LIMIT_EXCEEDED", "continuation limit of 16 MiB"),
-        (Resume::new(seal(&vec![0; (64 << 20) + 1])), "LIMIT_EXCEEDED", "unpacked continuation limit of 64 MiB"),
-        (Resume::new(seal(&[records.clone(), b"\x02\x12\0".repeat(600_000)].concat())), "LIMIT_EXCEEDED", "unpacked"),
-        (forge(&paused, b"'two'", b"'TWO'"), "REPLAY_DIVERGED", "call 2 is not the one"),
-        (forge(&paused, b"await tools.t('two')", b"2                   "), "REPLAY_DIVERGED", "it ended"),
-        (forge(&paused, b"tools.t('two'))      ", b"new Promise(()=>{})) "), "REPLAY_DIVERGED", "fewer calls"),
-    ] {
-        assert_reason(client.resume(bad).await, reason, part);
+    for _ in 0..2 {
+        let unknown = resume(&paused).output(uuid::Uuid::nil(), &json!(1));
+        assert_reason(client.resume(unknown).await, "UNKNOWN_ID", "results[0]");
     }
+    assert_reason(client.resume(Resume::new(&good[..good.len() - 1])).await, "BAD_CONTINUATION", "damaged");
+    for at in 0..good.len() {
+        let mut changed = good.clone();
+        changed[at] = if good[at] == b'A' { b'B' } else { b'A' };
+        client.resume(Resume::new(changed)).await.unwrap_err();
+    }
+    assert_refused(client.resume(Resume::new([])).await.unwrap_err(), Code::INVALID_ARGUMENT);
+    let files = Files::new();
+    let elsewhere = Server::start(&["--ledger", &files.path("other")]).await;
+    assert_reason(elsewhere.client().await.resume(resume(&paused)).await, "UNKNOWN_PAUSE", "another ledger");
     assert_eq!(client.resume(answer(&paused, 2)).await.unwrap().outcome.text(), "3");
 }
 
 #[tokio::test]
-async fn a_continuation_grants_no_limit() {
+async fn a_pause_grants_no_limit() {
     let (generous, strict) = (
         Server::start(&[]).await,
         Server::start(&["--max-cell-memory=8MiB", "--max-pending-calls=2", "--max-store-size=1KiB"]).await,
@@ -191,21 +201,19 @@ async fn a_continuation_grants_no_limit() {
 }
 
 #[tokio::test]
-async fn a_run_fails_for_its_size_only_when_it_has_to_pause() {
-    let server = Server::start(&["--max-message-size", "1MiB"]).await;
+async fn a_pause_may_be_larger_than_a_message_but_not_than_its_limit() {
+    let server = Server::start(&["--max-message-size=16MiB", "--max-memory=256MiB"]).await;
     let client = server.client().await;
-    let noise = (0..20_000).map(|_| uuid::Uuid::new_v4().to_string()).collect::<String>();
-    let paused = client
-        .run(run_of("const r = await tools.t(); text(r.length); if (r[0] === '!') await tools.t()"))
-        .await
-        .unwrap();
-    assert_eq!(client.resume(answer(&paused, &*noise)).await.unwrap().outcome.state, State::Completed);
-    let failed = client.resume(answer(&paused, format!("!{noise}"))).await.unwrap();
-    assert_eq!((failed.outcome.text(), failed.continuation), ("720001".into(), None));
-    assert!(
-        matches!(failed.outcome.state, State::Failed(error) if error.kind == CellErrorKind::ContinuationLimit && error.message.contains("These calls had been made"))
-    );
-    assert_refused(client.resume(Resume::new([])).await.unwrap_err(), Code::INVALID_ARGUMENT);
+    let source = "for (let n = 0; ; n++) text((await tools.t(n)).length)";
+    let (mut progress, large, mut steps) = (client.run(run_of(source)).await.unwrap(), "x".repeat(12 << 20), 0);
+    while progress.continuation.is_some() {
+        progress = client.resume(answer(&progress, &*large)).await.unwrap();
+        steps += 1;
+    }
+    let State::Failed(error) = progress.outcome.state else { panic!("{progress:?}") };
+    assert_eq!((steps, error.kind), (6, CellErrorKind::ContinuationLimit));
+    assert_has(&error, "journal limit of 64 MiB\nThese calls had been made");
+    assert!(error.message.ends_with("tools.t(5): succeeded"), "{error}");
 }
 
 #[tokio::test]
@@ -256,22 +264,4 @@ async fn a_resume_replays_if_the_kept_process_died_before_the_host_noticed() {
         let outcome = resumed.unwrap().outcome;
         assert_eq!((outcome.text(), outcome.state), (round.to_string(), State::Completed));
     }
-}
-
-/// The fixture was paused under another zone and locale, after using every kind of record.
-#[tokio::test]
-async fn a_version_1_continuation_finishes_its_run() {
-    let fixture: Value = serde_json::from_str(include_str!("../fixtures/continuation-v1.json")).unwrap();
-    let files = Files::new();
-    let server =
-        Server::start(&["--mcp-config", &listing(&files, &json!({ "inner": { "command": BINARY, "args": ["mcp"] } }))])
-            .await;
-    let resume = Resume::new(STANDARD.decode(fixture["continuation"].as_str().unwrap()).unwrap());
-    let resume = resume.output(fixture["invocation_id"].as_str().unwrap(), &json!("last"));
-    let finished = server.client().await.resume(resume).await.unwrap();
-    assert_eq!(
-        (finished.outcome.text(), json!(finished.store)),
-        (fixture["text"].as_str().unwrap().into(), fixture["store"].clone())
-    );
-    assert_eq!(finished.outcome.state, State::Completed);
 }

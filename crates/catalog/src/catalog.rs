@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, sync::Arc};
 
-use cellhost_frames::{Answer, Listing, Schemas};
+use cellhost_frames::{Answer, Listing, Marks, Schemas};
 
 use crate::{
     pool::PoolUses,
@@ -80,8 +80,17 @@ impl Catalog {
         self.tools.get(index).cloned()
     }
 
+    /// A caller's own tools come first.
+    pub fn has_callers_tools(&self) -> bool {
+        self.tools.first().is_some_and(|tool| tool.route == crate::Route::Caller)
+    }
+
     pub fn gives_mcp_results(&self, index: usize) -> bool {
         self.schemas.get(index).and_then(Option::as_ref).is_some_and(|schemas| schemas.gives_mcp_result)
+    }
+
+    pub fn marks(&self, index: usize) -> Marks {
+        self.schemas.get(index).and_then(Option::as_ref).map(|schemas| schemas.marks).unwrap_or_default()
     }
 
     pub fn identifiers(&self) -> Arc<str> {

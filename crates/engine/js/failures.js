@@ -22,9 +22,10 @@ export function mcpFailure(result) {
 /**
  * @param {Error} error
  * @param {string | undefined} tool The script's name for the tool. Only cellhost's own rules give it.
+ * @param {string | undefined} delivery Whether the call reached its tool. A tool's own field cannot replace it.
  * @param {Record<string, unknown> | undefined} fields
  */
-export function describeFailure(error, tool, fields) {
+export function describeFailure(error, tool, delivery, fields) {
   const all = { ...(tool && { name: "ToolError" }), ...fields, ...(tool && { tool }) };
   // Otherwise the JSON of a `Promise.allSettled` would have every field but the message.
   if (tool) defineHidden(error, { toJSON: () => errorAsObject(error) });
@@ -33,4 +34,5 @@ export function describeFailure(error, tool, fields) {
     // A whole result repeats the message and may be large, so printing the error leaves it out.
     defineProperty(error, key, { value, writable: true, configurable: true, enumerable: key !== "name" && key !== "result" });
   }
+  if (delivery) defineProperty(error, "delivery", { value: delivery, writable: true, configurable: true, enumerable: false });
 }

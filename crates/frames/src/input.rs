@@ -5,6 +5,7 @@ use std::{sync::Arc, time::Duration};
 use serde::{Deserialize, Serialize};
 
 use crate::{
+    call_result::CallResult,
     recording::{Fact, Recording},
     rules::ScriptRules,
     tool::{Listing, Schemas},
@@ -95,34 +96,6 @@ pub struct SchemaCheck {
     pub instance: Option<String>,
     /// The instance is a call's input, and is checked as a cell checks one. It may then be missing.
     pub is_tool_input: bool,
-}
-
-/// How the error of a call begins if the call was not sent.
-pub const NOT_CALLED: &str = "the tool was not called";
-/// How the error of a call begins if the host cannot know what became of the call.
-pub const OUTCOME_UNKNOWN: &str = "the outcome is unknown";
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum CallResult {
-    Json(String),
-    McpJson(String),
-    Error(String),
-    /// `fields` is a JSON object, whose members become properties of the script's Error.
-    DetailedError {
-        message: String,
-        fields: String,
-    },
-    TooManyPending,
-}
-
-impl CallResult {
-    pub fn bytes(&self) -> usize {
-        match self {
-            Self::Json(text) | Self::McpJson(text) | Self::Error(text) => text.len(),
-            Self::DetailedError { message, fields } => message.len() + fields.len(),
-            Self::TooManyPending => 0,
-        }
-    }
 }
 
 /// The reply to a report on which the process is blocked.

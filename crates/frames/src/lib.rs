@@ -1,5 +1,6 @@
 //! What crosses the border between the server and a cell's process. It depends on no other part of cellhost.
 
+mod call_result;
 mod codec;
 mod content;
 mod hello;
@@ -12,10 +13,11 @@ pub mod text;
 mod tool;
 
 pub use self::{
+    call_result::{CallError, CallResult, Delivery},
     codec::{Decoded, FrameError, decode, encode},
     content::{BUDGETED_ERROR_BYTES, BYTES_PER_TOKEN, Content, Detail, wav_duration},
     hello::{Hello, Layers},
-    input::{Answer, CallLimits, CallResult, Input, Job, NOT_CALLED, OUTCOME_UNKNOWN, SchemaCheck},
+    input::{Answer, CallLimits, Input, Job, SchemaCheck},
     limit::{Amount, Limit, LimitOf, MIB},
     recording::{Fact, Origin, Place, Recording, since_1970},
     report::{Fault, NextTimer, Report, store_cost},

@@ -67,6 +67,8 @@ limits! {
     CallerSessions(usize) => Count, "caller's sessions";
     CallerCells(usize) => Count, "caller's open cells";
     CallerTurns(usize) => Count, "caller's running turns";
+    Journal(usize) => Bytes, "journal";
+    CallerLedger(usize) => Bytes, "caller's ledger size";
     CallerRuns(usize) => Count, "caller's unfinished runs";
     ShownInput(usize) => Bytes, "shown input";
     CallerMemory(usize) => Bytes, "caller's memory";

@@ -14,7 +14,7 @@ pub enum ScriptRules {
     /// Only for a stored pause that recorded edition 1. They are Codex's, but with Errors, input checks and tool search.
     StoredEdition1,
     /// Only for a stored pause that recorded edition 2. They are cellhost's own, but choose the function to call
-    /// less carefully, and let an iterator or the like become `{}` in JSON.
+    /// less carefully, let an iterator or the like become `{}` in JSON, and lack `error.delivery`.
     StoredEdition2,
 }
 
@@ -44,6 +44,11 @@ impl ScriptRules {
     /// Whether a failed tool or a misused helper throws a string, and not an Error.
     pub fn throw_strings(self) -> bool {
         self == Self::Codex
+    }
+
+    /// Whether the Error of a failed call has `delivery`.
+    pub fn show_delivery(self) -> bool {
+        self == Self::Own
     }
 
     /// Whether scripts have `searchTools` and `describeTool`.

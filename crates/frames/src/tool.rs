@@ -35,6 +35,8 @@ pub struct Marks {
     pub destructive: bool,
     /// Repeating a call has no further effect.
     pub idempotent: bool,
+    /// Every call waits for an approval. Only a caller's own tool has this mark.
+    pub ask: bool,
 }
 
 impl Schemas {

@@ -8,7 +8,7 @@ use std::{
 };
 
 use cellhost_catalog::{Route, Tool, ToolKind};
-use cellhost_frames::{CallResult, NOT_CALLED, SchemaCheck};
+use cellhost_frames::{CallError, CallResult, SchemaCheck};
 use cellhost_sandbox::{Failure, FailureKind, Held};
 use tokio::task::{AbortHandle, JoinSet};
 use uuid::Uuid;
@@ -16,17 +16,16 @@ use uuid::Uuid;
 use super::{consents, kit::Kit, notes::Notes};
 use crate::{
     agent::{
-        events::Event,
         cell_owners::CellOwner,
+        events::Event,
         tool_results::{self, Reader},
         tools::ToolName,
         turn::Decision,
         turn_log::TurnLog,
     },
-    calls::Gate,
+    calls::{Approval, Call, CallEnding, CallState, CallStatus, CellId, Execution, Gate},
     host::Host,
-    plumbing::{heavy, json},
-    session::{Approval, Call, CallEnding, CellId, Execution, CallState, Verdict},
+    plumbing::heavy,
     telemetry::{self, Parent},
 };
 
@@ -63,21 +62,17 @@ struct Open {
     name: ToolName,
     call: Call,
     began: Instant,
-    stage: Stage,
+    check: Check,
     /// The check, the wait for an approval, or the upstream's work.
     task: Option<AbortHandle>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Stage {
-    /// Goes to `Checking` if the tool has a schema, and otherwise on like it.
-    Unchecked,
-    /// Goes to any later stage.
-    Checking,
-    WithCaller,
-    /// Goes to `WithUpstream`.
-    Asking,
-    WithUpstream,
+/// How far the check of a call's input has come. The call is judged once it has passed.
+#[derive(Clone, Copy)]
+enum Check {
+    Waiting,
+    Running,
+    Passed,
 }
 
 pub enum Step {
@@ -96,8 +91,9 @@ impl Calls {
         let Setup { gate, kit, hosted_namespaces, span, .. } = &self.setup;
         let tool = if hosted_namespaces.contains(&name.0) {
             let Some(tool) = kit.hosted.tool(&name) else {
-                let reason = format!("{NOT_CALLED}: its server is not available to this turn");
-                return self.for_codex.push_back((id, tool_results::failure(&reason).to_string()));
+                let error = CallError::not_sent("its server is not available to this turn");
+                let reply = tool_results::reply(error.into(), Route::Upstream, self.reader_of(&item));
+                return self.for_codex.push_back((id, reply));
             };
             tool
         } else {
@@ -106,19 +102,13 @@ impl Calls {
         };
         let input = input.filter(|input| tool.route == Route::Caller || input != "null");
         let bytes = input.as_ref().map_or(0, String::len);
+        let execution = Execution { id: item.into(), cell: CellId::default(), tool_call_id: String::new() };
         let call = Call {
-            execution: Arc::new(Execution { id: item.into(), cell: CellId::parse(""), tool_call_id: String::new() }),
-            invocation: id,
-            sequence: 0,
-            tool,
-            input: input.map(|input| Arc::new(gate.caller.memory().hold(input, bytes))),
             span: span.clone(),
-            fate: CallState::Deferred,
             approval: if kit.can_approve { Approval::Possible } else { Approval::Impossible },
-            rule: None,
-            is_repeated: false,
+            ..Call::new(Arc::new(execution), id, tool, input.map(|input| gate.caller.memory().hold(input, bytes)))
         };
-        self.open.insert(id, Open { name, call, began: Instant::now(), stage: Stage::Unchecked, task: None });
+        self.open.insert(id, Open { name, call, began: Instant::now(), check: Check::Waiting, task: None });
         self.unchecked.push_back(id);
         self.check_next(notes);
     }
@@ -139,9 +129,9 @@ impl Calls {
             Step::Checked(id, Err(Failure { message, .. })) => {
                 self.refuse(id, &format!("its input could not be checked against its schema ({message})"));
             }
-            Step::Unanswered(id) if self.stage(id) == Some(Stage::Asking) => {
+            Step::Unanswered(id) if self.call(id).is_some_and(|call| call.state == CallState::Asking) => {
                 self.setup.log.append(Event::Withdrawn(id));
-                self.fail(id, CallEnding::Declined, format!("{NOT_CALLED}: nobody approved it in time"));
+                self.fail(id, CallEnding::Declined, CallError::not_sent("nobody approved it in time"));
             }
             Step::Unanswered(_) => {}
             Step::Answered(id, result) => self.answer(id, result.release()),
@@ -151,32 +141,25 @@ impl Calls {
 
     /// Takes the result of a call. A late or repeated result changes nothing.
     pub fn answer(&mut self, id: Uuid, result: CallResult) {
-        let Some(Open { call, .. }) = self.open.get(&id) else { return };
-        let is_from_here = call.execution.id.starts_with(SCRIPTS_CALL) && self.setup.owner.has_cells_here();
-        let (route, reader) = (call.tool.route, if is_from_here { Reader::ScriptOnThisHost } else { Reader::Other });
         heavy::run(result.bytes(), || {
-            let has_succeeded = match &result {
-                CallResult::Json(_) => true,
-                CallResult::McpJson(json) => !json::is_mcp_failure(json),
-                _ => false,
-            };
-            self.close(id, if has_succeeded { CallEnding::Completed } else { CallEnding::Failed });
-            self.for_codex.push_back((id, tool_results::reply(result, route, reader)));
+            let has_succeeded = CallStatus::of(&result) == CallStatus::Succeeded;
+            self.end(id, if has_succeeded { CallEnding::Completed } else { CallEnding::Failed }, result);
         });
     }
 
     /// Does nothing unless the call waits for an approval.
     pub fn decide(&mut self, id: Uuid, decision: Decision, notes: &mut Notes) {
-        let Some(open) = self.open.get_mut(&id).filter(|open| open.stage == Stage::Asking) else { return };
+        let Some(open) = self.open.get_mut(&id).filter(|open| open.call.state == CallState::Asking) else { return };
         if decision == Decision::Decline {
-            return self.fail(id, CallEnding::Declined, format!("{NOT_CALLED}: its approval was declined"));
+            return self.fail(id, CallEnding::Declined, CallError::not_sent("its approval was declined"));
         }
         open.call.approval = Approval::Given;
         let tool = open.call.tool.clone();
         self.route(id, notes);
         if decision == Decision::RestOfConversation {
             notes.approve(vec![consents::of_tool(&tool.listed_name())]);
-            let alike = self.open.iter().filter(|(_, open)| open.stage == Stage::Asking && open.call.tool == tool);
+            let alike =
+                self.open.iter().filter(|(_, open)| open.call.state == CallState::Asking && open.call.tool == tool);
             let mut alike: Vec<_> = alike.map(|(&id, open)| (open.began, id)).collect();
             alike.sort();
             for (_, id) in alike {
@@ -188,7 +171,7 @@ impl Calls {
 
     /// Codex needs no answer any more. Returns whether the caller may be working on one.
     pub fn withdraw(&mut self, id: Uuid) -> bool {
-        let is_with_caller = matches!(self.stage(id), Some(Stage::WithCaller | Stage::Asking));
+        let is_with_caller = self.call(id).is_some_and(|call| call.is_with_caller() || call.state == CallState::Asking);
         self.close(id, CallEnding::Cancelled);
         is_with_caller
     }
@@ -200,23 +183,31 @@ impl Calls {
     /// Call this after a call has been withdrawn, since that may have been the one that was being checked.
     pub fn check_next(&mut self, notes: &Notes) {
         while let Some(&id) = self.unchecked.front() {
-            match self.stage(id) {
-                Some(Stage::Checking) => return,
-                Some(Stage::Unchecked) => self.check(id, notes),
+            match self.open.get(&id).map(|open| open.check) {
+                Some(Check::Running) => return,
+                Some(Check::Waiting) => self.check(id, notes),
                 _ => _ = self.unchecked.pop_front(),
             }
         }
     }
 
-    fn stage(&self, id: Uuid) -> Option<Stage> {
-        self.open.get(&id).map(|open| open.stage)
+    fn call(&self, id: Uuid) -> Option<&Call> {
+        self.open.get(&id).map(|open| &open.call)
+    }
+
+    /// Who reads the result of the call that Codex knows by this id.
+    fn reader_of(&self, item: &str) -> Reader {
+        let is_from_here = item.starts_with(SCRIPTS_CALL) && self.setup.owner.has_cells_here();
+        if is_from_here { Reader::ScriptOnThisHost } else { Reader::Other }
     }
 
     fn check(&mut self, id: Uuid, notes: &Notes) {
         let (Setup { host, gate, kit, .. }, Some(open)) = (&self.setup, self.open.get_mut(&id)) else { return };
         let schema = match open.call.tool.route {
             Route::Caller => kit.schemas.get(&open.name).cloned(),
-            Route::Upstream => kit.hosted.schemas(&open.name).and_then(|schemas| schemas.checked_input().map(Into::into)),
+            Route::Upstream => {
+                kit.hosted.schemas(&open.name).and_then(|schemas| schemas.checked_input().map(Into::into))
+            }
         };
         let is_object = open.call.input().is_none_or(|input| input.starts_with('{'));
         let Some(schema) = schema.filter(|schema| schema != ANY_OBJECT || !is_object) else {
@@ -226,10 +217,8 @@ impl Calls {
         let instance = open.call.input().filter(|&input| input != "null").map(Into::into);
         let (check, host, caller) =
             (SchemaCheck { schema, instance, is_tool_input: true }, host.clone(), gate.caller.clone());
-        open.advance(
-            Stage::Checking,
-            self.work.spawn(async move { Step::Checked(id, host.check_schema(&caller, check).await) }),
-        );
+        open.check = Check::Running;
+        open.set_task(self.work.spawn(async move { Step::Checked(id, host.check_schema(&caller, check).await) }));
     }
 
     fn route(&mut self, id: Uuid, notes: &Notes) {
@@ -237,8 +226,10 @@ impl Calls {
             return;
         };
         let (item, input) = (open.call.execution.id.to_string(), open.call.input().map(String::from));
+        open.check = Check::Passed;
         if open.call.tool.route == Route::Caller {
-            (open.stage, self.announced) = (Stage::WithCaller, self.announced + 1);
+            open.call.state = CallState::Sent;
+            self.announced += 1;
             let (namespace, name) = open.name.clone();
             return log.append(Event::ToolCall { id, item, sequence: self.announced, name, namespace, input });
         }
@@ -247,25 +238,25 @@ impl Calls {
             open.call.approval = Approval::Given;
         }
         let ruling = gate.judge(&open.call);
-        open.call.rule = ruling.rule;
-        match ruling.verdict {
-            Verdict::Send => {
-                open.call.state = CallState::Sent;
+        match open.call.follow(ruling).map(|()| open.call.state) {
+            Ok(CallState::Sent) => {
                 let (gate, call) = (gate.clone(), open.call.clone());
-                let send = async move {
+                open.set_task(self.work.spawn(async move {
                     let result = gate.send(&call).await;
                     let bytes = result.bytes();
                     Step::Answered(id, gate.caller.memory().hold(result, bytes))
-                };
-                open.advance(Stage::WithUpstream, self.work.spawn(send));
+                }));
             }
-            Verdict::Ask => {
+            Ok(CallState::Asking) => {
                 log.append(Event::ToolApproval { id, item, tool, input: input.unwrap_or_default() });
                 let patience = tokio::time::sleep(*approval_time);
-                open.advance(Stage::Asking, self.work.spawn(async move { (patience.await, Step::Unanswered(id)).1 }));
+                open.set_task(self.work.spawn(async move {
+                    patience.await;
+                    Step::Unanswered(id)
+                }));
             }
-            Verdict::Refuse(reason) => self.fail(id, CallEnding::Refused, reason),
-            Verdict::Defer => self.fail(id, CallEnding::Refused, format!("{NOT_CALLED}: a turn cannot wait")),
+            Ok(_) => self.fail(id, CallEnding::Refused, CallError::not_sent("a turn cannot wait")),
+            Err(error) => self.fail(id, CallEnding::Refused, error),
         }
     }
 
@@ -273,12 +264,18 @@ impl Calls {
         if let Some(open) = self.open.get(&id) {
             self.setup.gate.note_bad_input(&open.call);
         }
-        self.fail(id, CallEnding::Refused, format!("{NOT_CALLED}: {problem}"));
+        self.fail(id, CallEnding::Refused, CallError::not_sent(problem));
     }
 
-    fn fail(&mut self, id: Uuid, ending: CallEnding, reason: String) {
+    fn fail(&mut self, id: Uuid, ending: CallEnding, error: CallError) {
+        self.end(id, ending, error.into());
+    }
+
+    fn end(&mut self, id: Uuid, ending: CallEnding, result: CallResult) {
+        let Some(call) = self.call(id) else { return };
+        let reply = tool_results::reply(result, call.tool.route, self.reader_of(&call.execution.id));
         self.close(id, ending);
-        self.for_codex.push_back((id, tool_results::failure(&reason).to_string()));
+        self.for_codex.push_back((id, reply));
     }
 
     fn close(&mut self, id: Uuid, ending: CallEnding) {
@@ -297,8 +294,7 @@ impl Drop for Calls {
 }
 
 impl Open {
-    fn advance(&mut self, stage: Stage, task: AbortHandle) {
-        self.stage = stage;
+    fn set_task(&mut self, task: AbortHandle) {
         self.task.replace(task).inspect(AbortHandle::abort);
     }
 }

@@ -189,6 +189,9 @@ impl ConversationTask {
         // The thread has the only record of its leftovers, which hold the same history.
         self.tidy().await?;
         acceptance.accept().await;
+        if let Some(session) = self.agent.session_of(&self.caller, &self.key) {
+            self.agent.host.ledger.delete_session(&session).await?;
+        }
         self.thread()?.delete(&codex).await?;
         self.agent.logs.remove_conversation(&self.key);
         self.state.forget_thread(Instant::now());

@@ -28,10 +28,10 @@ use crate::{
     admission::{Caller, Slot},
     agent::{
         Agent, ConversationKey,
+        cell_owners::Ticket,
         codex::{Params, TurnInfo},
         error::AgentError,
         events::{Event, Status, TurnResult},
-        cell_owners::Ticket,
         request::TurnRequest,
         thread_config::load_params,
         turn::{Origin, Output, Setup},
@@ -230,7 +230,8 @@ impl ConversationTask {
             agent.logs.insert(log.id, log.clone());
             let parent = request.map_or(&Parent::default(), |request| &request.parent).clone();
             let watch = Watch::start(Subject::Turn, &parent, &log.id.to_string());
-            let ticket = ticket.get_or_insert_with(|| agent.cell_owners.enrol(caller, !agent.link.is_attached));
+            let enrol = || agent.cell_owners.enrol(caller, agent.session_of(caller, key), !agent.link.is_attached);
+            let ticket = ticket.get_or_insert_with(enrol);
             ticket.set_turn(Some((log.clone(), watch.as_parent())));
             let calls = Calls::new(calls::Setup {
                 host: agent.host.clone(),

@@ -147,10 +147,12 @@ impl Tables {
 
     pub fn call(&mut self, call: &pb::ToolCall) -> Result<Verdict, Fault> {
         let id = &call.invocation_id;
-        if self.calls.contains_key(id) || self.seen_invocations.contains(id) {
+        // A call comes again once it is approved, and may come again in the cell that resumes its run.
+        let occasion = format!("{id} {} {}", call.execution_id, call.approved);
+        if self.calls.contains_key(id) || self.seen_invocations.contains(&occasion) {
             return Err(Fault::ReusedId("invocation", id.clone()));
         }
-        self.seen_invocations.insert(id.clone());
+        self.seen_invocations.insert(occasion);
         let (withdrawn, full) = (self.cancelled_early.contains(id), self.is_full());
         let execution = self.open(&call.execution_id, &call.cell_id)?;
         if withdrawn {

@@ -172,22 +172,23 @@ impl Turn {
 
     fn call(&mut self, call: pb::ToolCall) {
         let Some(tools) = &self.tools else { return };
-        let (tool, token) = (tools.get(&(call.namespace, call.name)).cloned(), CancellationToken::new());
-        let (TurnControl { mut service, turn_id }, id) = (self.control(), call.invocation_id);
+        let (tool, token) =
+            (tools.get(&(call.namespace.clone(), call.name.clone())).cloned(), CancellationToken::new());
+        let (TurnControl { mut service, turn_id }, id) = (self.control(), call.invocation_id.clone());
         self.open_calls.insert(id.clone(), token.clone().drop_guard());
         self.handlers.spawn(async move {
             let result = match &tool {
                 Some(tool) => pb::ToolResult {
                     format: tool.format.into(),
-                    ..tool_result(id.clone(), tool.run(id.clone(), call.input_json, token).await)
+                    ..tool_result(id.clone(), tool.run(call, token).await)
                 },
-                None => tool_result(id.clone(), Err(ToolFailure::new("the caller has no handler for this tool"))),
+                None => tool_result(id.clone(), Err(ToolFailure::not_sent("the caller has no handler for this tool"))),
             };
             let request = |result| pb::CompleteToolCallRequest { turn_id: turn_id.clone(), result: Some(result) };
             if let Err(status) = service.complete_tool_call(request(result)).await {
                 let failure = tool_result(
                     id.clone(),
-                    Err(ToolFailure::new(format!("the tool's result cannot be sent: {}", status.message()))),
+                    Err(ToolFailure::unknown(format!("the tool's result cannot be sent: {}", status.message()))),
                 );
                 // The error can be ignored: if the host is gone, the event stream reports that.
                 _ = service.complete_tool_call(request(failure)).await;

@@ -11,8 +11,8 @@ use crate::{
         Wishes, tool_results::RESULT_BYTES,
     },
     grpc::{cells, known, v1},
-    upstreams::Credentials,
     telemetry::Parent,
+    upstreams::Credentials,
 };
 
 /// Instructions are stored in a thread attachment, which holds at most 64 KiB of JSON.
@@ -38,6 +38,9 @@ pub fn turn(
     check_optional_id("request_id", &request.request_id)?;
     if let Some(index) = request.tools.iter().position(|tool| tool.kind() == v1::ToolKind::Freeform) {
         return Err(Refusal::invalid(format!("tools[{index}].kind"), "cannot be FREEFORM in a turn"));
+    }
+    if let Some(index) = request.tools.iter().position(|tool| tool.ask) {
+        return Err(Refusal::invalid(format!("tools[{index}].ask"), "cannot be used in a turn; ask before you answer"));
     }
     let spec = |v1::Tool { name, namespace, description, input_schema_json, .. }| ToolSpec {
         name,
@@ -120,8 +123,8 @@ pub fn decision(request: &v1::ResolveApprovalRequest) -> Answer {
 pub fn tool_answer(result: Option<v1::ToolResult>) -> Result<(Uuid, Answer), Refusal> {
     let result = result.ok_or_else(|| Refusal::invalid("result", "is required"))?;
     let (call, result) = cells::tool_result(result).map_err(|refusal| refusal.within("result"))?;
-    let crate::session::Answer::Result(result) = result else {
-        return Err(Refusal::invalid("result.approve", "cannot be used in a turn; call ResolveApproval"));
+    let crate::calls::Answer::Result(result) = result else {
+        return Err(Refusal::invalid("result", "cannot have approve or ask in a turn; call ResolveApproval"));
     };
     if result.bytes() > RESULT_BYTES {
         return Err(Refusal::TooLarge { field: "result".into(), limit: Limit::ToolResult(RESULT_BYTES) });

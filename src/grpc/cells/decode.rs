@@ -1,17 +1,21 @@
 //! Checks requests and turns them into the session's types.
 
 use cellhost_catalog::{Catalog, Route, ToolKind};
-use cellhost_frames::{CallResult, Marks, ScriptRules};
+use cellhost_frames::{CallError, CallResult, Delivery, Marks, ScriptRules};
 use uuid::Uuid;
 
 use crate::{
     admission::{
         AskedLimits, Caller, DeclaredTool, Refusal, SharedCatalog, catalogs, check_id, check_json, copy_limits,
     },
+    calls::{Answer, CellId},
     grpc::{known, parse_uuid, v1},
-    runs::{Plan, RunState},
-    session::{Answer, CellId, DEFAULT_BUDGET, TokenBudget, YieldWhen},
+    ledger::RunState,
+    runs::Plan,
+    session::{DEFAULT_BUDGET, TokenBudget, YieldWhen},
 };
+
+const ONLY_WITH_ERROR: &str = "can be set only together with error";
 
 pub fn new_execution_id() -> String {
     Uuid::new_v4().to_string()
@@ -66,7 +70,7 @@ fn declared(tool: v1::Tool) -> Result<DeclaredTool, Refusal> {
     let v1::Tool {
         name, namespace, description, kind, input_schema_json, output_schema_json, gives_mcp_results, ..
     } = tool;
-    let marks = Marks { read_only: tool.read_only, destructive: tool.destructive, idempotent: false };
+    let marks = Marks { read_only: tool.read_only, destructive: tool.destructive, idempotent: false, ask: tool.ask };
     let kind = match known("kind", kind)? {
         v1::ToolKind::Unspecified => None,
         v1::ToolKind::Function => Some(ToolKind::Function),
@@ -97,6 +101,7 @@ pub fn run(request: v1::RunRequest) -> Result<(Plan, Vec<String>), Refusal> {
         max_output_tokens: request.max_output_tokens,
         skip_input_validation: request.skip_input_validation,
         can_approve: request.can_approve,
+        session_id: request.session_id,
     };
     Ok((plan, request.mcp_servers))
 }
@@ -110,27 +115,39 @@ pub fn tool_results(results: Vec<v1::ToolResult>) -> Result<Vec<(Uuid, Answer)>,
 pub fn tool_result(result: v1::ToolResult) -> Result<(Uuid, Answer), Refusal> {
     let invocation = parse_uuid("invocation_id", &result.invocation_id)?;
     let format = known("format", result.format)?;
-    if !result.error_json.is_empty() {
-        return Ok((invocation, Answer::Result(detailed_error(result.result, result.error_json)?)));
-    }
-    let result = match result.result.ok_or_else(|| Refusal::invalid("output_json", "or error is required"))? {
-        v1::tool_result::Result::Approve(v1::Approve { rest_of_cell }) => {
-            return Ok((invocation, Answer::Approve { rest_of_cell }));
+    let answer = match result.result.ok_or_else(|| Refusal::invalid("output_json", "or error is required"))? {
+        v1::tool_result::Result::Error(message) => {
+            let error =
+                CallError { message, fields: error_fields(result.error_json)?, delivery: delivery(result.delivery)? };
+            Answer::Result(error.into())
         }
-        v1::tool_result::Result::Error(message) => CallResult::Error(message),
+        _ if !result.error_json.is_empty() => return Err(Refusal::invalid("error_json", ONLY_WITH_ERROR)),
+        _ if result.delivery != 0 => return Err(Refusal::invalid("delivery", ONLY_WITH_ERROR)),
+        v1::tool_result::Result::Approve(v1::Approve { rest_of_cell }) => Answer::Approve { rest_of_cell },
+        v1::tool_result::Result::Ask(v1::Ask {}) => Answer::Ask,
         v1::tool_result::Result::OutputJson(output) => {
             check_json("output_json", &output)?;
-            if let v1::ResultFormat::Mcp = format { CallResult::McpJson(output) } else { CallResult::Json(output) }
+            let is_mcp = matches!(format, v1::ResultFormat::Mcp);
+            Answer::Result(if is_mcp { CallResult::McpJson(output) } else { CallResult::Json(output) })
         }
     };
-    Ok((invocation, Answer::Result(result)))
+    Ok((invocation, answer))
 }
 
-fn detailed_error(result: Option<v1::tool_result::Result>, fields: String) -> Result<CallResult, Refusal> {
-    check_json("error_json", &fields)?;
-    match result {
-        _ if !fields.trim_start().starts_with('{') => Err(Refusal::invalid("error_json", "must be a JSON object")),
-        Some(v1::tool_result::Result::Error(message)) => Ok(CallResult::DetailedError { message, fields }),
-        _ => Err(Refusal::invalid("error_json", "can be set only together with error")),
+fn error_fields(json: String) -> Result<Option<String>, Refusal> {
+    if json.is_empty() {
+        return Ok(None);
+    }
+    check_json("error_json", &json)?;
+    let is_object = json.trim_start().starts_with('{');
+    if is_object { Ok(Some(json)) } else { Err(Refusal::invalid("error_json", "must be a JSON object")) }
+}
+
+fn delivery(value: i32) -> Result<Delivery, Refusal> {
+    match known("delivery", value)? {
+        v1::CallStatus::Unspecified | v1::CallStatus::Failed => Ok(Delivery::Failed),
+        v1::CallStatus::NotSent => Ok(Delivery::NotSent),
+        v1::CallStatus::Unknown => Ok(Delivery::Unknown),
+        v1::CallStatus::Succeeded => Err(Refusal::invalid("delivery", "cannot be SUCCEEDED for an error")),
     }
 }

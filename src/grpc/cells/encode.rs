@@ -7,10 +7,12 @@ use prost::Message;
 
 use crate::{
     admission::{AskedLimits, ENVELOPE_BYTES, SessionLimits, copy_limits},
+    calls::{Approval, Call, CallRecord, CallState, CallStatus},
     grpc::v1,
+    ledger::RunState,
     plumbing::{clock::FOREVER, heavy},
-    runs::{Progress, RunState, Summary},
-    session::{Call, CallState, Outcome, State},
+    runs::{Progress, Summary},
+    session::{Outcome, State},
 };
 
 pub fn opened(in_force: &SessionLimits, unavailable_mcp_servers: Vec<String>, session_id: String) -> v1::SessionOpened {
@@ -42,30 +44,69 @@ pub fn call(call: &Call) -> v1::ToolCall {
         closed: false,
         answered_by_host: call.tool.route == Route::Upstream,
         needs_approval: call.state == CallState::Asking,
-        repeated: false,
+        repeated: call.is_repeated,
+        approved: call.approval == Approval::Given,
     }
 }
 
-pub fn progress(
-    Progress { outcome: last, store, continuation, sent, .. }: Progress,
-    limits: &SessionLimits,
-) -> v1::RunResponse {
-    let cell_id = last.execution.as_ref().map(|execution| execution.cell.to_string()).unwrap_or_default();
-    let outcome = Some(heavy::run(last.bytes(), || outcome(cell_id, *last, limits)));
-    v1::RunResponse { outcome, store, continuation, mcp_calls: sent.iter().map(call).collect() }
+pub fn call_records(records: &[CallRecord]) -> Vec<v1::CallRecord> {
+    let encoded = records.iter().map(|record| {
+        let status = match record.status {
+            CallStatus::NotSent => v1::CallStatus::NotSent,
+            CallStatus::Unknown => v1::CallStatus::Unknown,
+            CallStatus::Failed => v1::CallStatus::Failed,
+            CallStatus::Succeeded => v1::CallStatus::Succeeded,
+        };
+        v1::CallRecord { call: Some(call(&record.call)), status: status.into() }
+    });
+    encoded.collect()
 }
 
-pub fn summary(Summary { run_id, state, created, updated, calls }: Summary) -> v1::RunSummary {
-    let state = match state {
+pub fn progress(Progress { outcome: mut last, store, sent }: Progress, limits: &SessionLimits) -> v1::ResumeResponse {
+    v1::ResumeResponse {
+        store,
+        continuation: take_handle(&mut last),
+        mcp_calls: sent.iter().map(call).collect(),
+        ignored_results: last.ignored.iter().map(ToString::to_string).collect(),
+        outcome: Some(heavy::run(last.bytes(), || outcome(cell_id(&last), *last, limits))),
+    }
+}
+
+pub fn script_result(mut last: Outcome, limits: &SessionLimits) -> v1::ScriptResult {
+    let items = std::mem::take(&mut last.output).render(last.budget.take());
+    let mut result = v1::ScriptResult {
+        outcome: None,
+        // The message also holds the output itself, which may take half of it.
+        text: abridge(last.state.text_for_model(&items), limits.message_bytes / 4, "…"),
+        calls: call_records(&last.calls),
+        continuation: take_handle(&mut last),
+        ignored_results: last.ignored.iter().map(ToString::to_string).collect(),
+    };
+    last.output = items.into_iter().collect();
+    let rest = SessionLimits { message_bytes: limits.message_bytes.saturating_sub(result.encoded_len()), ..*limits };
+    result.outcome = Some(outcome(cell_id(&last), last, &rest));
+    result
+}
+
+pub fn take_handle(outcome: &mut Outcome) -> Vec<u8> {
+    outcome.handle.take().unwrap_or_default().into()
+}
+
+pub fn cell_id(outcome: &Outcome) -> String {
+    outcome.execution.as_ref().map(|execution| execution.cell.to_string()).unwrap_or_default()
+}
+
+pub fn summary(Summary { run, calls }: Summary) -> v1::RunSummary {
+    let state = match run.state {
         RunState::Running => v1::RunState::Running,
         RunState::Pending => v1::RunState::Pending,
         RunState::Completed => v1::RunState::Completed,
         RunState::Failed => v1::RunState::Failed,
     };
     let [create_time, update_time] =
-        [created, updated].map(|time| std::time::UNIX_EPOCH.checked_add(time).map(Into::into));
+        [run.created, run.updated].map(|time| std::time::UNIX_EPOCH.checked_add(time).map(Into::into));
     v1::RunSummary {
-        run_id,
+        run_id: run.run_id,
         state: state.into(),
         create_time,
         update_time,
@@ -74,7 +115,7 @@ pub fn summary(Summary { run_id, state, created, updated, calls }: Summary) -> v
 }
 
 pub fn outcome(cell_id: String, outcome: Outcome, limits: &SessionLimits) -> v1::Outcome {
-    let Outcome { execution, state, output, budget, duration, usage, next_timer } = outcome;
+    let Outcome { execution, state, output, budget, duration, usage, next_timer, .. } = outcome;
     let mut encoded = v1::Outcome {
         execution_id: execution.map(|execution| execution.id.to_string()).unwrap_or_default(),
         cell_id,
@@ -122,7 +163,7 @@ fn pending_calls(mut calls: Vec<Call>, room: usize) -> Vec<v1::ToolCall> {
     listed
 }
 
-fn content(item: Content) -> v1::Content {
+pub fn content(item: Content) -> v1::Content {
     let note = matches!(item, Content::Note(_));
     let item = match item {
         Content::Text(text) | Content::Note(text) => v1::content::Item::Text(text),

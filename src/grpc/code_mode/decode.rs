@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use cellhost_catalog::{Catalog, Definition, Route, Tool, ToolKind};
-use cellhost_frames::{CallResult, Listing, ScriptRules};
+use cellhost_frames::{CallError, CallResult, Delivery, Listing, ScriptRules};
 
 use crate::{
     admission::{Caller, HostLimits, Refusal, catalogs, check_id, check_json, check_optional_id},
@@ -95,7 +95,7 @@ pub fn execute(
         ),
         slot: host.admit_cell(&caller)?,
         parent: Some(parent),
-        journal: None,
+        ..Execute::default()
     };
     let yield_time_ms = request.yield_time_ms.unwrap_or(DEFAULT_YIELD_MS);
     Ok((
@@ -136,7 +136,7 @@ fn definition(tool: pb::ToolDefinition) -> Result<Definition, Refusal> {
 pub fn call_result(outcome: Option<pb::complete_tool_call_request::Outcome>) -> Result<CallResult, Refusal> {
     use pb::complete_tool_call_request::Outcome;
     Ok(match outcome.ok_or_else(|| Refusal::invalid("succeeded", "or failed is required"))? {
-        Outcome::Failed(failed) => CallResult::Error(failed.message),
+        Outcome::Failed(failed) => CallError::new(Delivery::Failed, failed.message).into(),
         Outcome::Succeeded(succeeded) => {
             match (succeeded.result_format(), json_text("output_json", succeeded.output_json)?) {
                 (pb::ToolResultFormat::Json, json) => CallResult::Json(json),

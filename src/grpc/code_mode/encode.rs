@@ -7,8 +7,9 @@ use cellhost_frames::{BUDGETED_ERROR_BYTES, Content, Detail, text::abridge};
 
 use crate::{
     agent::CellOwner,
+    calls::Call,
     grpc::codex as pb,
-    session::{Call, Outcome, State},
+    session::{Outcome, State},
 };
 
 /// An outcome, and the other fields of its `WaitResponse`.

@@ -3,7 +3,7 @@
 use std::{collections::HashMap, pin::pin, sync::Arc, time::Instant};
 
 use cellhost_catalog::Tool;
-use cellhost_frames::CallResult;
+use cellhost_frames::{CallError, CallResult, Delivery};
 use tokio::sync::mpsc;
 use tonic::{Code, Status};
 use uuid::Uuid;
@@ -19,10 +19,11 @@ use super::{
 use crate::{
     admission::{Caller, Refusal},
     agent::{CellOwner, tool_results},
+    calls::CellId,
     grpc::{codex as pb, codex::session_event::Event as LeaseEvent, replies::Replies, status::status},
-    host::{Delivery, Driver, Host},
+    host::{Driver, Host, Outgoing},
     plumbing::heavy,
-    session::{CellId, Event, Execute, Store},
+    session::{Event, Execute, Store},
 };
 
 const SUBSCRIPTION_DROPPED: &str = "the tool call failed: its subscription was dropped before it answered";
@@ -139,8 +140,8 @@ impl Lease {
             if let Some(closer) = command.and_then(|command| self.handle(command)) {
                 return Some(closer);
             }
-            while let Some(delivery) = self.driver.poll_event() {
-                self.deliver(delivery);
+            while let Some(outgoing) = self.driver.next_event().await {
+                self.deliver(outgoing);
             }
         }
     }
@@ -156,6 +157,7 @@ impl Lease {
                 }
                 if let Some(owner) = &self.owner {
                     execute.parent = Some(owner.span());
+                    execute.named_session.clone_from(&owner.session);
                     owner.note_script(&execute.tool_call_id, &execute.source);
                 }
                 respond(reply, self.execute(execute, revision, terms, observer));
@@ -207,7 +209,10 @@ impl Lease {
                 // A call that the dropped subscription left unanswered may have run, so it fails and is never sent
                 // again.
                 for invocation in self.subscriptions.remove(id) {
-                    if session.settle(now, invocation, CallResult::Error(SUBSCRIPTION_DROPPED.into())).is_ok() {
+                    if session
+                        .settle(now, invocation, CallError::new(Delivery::Unknown, SUBSCRIPTION_DROPPED).into())
+                        .is_ok()
+                    {
                         let cancelled = pb::ToolCallCancelled { invocation_id: invocation.to_string() };
                         self.events
                             .send(pb::SessionEvent { event: Some(LeaseEvent::ToolCallCancelled(cancelled)) }, None);
@@ -275,7 +280,7 @@ impl Lease {
         respond(observer.reply, Err(status));
     }
 
-    fn deliver(&mut self, Delivery { event, credit }: Delivery<Observer>) {
+    fn deliver(&mut self, Outgoing { event, credit }: Outgoing<Observer>) {
         let event = match event {
             Event::Call(call) => {
                 return self.subscriptions.route(&call.tool, call.invocation, encode::call(&self.id, &call), credit);
@@ -291,7 +296,9 @@ impl Lease {
                 }
                 return respond(observer.reply, Ok::<_, Status>(observed));
             }
-            Event::AtRest(_) => return,
+            Event::Output { .. } | Event::Load { .. } | Event::AtRest(_) | Event::Interrupted(..) | Event::Ended(_) => {
+                return;
+            }
             Event::CallCancelled { invocation, .. } => {
                 self.subscriptions.settle(invocation);
                 LeaseEvent::ToolCallCancelled(pb::ToolCallCancelled { invocation_id: invocation.to_string() })

@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use uuid::Uuid;
 
 use super::{Reply, encode::Observed};
-use crate::{plumbing::recent::Recent, session::CellId};
+use crate::{calls::CellId, plumbing::recent::Recent};
 
 /// The RPC that an outcome answers.
 pub struct Observer {

@@ -1,98 +1,99 @@
-//! Opens a continuation of any version. Its bytes are as untrusted as any request's.
+//! Reads the records of any version. Those of an imported continuation are as untrusted as any request.
 
 use std::{io::Read, time::Duration};
 
 use cellhost_catalog::ToolKind;
-use cellhost_frames::{CallResult, Fact, MIB, Marks, Origin, Place};
+use cellhost_frames::{CallError, CallResult, Delivery, Fact, Limit, MIB, Marks, Origin, Place};
 use flate2::bufread::DeflateDecoder;
 use prost::Message;
-use sha2::{Digest, Sha256};
 use uuid::Uuid;
 
 use super::{
-    CHECK_BYTES, LAST_BLOCK, MAGIC, STORED_RULES, JournalWriter, UNPACKED_LIMIT, VERSION,
+    STORED_DELIVERIES, STORED_RULES,
     stored::{self, Record, record::Kind, settled},
     weight,
 };
 use crate::{
-    admission::{AskedLimits, DeclaredTool, MAX_ID_BYTES, Refusal, UNPACKED_CONTINUATION_BYTES, copy_limits},
+    admission::{AskedLimits, DeclaredTool, MAX_ID_BYTES, Refusal, copy_limits},
+    calls::CallState,
     runs::plan::Plan,
-    session::{CallState, Journal, MadeCall, Pause, Release, Spent, Step},
+    session::{Journal, Load, MadeCall, Pause, Release, Spent, Step},
 };
 
 pub struct Opened {
     pub plan: Plan,
     pub journal: Journal,
     pub spent: Spent,
-    pub transcript: JournalWriter,
+    /// What the records count for against their limit.
+    pub weight: usize,
 }
+
+/// Is told how much memory the work is about to take, and may refuse it.
+type Charger<'a> = &'a dyn Fn(usize) -> Result<(), Refusal>;
 
 fn damaged(how: &str) -> Refusal {
     Refusal::BadContinuation(format!("is damaged: {how}"))
 }
 
-fn too_large() -> Refusal {
-    Refusal::TooLarge { field: "continuation".into(), limit: UNPACKED_LIMIT }
-}
-
-/// `charge` is told how much memory the work is about to take, and may refuse it.
-pub fn open(continuation: &[u8], charge: impl Fn(usize) -> Result<(), Refusal>) -> Result<Opened, Refusal> {
-    let (version, packed) = unframe(continuation)?;
-    // The records are in memory twice: as bytes, and decoded.
-    let bytes = unpack(packed, |bytes| charge(2 * bytes))?;
-    let (mut rest, mut count) = (&bytes[..], 0);
-    let mut next_record = || {
-        count += 1;
-        if weight(bytes.len(), count) > UNPACKED_CONTINUATION_BYTES {
-            return Err(too_large());
-        }
-        if count % 4096 == 0 {
-            charge(bytes.len() + weight(bytes.len(), count))?;
-        }
-        let record = (!rest.is_empty()).then(|| Record::decode_length_delimited(&mut rest).ok()?.kind);
-        record.map(|kind| kind.ok_or_else(|| damaged("a record cannot be read"))).transpose()
-    };
-    let Some(Kind::Start(start)) = next_record()? else { return Err(damaged("it has no start")) };
-    let mut opened = begin(start)?;
-    while let Some(record) = next_record()? {
-        opened.add(record)?;
-    }
-    if version == 1 && opened.journal.calls.is_empty() {
-        return Err(damaged("it has no call"));
-    }
+/// `packed` is a whole DEFLATE stream. `limit` has the value `most_bytes`.
+pub fn open(packed: &[u8], (limit, most_bytes): (Limit, usize), charge: Charger<'_>) -> Result<Opened, Refusal> {
+    let too_large = || Refusal::TooLarge { field: "continuation".into(), limit };
+    let mut opened = None;
+    let weight = for_each_record(packed, most_bytes, charge, |record| match (&mut opened, record) {
+        (None, Kind::Start(start)) => begin(start).map(|begun| opened = Some(begun)),
+        (None, _) => Err(damaged("it has no start")),
+        (Some(opened), record) => opened.add(record),
+    });
+    let weight = weight?.ok_or_else(too_large)?;
+    let mut opened = opened.ok_or_else(|| damaged("it has no start"))?;
     // Version 1 did not record when a run paused. Taking its start instead can only make a held timer late.
     if !opened.journal.is_empty() {
         opened.journal.pause.get_or_insert(Pause { at: opened.journal.origin.began, was_suspended: false });
     }
-    let weight = weight(bytes.len(), count - 1);
-    opened.transcript = match packed.strip_suffix(&LAST_BLOCK).filter(|_| version > 1) {
-        Some(chunks) => JournalWriter::reopened(chunks.into(), Vec::new(), weight, &opened.journal),
-        None => JournalWriter::reopened(Vec::new(), bytes, weight, &opened.journal),
-    };
-    Ok(opened)
+    Ok(Opened { weight, ..opened })
 }
 
-/// Reads the chunks that other hosts have added to a run. `None` unless they hold only entries of its journal.
-///
-/// Also returns their weight.
-pub fn open_sequel(
-    chunks: &[u8],
-    earlier: &Journal,
-    charge: impl Fn(usize) -> Result<(), Refusal>,
-) -> Option<(Journal, usize)> {
-    let bytes = unpack(&[chunks, &LAST_BLOCK].concat(), |bytes| charge(2 * bytes)).ok()?;
-    let (plan, spent, transcript) = Default::default();
-    let mut opened = Opened { plan, journal: Journal::new(earlier.run, earlier.origin.clone()), spent, transcript };
+/// Reads the records that other hosts have added to a run. `None` unless they are all entries of its journal.
+pub fn open_sequel(packed: &[u8], earlier: &Journal, most_bytes: usize, charge: Charger<'_>) -> Option<Opened> {
+    let (plan, spent, weight) = Default::default();
+    let mut opened = Opened { plan, journal: Journal::new(earlier.run, earlier.origin.clone()), spent, weight };
+    let weight = for_each_record(packed, most_bytes, charge, |record| match record {
+        Kind::Tool(_) | Kind::McpTool(_) | Kind::StoreEntry(_) | Kind::LoweredLimits(_) => {
+            Err(damaged("its plan changes"))
+        }
+        record => opened.add(record),
+    });
+    Some(Opened { weight: weight.ok()??, ..opened })
+}
+
+/// Returns the records' weight, or `None` if that passes `most_bytes`.
+fn for_each_record(
+    packed: &[u8],
+    most_bytes: usize,
+    charge: Charger<'_>,
+    mut take: impl FnMut(Kind) -> Result<(), Refusal>,
+) -> Result<Option<usize>, Refusal> {
+    let (mut deflate, mut bytes) = (DeflateDecoder::new(packed), Vec::new());
+    while deflate.by_ref().take(MIB as u64).read_to_end(&mut bytes).map_err(|_| damaged("it cannot be unpacked"))? > 0 {
+        if bytes.len() > most_bytes {
+            return Ok(None);
+        }
+        // The records are in memory twice: as bytes, and decoded.
+        charge(2 * bytes.len())?;
+    }
     let (mut rest, mut count) = (&bytes[..], 0);
     while !rest.is_empty() {
         count += 1;
-        let record = Record::decode_length_delimited(&mut rest).ok()?.kind?;
-        let changes_plan =
-            matches!(record, Kind::Tool(_) | Kind::McpTool(_) | Kind::StoreEntry(_) | Kind::LoweredLimits(_));
-        (!changes_plan && weight(bytes.len(), count) <= UNPACKED_CONTINUATION_BYTES).then_some(())?;
-        opened.add(record).ok()?;
+        if weight(bytes.len(), count) > most_bytes {
+            return Ok(None);
+        }
+        if count % 4096 == 0 {
+            charge(bytes.len() + weight(bytes.len(), count))?;
+        }
+        let record = Record::decode_length_delimited(&mut rest).ok().and_then(|record| record.kind);
+        take(record.ok_or_else(|| damaged("a record cannot be read"))?)?;
     }
-    Some((opened.journal, weight(bytes.len(), count)))
+    Ok(Some(weight(bytes.len(), count)))
 }
 
 impl Opened {
@@ -105,9 +106,15 @@ impl Opened {
             Kind::StoreEntry(entry) => drop(plan.store.insert(entry.key, entry.json)),
             Kind::LoweredLimits(limits) => plan.limits = copy_limits!(limits => AskedLimits),
             Kind::Call(stored) => journal.calls.push(call(&stored)?),
-            Kind::Release(stored::Release { call, approved, rest_of_cell, still_held }) => {
-                journal.releases.push(Release { call, is_sent: !still_held, is_approved: approved, rest_of_cell });
+            Kind::Release(stored::Release { call, approved, rest_of_cell, still_held, needs_approval }) => {
+                let state = match (still_held, needs_approval) {
+                    (false, _) => CallState::Sent,
+                    (true, false) => CallState::Deferred,
+                    (true, true) => CallState::Asking,
+                };
+                journal.releases.push(Release { call, state, is_approved: approved, rest_of_cell });
             }
+            Kind::Load(load) => journal.loads.push(Load { key: load.key.into(), json: load.json.map(Into::into) }),
             Kind::Settled(stored) => {
                 let (call, result) = settlement(stored)?;
                 journal.steps.push(Step::Settle { call, result });
@@ -126,35 +133,11 @@ impl Opened {
     }
 }
 
-/// The version, and the compressed records.
-fn unframe(continuation: &[u8]) -> Result<(u8, &[u8]), Refusal> {
-    let Some(&[version, ref rest @ ..]) = continuation.strip_prefix(&MAGIC) else {
-        return Err(Refusal::BadContinuation("is not one that cellhost made; pass the bytes on as they came".into()));
-    };
-    if !(1..=VERSION).contains(&version) {
-        let problem = format!("has format version {version}, and this host reads only versions up to {VERSION}");
-        return Err(Refusal::BadContinuation(problem));
-    }
-    let intact = rest.split_at_checked(CHECK_BYTES).filter(|(check, packed)| Sha256::digest(packed).starts_with(check));
-    Ok((version, intact.ok_or_else(|| damaged("its checksum does not match"))?.1))
-}
-
-fn unpack(packed: &[u8], charge: impl Fn(usize) -> Result<(), Refusal>) -> Result<Vec<u8>, Refusal> {
-    let (mut deflate, mut bytes) = (DeflateDecoder::new(packed), Vec::new());
-    while deflate.by_ref().take(MIB as u64).read_to_end(&mut bytes).map_err(|_| damaged("it cannot be unpacked"))? > 0 {
-        if bytes.len() > UNPACKED_CONTINUATION_BYTES {
-            return Err(too_large());
-        }
-        charge(bytes.len())?;
-    }
-    Ok(bytes)
-}
-
 fn begin(start: stored::Start) -> Result<Opened, Refusal> {
     let stored::Start { run_id, source, max_output_tokens, skip_input_validation, can_approve, zone, locale, .. } =
         start;
-    if zone.len().max(locale.len()) > MAX_ID_BYTES {
-        return Err(damaged("its zone or locale is too long"));
+    if zone.len().max(locale.len()).max(start.session_id.len()) > MAX_ID_BYTES {
+        return Err(damaged("its zone, locale or session is too long"));
     }
     let seed = start.seed.try_into().map_err(|_| damaged("its seed is not 32 bytes"))?;
     let origin = Origin { began: Duration::from_micros(start.began_unix_micros), seed, place: Place { zone, locale } };
@@ -168,10 +151,10 @@ fn begin(start: stored::Start) -> Result<Opened, Refusal> {
         max_output_tokens,
         skip_input_validation,
         can_approve,
+        session_id: start.session_id,
         ..Plan::default()
     };
-    let (spent, transcript) = Default::default();
-    Ok(Opened { plan, journal: Journal::new(uuid(&run_id)?, origin), spent, transcript })
+    Ok(Opened { plan, journal: Journal::new(uuid(&run_id)?, origin), spent: Spent::default(), weight: 0 })
 }
 
 fn tool(tool: stored::Tool) -> Result<DeclaredTool, Refusal> {
@@ -182,7 +165,7 @@ fn tool(tool: stored::Tool) -> Result<DeclaredTool, Refusal> {
         stored::ToolKind::Function => Some(ToolKind::Function),
         stored::ToolKind::Freeform => Some(ToolKind::Freeform),
     };
-    let marks = Marks { read_only: tool.read_only, destructive: tool.destructive, idempotent: false };
+    let marks = Marks { read_only: tool.read_only, destructive: tool.destructive, idempotent: false, ask: tool.ask };
     Ok(DeclaredTool {
         script_name: tool.script_name,
         is_operation: tool.is_operation,
@@ -198,24 +181,42 @@ fn tool(tool: stored::Tool) -> Result<DeclaredTool, Refusal> {
 }
 
 fn call(call: &stored::Call) -> Result<MadeCall, Refusal> {
-    let fate = match call {
+    let state = match call {
         stored::Call { refused: true, .. } => CallState::Refused,
         stored::Call { needs_approval: true, .. } => CallState::Asking,
         stored::Call { deferred: true, .. } => CallState::Deferred,
         _ => CallState::Sent,
     };
-    Ok(MadeCall { invocation: uuid(&call.invocation_id)?, fate })
+    Ok(MadeCall { invocation: uuid(&call.invocation_id)?, state })
 }
 
-fn settlement(stored::Settled { call, result, error_fields }: stored::Settled) -> Result<(u64, CallResult), Refusal> {
-    let result = match result.ok_or_else(|| damaged("a result is missing"))? {
+fn settlement(mut stored: stored::Settled) -> Result<(u64, CallResult), Refusal> {
+    let result = match stored.result.take().ok_or_else(|| damaged("a result is missing"))? {
         settled::Result::Json(json) => CallResult::Json(json),
         settled::Result::McpJson(json) => CallResult::McpJson(json),
-        settled::Result::Error(message) if error_fields.is_empty() => CallResult::Error(message),
-        settled::Result::Error(message) => CallResult::DetailedError { message, fields: error_fields },
-        settled::Result::TooManyPending(_) => CallResult::TooManyPending,
+        settled::Result::TooManyPending(_) => CallError::too_many_pending().into(),
+        settled::Result::Error(message) => {
+            let recorded = STORED_DELIVERIES.into_iter().find(|(known, _)| *known == stored.delivery());
+            let delivery = recorded.map_or_else(|| delivery_before_version_3(&message), |(_, delivery)| delivery);
+            let fields = Some(stored.error_fields).filter(|fields| !fields.is_empty());
+            CallError { message, fields, delivery }.into()
+        }
     };
-    Ok((call, result))
+    Ok((stored.call, result))
+}
+
+/// Those versions recorded nothing but these words.
+fn delivery_before_version_3(message: &str) -> Delivery {
+    let starts_with_any = |starts: [&str; 2]| starts.iter().any(|start| message.starts_with(start));
+    if starts_with_any(["the tool was not called: ", "the tool was not called, because the approval"]) {
+        Delivery::NotSent
+    } else if starts_with_any(["the outcome is unknown", "the call was cancelled"])
+        || message.ends_with("may have had its effect")
+    {
+        Delivery::Unknown
+    } else {
+        Delivery::Failed
+    }
 }
 
 fn uuid(bytes: &[u8]) -> Result<Uuid, Refusal> {

@@ -1,63 +1,62 @@
-//! The records of a run so far. Each is compressed once, however many pauses follow.
+//! Turns what a run's journal has gained into a chunk of compressed records.
 
-use cellhost_frames::{CallResult, Limit};
+use cellhost_frames::CallResult;
 use flate2::{Compress, Compression, FlushCompress};
 use prost::Message;
-use sha2::{Digest, Sha256};
 
 use super::{
-    CHECK_BYTES, LAST_BLOCK, MAGIC, UNPACKED_LIMIT, VERSION,
     stored::{self, Record, record::Kind},
     weight, writing,
 };
 use crate::{
-    admission::{AskedLimits, UNPACKED_CONTINUATION_BYTES, copy_limits},
+    admission::{AskedLimits, copy_limits},
     runs::plan::Plan,
     session::{Journal, Pause, Spent},
 };
 
 #[derive(Default)]
 pub struct JournalWriter {
-    /// Chunks of DEFLATE blocks. No chunk refers to an earlier one, so more can be added at any time.
-    packed: Vec<u8>,
-    /// The records that are not compressed yet, each after its length.
+    /// The records that are in no chunk yet, each after its length.
     fresh: Vec<u8>,
     weight: usize,
-    /// How many entries of each of the journal's lists have been recorded.
-    recorded: [usize; 4],
+    recorded: Lengths,
+}
+
+/// A number of entries in each of a journal's lists.
+#[derive(Clone, Copy, Default)]
+pub struct Lengths {
+    pub calls: usize,
+    pub steps: usize,
+    facts: usize,
+    pub releases: usize,
+    loads: usize,
 }
 
 impl JournalWriter {
-    pub fn begin(plan: &Plan, journal: &Journal) -> Self {
-        let mut transcript = Self::default();
-        writing::beginning(plan, journal).for_each(|kind| transcript.push(kind));
-        transcript
-    }
-
-    /// Goes on from records that were read. They are in either `packed` or `fresh`.
-    pub(super) fn reopened(packed: Vec<u8>, fresh: Vec<u8>, weight: usize, journal: &Journal) -> Self {
-        Self { packed, fresh, weight, recorded: lengths(journal) }
+    pub fn note_plan(&mut self, plan: &Plan, journal: &Journal) {
+        writing::beginning(plan, journal).for_each(|kind| self.push(kind));
     }
 
     /// Records the entries that the journal has gained.
     pub fn catch_up(&mut self, journal: &Journal) {
-        let [calls, steps, facts, releases] = std::mem::replace(&mut self.recorded, lengths(journal));
-        let calls = journal.calls.iter().skip(calls).map(writing::call);
-        let steps = journal.steps.iter().skip(steps).map(writing::step);
-        let facts = journal.facts.iter().skip(facts).map(writing::fact);
-        let releases = journal.releases.iter().skip(releases).map(writing::release);
-        calls.chain(steps).chain(facts).chain(releases).for_each(|kind| self.push(kind));
+        let recorded = std::mem::take(&mut self.recorded);
+        self.skip(journal, 0);
+        let calls = journal.calls.iter().skip(recorded.calls).map(writing::call);
+        let steps = journal.steps.iter().skip(recorded.steps).map(writing::step);
+        let facts = journal.facts.iter().skip(recorded.facts).map(writing::fact);
+        let releases = journal.releases.iter().skip(recorded.releases).map(writing::release);
+        let loads = journal.loads.iter().skip(recorded.loads).map(writing::load);
+        calls.chain(steps).chain(facts).chain(releases).chain(loads).for_each(|kind| self.push(kind));
     }
 
-    /// Counts entries that another host has recorded.
-    pub fn skip(&mut self, sequel: &Journal, weight: usize) {
-        self.recorded.iter_mut().zip(lengths(sequel)).for_each(|(recorded, more)| *recorded += more);
+    /// Counts entries that are in the ledger already.
+    pub fn skip(&mut self, entries: &Journal, weight: usize) {
+        self.recorded.calls += entries.calls.len();
+        self.recorded.steps += entries.steps.len();
+        self.recorded.facts += entries.facts.len();
+        self.recorded.releases += entries.releases.len();
+        self.recorded.loads += entries.loads.len();
         self.weight += weight;
-    }
-
-    /// Adds to the store that the run began with.
-    pub fn note_store_entry(&mut self, key: &str, json: &str) {
-        self.push(Kind::StoreEntry(stored::StoreEntry { key: key.into(), json: json.into() }));
     }
 
     pub fn note_pause(&mut self, Pause { at, was_suspended }: Pause, spent: Spent) {
@@ -77,16 +76,17 @@ impl JournalWriter {
         self.push(Kind::LoweredLimits(copy_limits!(limits => stored::Limits)));
     }
 
-    pub fn memory_bytes(&self) -> usize {
-        self.packed.len() + self.fresh.len()
+    pub fn fresh_bytes(&self) -> usize {
+        self.fresh.len()
     }
 
-    pub fn recorded_calls(&self) -> usize {
-        self.recorded[0]
+    pub fn recorded(&self) -> Lengths {
+        self.recorded
     }
 
-    pub fn recorded_steps(&self) -> usize {
-        self.recorded[1]
+    /// What all the run's records count for against their limit.
+    pub fn weight(&self) -> usize {
+        self.weight
     }
 
     /// Counts something that is stored beside the records towards their limit.
@@ -94,32 +94,9 @@ impl JournalWriter {
         self.weight += bytes;
     }
 
-    /// For a run whose earlier chunks are kept elsewhere.
-    pub fn forget_chunks(&mut self) {
-        self.packed = Vec::new();
-    }
-
-    /// Takes out what has been recorded since the last call, as one compressed chunk.
-    pub fn take_chunk(&mut self) -> Result<Vec<u8>, Limit> {
-        if self.weight > UNPACKED_CONTINUATION_BYTES {
-            return Err(UNPACKED_LIMIT);
-        }
-        Ok(deflate_chunk(&std::mem::take(&mut self.fresh)))
-    }
-
-    /// Returns the continuation, or the limit that it would exceed.
-    pub fn continuation(&mut self, most_bytes: usize) -> Result<Vec<u8>, Limit> {
-        let chunk = self.take_chunk()?;
-        self.packed.extend(chunk);
-        Some(Self::framed(&self.packed))
-            .filter(|framed| framed.len() <= most_bytes)
-            .ok_or(Limit::Continuation(most_bytes))
-    }
-
-    /// Makes a continuation of all the chunks of a run.
-    pub fn framed(chunks: &[u8]) -> Vec<u8> {
-        let check = Sha256::new_with_prefix(chunks).chain_update(LAST_BLOCK).finalize();
-        [&MAGIC[..], &[VERSION], &check[..CHECK_BYTES], chunks, &LAST_BLOCK].concat()
+    /// Takes out what has been recorded since the last call. No chunk refers to an earlier one.
+    pub fn take_chunk(&mut self) -> Vec<u8> {
+        deflate_chunk(&std::mem::take(&mut self.fresh))
     }
 
     fn push(&mut self, kind: Kind) {
@@ -143,10 +120,6 @@ fn deflate_chunk(records: &[u8]) -> Vec<u8> {
     chunk
 }
 
-fn lengths(journal: &Journal) -> [usize; 4] {
-    [journal.calls.len(), journal.steps.len(), journal.facts.len(), journal.releases.len()]
-}
-
 #[cfg(test)]
 mod tests {
     use std::io::Read;
@@ -154,7 +127,7 @@ mod tests {
     use flate2::bufread::DeflateDecoder;
     use rand::{RngExt, SeedableRng, rngs::ChaCha20Rng};
 
-    use super::*;
+    use super::{super::LAST_BLOCK, *};
 
     #[test]
     fn a_chunk_of_any_size_is_whole_and_can_be_followed_by_another() {

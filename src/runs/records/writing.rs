@@ -4,13 +4,14 @@ use cellhost_catalog::ToolKind;
 use cellhost_frames::{CallResult, Fact};
 
 use super::{
-    STORED_RULES,
+    STORED_DELIVERIES, STORED_RULES,
     stored::{self, record::Kind, settled},
 };
 use crate::{
     admission::{DeclaredTool, copy_limits},
+    calls::CallState,
     runs::plan::Plan,
-    session::{CallState, Journal, MadeCall, Release, Step},
+    session::{Journal, Load, MadeCall, Release, Step},
 };
 
 /// The records of what the run began with.
@@ -27,6 +28,7 @@ pub fn beginning(plan: &Plan, Journal { run, origin, .. }: &Journal) -> impl Ite
         locale: origin.place.locale.clone(),
         rules: STORED_RULES.iter().find(|(_, rules)| *rules == plan.rules).map_or(0, |(number, _)| *number),
         can_approve: plan.can_approve,
+        session_id: plan.session_id.clone(),
     };
     let entries = plan.store.iter().map(|(key, json)| stored::StoreEntry { key: key.clone(), json: json.clone() });
     (std::iter::once(Kind::Start(start)))
@@ -54,6 +56,7 @@ fn tool(tool: &DeclaredTool) -> stored::Tool {
         is_operation: tool.is_operation,
         read_only: tool.marks.read_only,
         destructive: tool.marks.destructive,
+        ask: tool.marks.ask,
     }
 }
 
@@ -62,12 +65,17 @@ pub fn call(call: &MadeCall) -> Kind {
         invocation_id: call.invocation.as_bytes().into(),
         refused: call.state == CallState::Refused,
         needs_approval: call.state == CallState::Asking,
-        deferred: call.state == CallState::Deferred,
+        deferred: matches!(call.state, CallState::Deferred | CallState::Queued),
     })
 }
 
-pub fn release(&Release { call, is_sent, is_approved, rest_of_cell }: &Release) -> Kind {
-    Kind::Release(stored::Release { call, approved: is_approved, rest_of_cell, still_held: !is_sent })
+pub fn release(&Release { call, state, is_approved, rest_of_cell }: &Release) -> Kind {
+    let (still_held, needs_approval) = (state != CallState::Sent, state == CallState::Asking);
+    Kind::Release(stored::Release { call, approved: is_approved, rest_of_cell, still_held, needs_approval })
+}
+
+pub fn load(Load { key, json }: &Load) -> Kind {
+    Kind::Load(stored::Load { key: key.to_string(), json: json.as_deref().map(Into::into) })
 }
 
 pub fn step(step: &Step) -> Kind {
@@ -79,14 +87,18 @@ pub fn step(step: &Step) -> Kind {
 }
 
 pub fn settled(call: u64, result: CallResult) -> stored::Settled {
-    let (result, error_fields) = match result {
-        CallResult::Json(json) => (settled::Result::Json(json), String::new()),
-        CallResult::McpJson(json) => (settled::Result::McpJson(json), String::new()),
-        CallResult::Error(message) => (settled::Result::Error(message), String::new()),
-        CallResult::DetailedError { message, fields } => (settled::Result::Error(message), fields),
-        CallResult::TooManyPending => (settled::Result::TooManyPending(true), String::new()),
-    };
-    stored::Settled { call, result: Some(result), error_fields }
+    let mut stored = stored::Settled { call, ..Default::default() };
+    stored.result = Some(match result {
+        CallResult::Json(json) => settled::Result::Json(json),
+        CallResult::McpJson(json) => settled::Result::McpJson(json),
+        CallResult::Failed(error) => {
+            let delivery = STORED_DELIVERIES.into_iter().find(|(_, known)| *known == error.delivery);
+            stored.delivery = delivery.map_or(0, |(stored, _)| stored.into());
+            stored.error_fields = error.fields.unwrap_or_default();
+            settled::Result::Error(error.message)
+        }
+    });
+    stored
 }
 
 pub fn fact(fact: &Fact) -> Kind {

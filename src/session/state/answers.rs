@@ -2,146 +2,146 @@
 
 use std::time::Instant;
 
-use cellhost_catalog::{Route, Tool};
-use cellhost_frames::{CallResult, NOT_CALLED};
+use cellhost_catalog::Route;
+use cellhost_frames::CallResult;
 use uuid::Uuid;
 
-use super::{Session, calls::fate_of};
+use super::Session;
 use crate::{
     admission::Refusal,
+    calls::{Answer, Approval, Call, CallEnding, CallState, CallStatus, CellId, Judge},
     session::{
-        call::{Answer, Approval, Call, CallEnding, Judge, Ruling},
+        cell::Script,
         deadlines::Timer,
-        events::{CellId, Event},
-        journal::{CallState, Release, Step},
+        journal::{Release, Step},
+        recorder::PausePolicy,
     },
 };
 
 impl<O> Session<O> {
     /// The first answer to a call stands. A late or repeated answer changes nothing.
     pub fn answer(&mut self, now: Instant, invocation: Uuid, answer: Answer, judge: Judge<'_>) -> Result<(), Refusal> {
-        let cell = self.invocations.get(invocation).map(|call| call.execution.cell);
-        if cell.and_then(|cell| self.script(cell)).is_some_and(|script| script.is_frozen()) {
+        let Some(id) = self.invocations.get(invocation).map(|call| call.execution.cell) else {
+            return self.invocations.finish(invocation).map(drop);
+        };
+        if self.running(id).is_some_and(Script::is_frozen) {
             return Err(Refusal::OutOfOrder("the cell is still being replayed; wait for its tool_call event"));
         }
-        if let Some(id) = self.take_answer(now, invocation, answer, judge)? {
+        let covers_others = matches!(answer, Answer::Approve { rest_of_cell: true });
+        self.take_answer(now, invocation, answer, judge)?;
+        if covers_others {
             self.release_approved(now, id, judge);
         }
+        self.review(now, id);
         Ok(())
     }
 
-    /// Refuses an answer of the wrong kind for an open call.
-    pub fn check_answer(&self, invocation: Uuid, answer: &Answer) -> Result<(), Refusal> {
-        let Some(call) = self.invocations.get(invocation) else { return Ok(()) };
-        let is_held_or_approved = call.state != CallState::Sent || call.approval == Approval::Given;
-        let problem = match (call.tool.route, answer) {
-            (Route::Caller, Answer::Result(_)) | (Route::Upstream, Answer::Approve { .. }) => return Ok(()),
-            (Route::Caller, Answer::Approve { .. }) => "names a call to the caller's own tool, which needs a result",
-            (Route::Upstream, Answer::Result(CallResult::Error(_) | CallResult::DetailedError { .. }))
-                if is_held_or_approved =>
-            {
-                return Ok(());
-            }
-            (Route::Upstream, _) if call.state == CallState::Asking => {
-                "names a call that needs approve, or error to decline it"
-            }
-            (Route::Upstream, _) => "names a call that the host answers itself",
-        };
-        Err(Refusal::invalid("invocation_id", problem))
-    }
-
-    /// Whether an answer to the call would count, as only the first does.
-    pub fn awaits_answer(&self, invocation: Uuid) -> bool {
-        self.invocations.get(invocation).is_some_and(|call| {
-            call.tool.route == Route::Caller || (call.state != CallState::Sent && call.approval != Approval::Given)
-        })
-    }
-
-    pub fn is_open(&self, invocation: Uuid) -> bool {
-        self.invocations.get(invocation).is_some()
-    }
-
-    /// Returns the call's cell if the answer also approves that cell's later calls.
     pub(super) fn take_answer(
         &mut self,
         now: Instant,
         invocation: Uuid,
         answer: Answer,
         judge: Judge<'_>,
-    ) -> Result<Option<CellId>, Refusal> {
-        self.check_answer(invocation, &answer)?;
-        let Some(call) = self.invocations.get(invocation).cloned() else {
-            return self.invocations.finish(invocation).map(|_| None);
-        };
+    ) -> Result<(), Refusal> {
+        let Some(call) = self.invocations.get(invocation) else { return Ok(()) };
+        if !call.takes(&answer)? {
+            return Ok(());
+        }
+        let is_decision = call.state == CallState::Asking || call.tool.route == Route::Upstream;
         match answer {
-            Answer::Result(result) if call.tool.route == Route::Caller => self.settle(now, invocation, result)?,
-            _ if call.state == CallState::Sent || call.approval == Approval::Given => {}
-            Answer::Result(result) => self.end_call(now, invocation, CallEnding::Declined, declined(result))?,
+            Answer::Result(CallResult::Failed(error)) if is_decision => {
+                self.end_call(now, invocation, CallEnding::Declined, error.into_declined().into())?;
+            }
+            Answer::Result(result) => self.settle(now, invocation, result)?,
             Answer::Approve { rest_of_cell } => {
-                self.judge_again(now, invocation, Some(rest_of_cell), judge);
                 if rest_of_cell {
-                    self.approve_rest(call.execution.cell, &call);
-                    return Ok(Some(call.execution.cell));
+                    self.approve_rest(&call.clone());
                 }
+                self.judge_again(now, invocation, Some(rest_of_cell), judge);
+            }
+            Answer::Ask => {
+                self.change_call(invocation, |call| {
+                    call.marks.ask = true;
+                    call.state = CallState::Deferred;
+                });
+                self.judge_again(now, invocation, None, judge);
             }
         }
-        Ok(None)
+        Ok(())
     }
 
-    pub(super) fn approve_rest(&mut self, id: CellId, call: &Call) {
-        if let Some(script) = self.script(id).filter(|script| !script.has_approved(&call.tool, call.sequence)) {
+    /// The table counts calls by their state, so a call is taken out while it changes.
+    pub(super) fn change_call(&mut self, invocation: Uuid, change: impl FnOnce(&mut Call)) {
+        if let Some(mut open) = self.invocations.remove(invocation) {
+            change(&mut open.call);
+            self.invocations.insert(open);
+        }
+    }
+
+    pub(super) fn approve_rest(&mut self, call: &Call) {
+        let script = self.script(call.execution.cell);
+        if let Some(script) = script.filter(|script| !script.has_approved(&call.tool, call.sequence)) {
             script.approved.retain(|(tool, _)| *tool != call.tool);
             script.approved.push((call.tool.clone(), call.sequence));
         }
     }
 
-    pub(super) fn approval_for(&mut self, id: CellId, tool: &Tool, sequence: u64) -> Approval {
-        if self.script(id).is_some_and(|script| script.has_approved(tool, sequence)) {
+    pub(super) fn approval_for(&self, call: &Call) -> Approval {
+        let id = call.execution.cell;
+        // A caller that marks its own tool as asking has said by that that it answers.
+        let is_willing = self.settings.can_approve || call.tool.route == Route::Caller;
+        if self.running(id).is_some_and(|script| script.has_approved(&call.tool, call.sequence)) {
             Approval::Given
-        } else if self.settings.can_approve && !self.is_caller_gone(id) {
+        } else if is_willing && (!self.draining || self.can_pause_for_approvals(id)) {
             Approval::Possible
         } else {
             Approval::Impossible
         }
     }
 
+    pub(super) fn can_pause_for_approvals(&self, id: CellId) -> bool {
+        self.running(id).is_some_and(|script| script.pause_policy() != PausePolicy::OnRequest)
+    }
+
     /// Judges the asking calls that need no longer be asked, or that nobody can be asked for any more.
     pub(super) fn release_approved(&mut self, now: Instant, id: CellId, judge: Judge<'_>) {
-        for invocation in self.calls_where(id, |call| call.state == CallState::Asking) {
-            let Some(Call { tool, sequence, .. }) = self.invocations.get(invocation).cloned() else { continue };
-            if self.approval_for(id, &tool, sequence) != Approval::Possible {
-                self.judge_again(now, invocation, None, judge);
-            }
+        let is_decided = |call: &Call| call.state == CallState::Asking && self.approval_for(call) != Approval::Possible;
+        for invocation in self.calls_where(id, is_decided) {
+            self.judge_again(now, invocation, None, judge);
         }
     }
 
-    /// Decides anew about a call that the host has not sent. `approved` is set by an approval of this very call, and
-    /// says whether that covers the rest of the cell.
+    /// Decides anew about a call that has no result. `approved` is set by an approval of this very call, and says
+    /// whether that covers the rest of the cell.
     pub(super) fn judge_again(&mut self, now: Instant, invocation: Uuid, approved: Option<bool>, judge: Judge<'_>) {
         let Some(mut open) = self.invocations.remove(invocation) else { return };
         let (id, call) = (open.call.execution.cell, &mut open.call);
-        let (was_sent, was_approved) = (call.state == CallState::Sent, call.approval == Approval::Given);
-        let is_approved = was_approved || approved.is_some();
-        call.approval = if is_approved { Approval::Given } else { self.approval_for(id, &call.tool, call.sequence) };
-        let Ruling { verdict, rule } = judge(call);
-        let decided = fate_of(verdict);
-        let before = std::mem::replace(&mut call.state, *decided.as_ref().unwrap_or(&CallState::Refused));
-        (call.rule, call.is_repeated) = (rule, true);
-        let is_sent = call.state == CallState::Sent;
-        if let Some(recorder) = self.script(id).and_then(|script| script.recorder.as_mut())
-            && (approved.is_some() || is_sent && !was_sent)
-        {
-            let rest_of_cell = approved == Some(true);
-            recorder.record_release(Release { call: open.promise, is_sent, is_approved, rest_of_cell });
-        }
-        if is_sent || (call.state == CallState::Asking && before != CallState::Asking) {
-            self.events.push_back(Event::Call(call.clone()));
+        let before = call.state;
+        let is_approved = call.approval == Approval::Given || approved.is_some();
+        call.approval = if is_approved { Approval::Given } else { self.approval_for(call) };
+        let decided = self.decide(call, judge);
+        let state = call.state;
+        // The caller knows of a call to an upstream already, and has nothing to do about its being sent.
+        call.is_repeated = call.is_with_upstream() && before != CallState::Queued;
+
+        let has_changed = decided.is_ok() && (state != before || approved.is_some());
+        if let Some(script) = self.script(id).filter(|_| has_changed) {
+            script.history.set_status(open.promise, CallStatus::NotSent);
+            script.note_news();
+            if let Some(recorder) = &mut script.recorder {
+                let (is_approved, rest_of_cell) = (open.call.approval == Approval::Given, approved == Some(true));
+                recorder.record_release(Release { call: open.promise, state, is_approved, rest_of_cell });
+            }
         }
         self.invocations.insert(open);
-        match decided {
-            Ok(_) => self.update_hold(now, id),
-            Err(result) => _ = self.end_call(now, invocation, CallEnding::Refused, result),
+        if let Err(error) = decided {
+            _ = self.end_call(now, invocation, CallEnding::Refused, error.into());
+            return;
         }
+        if state == CallState::Sent || (state == CallState::Asking && before != CallState::Asking) {
+            self.announce(invocation);
+        }
+        self.update_hold(now, id);
     }
 
     pub fn is_caller_asking(&self) -> bool {
@@ -174,17 +174,5 @@ impl<O> Session<O> {
             self.deadlines.clear(id, Timer::Script);
             self.feed(id, Step::Hold { time });
         }
-    }
-}
-
-fn declined(answer: CallResult) -> CallResult {
-    let worded = |reason: String| {
-        let colon = if reason.is_empty() { "" } else { ": " };
-        format!("{NOT_CALLED}, because the approval was declined{colon}{reason}")
-    };
-    match answer {
-        CallResult::Error(reason) => CallResult::Error(worded(reason)),
-        CallResult::DetailedError { message, fields } => CallResult::DetailedError { message: worded(message), fields },
-        other => other,
     }
 }

@@ -1,52 +1,46 @@
 //! What becomes of a call that a script makes.
 
-use std::{sync::Arc, time::Instant};
+use std::time::{Duration, Instant};
 
-use cellhost_catalog::{Route, Tool};
-use cellhost_frames::{CallResult, Limit, OUTCOME_UNKNOWN};
+use cellhost_catalog::Route;
+use cellhost_frames::{CallError, CallResult, Delivery, Limit};
 use cellhost_sandbox::{Failure, FailureKind};
 use uuid::Uuid;
 
 use super::Session;
 use crate::{
     admission::Refusal,
+    calls::{Approval, Call, CallEnding, CallState, CallStatus, CellId, Judge},
     session::{
-        call::{Approval, Call, CallEnding, Judge, Ruling, Verdict},
         cell::Script,
         deadlines::Timer,
-        events::{Action, CellId, Event},
+        events::{Action, Event},
         invocations::Invocation,
-        journal::{CallState, MadeCall, Repeated, Step},
+        journal::{MadeCall, Step},
+        recorder::{PauseState, Repeated},
     },
     telemetry::{self, Subject, Watch},
 };
 
 const CALLER_GONE: &str = "the tool call failed: the caller has closed its side of the stream and cannot answer";
 
-/// A call as the cell's process reports it.
-pub(super) struct Attempt {
-    /// The number by which the process knows the call.
-    pub promise: u64,
-    pub tool: Arc<Tool>,
-    pub expects_mcp_result: bool,
-    pub input: Option<String>,
-}
-
 impl<O> Session<O> {
+    /// `promise` is the number by which the process knows the call, and `place` is the tool's place in the catalog.
     pub(super) fn take_call(
         &mut self,
         now: Instant,
         id: CellId,
-        attempt: Attempt,
+        promise: u64,
+        place: usize,
+        input: Option<String>,
         judge: Judge<'_>,
     ) -> Result<(), Failure> {
-        let Attempt { promise, tool, expects_mcp_result, input } = attempt;
-        let approval = self.approval_for(id, &tool, u64::MAX);
         let Some(cell) = self.cells.get_mut(&id) else { return Ok(()) };
         let (execution, sequence) = (cell.execution.clone(), cell.last_sequence + 1);
-        let input =
-            input.map(|input| (input.len(), input)).map(|(bytes, input)| Arc::new(cell.meter.held.hold(input, bytes)));
+        let input_bytes = input.as_ref().map_or(0, String::len);
+        let input = input.map(|input| cell.meter.held.hold(input, input_bytes));
         let Some(script) = cell.script() else { return Ok(()) };
+        let tool = script.catalog.get(place).ok_or_else(|| Failure::protocol("it called an unknown tool"))?;
         // The process applies this limit itself, and rejects the call in the script.
         if script.most_calls.is_some_and(|most| sequence > most as u64) {
             return Err(Failure::protocol("it passed its limit on tool calls"));
@@ -58,10 +52,16 @@ impl<O> Session<O> {
                 (invocation, recorder.repeat_call(promise, invocation)?)
             }
         };
-        let span = script.watch.as_ref().map(Watch::as_parent).unwrap_or_default();
-        // Until it is judged, a call has gone nowhere.
-        let (fate, rule, is_repeated) = (CallState::Deferred, None, repeated.is_some());
-        let call = Call { execution, invocation, sequence, tool, input, span, fate, approval, rule, is_repeated };
+        let call = Call {
+            sequence,
+            marks: script.catalog.marks(place),
+            span: script.watch.as_ref().map(Watch::as_parent).unwrap_or_default(),
+            ..Call::new(execution, invocation, tool, input)
+        };
+        script.history.add(promise, place, &call);
+        let expects_mcp_result = script.rules.are_own() && script.catalog.gives_mcp_results(place);
+        cell.update_held_bytes();
+
         let open = Invocation { call, promise, expects_mcp_result, watch: None, since: now };
         match repeated {
             Some(repeated) => return self.repeat_call(id, open, &repeated),
@@ -72,19 +72,16 @@ impl<O> Session<O> {
 
     fn begin_call(&mut self, now: Instant, id: CellId, mut open: Invocation, judge: Judge<'_>) {
         let call = &mut open.call;
-        let decided = self.admit_call(id, call).and_then(|()| {
-            let recorder = self.cells.get(&id).and_then(|cell| cell.recorder());
-            let must_wait = call.tool.route == Route::Upstream && recorder.is_some_and(|recorder| recorder.is_suspending);
-            let Ruling { verdict, rule } = judge(call);
-            call.rule = rule;
-            fate_of(if must_wait && matches!(verdict, Verdict::Send) { Verdict::Defer } else { verdict })
-        });
-        call.state = *decided.as_ref().unwrap_or(&CallState::Refused);
-        if let Some(recorder) = self.script(id).and_then(|script| script.recorder.as_mut()) {
-            recorder.record_call(MadeCall { invocation: call.invocation, fate: call.state });
+        call.approval = self.approval_for(call);
+        let decided = self.admit_call(call).and_then(|()| self.decide(call, judge));
+        if decided.is_err() {
+            call.state = CallState::Refused;
         }
-        if let Err(result) = decided {
-            return self.send(now, id, Step::Settle { call: open.promise, result });
+        if let Some(recorder) = self.script(id).and_then(|script| script.recorder.as_mut()) {
+            recorder.record_call(MadeCall { invocation: call.invocation, state: call.state });
+        }
+        if let Err(error) = decided {
+            return self.send(now, id, Step::Settle { call: open.promise, result: error.into() });
         }
         self.cells.entry(id).and_modify(|cell| cell.last_sequence = call.sequence);
         let watch = open.watch.insert(Watch::start(Subject::ToolCall, &call.span, &call.tool.name));
@@ -95,13 +92,65 @@ impl<O> Session<O> {
             self.script(id).map(|script| script.held_since.get_or_insert(now));
             self.deadlines.clear(id, Timer::Script);
         }
-        self.events.push_back(Event::Call(call.clone()));
+        let (invocation, is_queued) = (call.invocation, call.state == CallState::Queued);
         self.invocations.insert(open);
+        if !is_queued {
+            self.announce(invocation);
+        }
+    }
+
+    /// Gives a call that is not in the table its next state.
+    pub(super) fn decide(&self, call: &mut Call, judge: Judge<'_>) -> Result<(), CallError> {
+        let id = call.execution.cell;
+        if call.tool.route == Route::Caller && self.is_stream_gone(id) {
+            return Err(caller_gone(call));
+        }
+        let is_next_in_line = call.state == CallState::Queued || self.invocations.oldest_queued().is_none();
+        call.follow(judge(call))?;
+        let is_suspending = matches!(self.running(id).map(Script::pause_state), Some(PauseState::Suspending));
+        if call.is_with_upstream() && is_suspending {
+            call.state = CallState::Deferred;
+        } else if call.state == CallState::Sent && !(is_next_in_line && self.has_room_to_send(call)) {
+            call.state = CallState::Queued;
+        }
+        Ok(())
+    }
+
+    /// Sends the queued calls for which there is room now.
+    pub fn send_queued(&mut self, now: Instant, judge: Judge<'_>) {
+        while let Some(call) = self.invocations.oldest_queued().filter(|call| self.has_room_to_send(call)) {
+            let (invocation, id) = (call.invocation, call.execution.cell);
+            self.judge_again(now, invocation, None, judge);
+            self.review(now, id);
+        }
+    }
+
+    /// Tells the caller of a call, which also sends it to its upstream. In the ledger, a call that may change something
+    /// first waits for a commit, and later calls wait behind it.
+    pub(super) fn announce(&mut self, invocation: Uuid) {
+        let Some(call) = self.invocations.get(invocation) else { return };
+        let Some(script) = self.cells.get_mut(&call.execution.cell).and_then(|cell| cell.script()) else { return };
+        let leaves_now = call.is_with_upstream() || (call.is_with_caller() && script.pause_policy().has_stream());
+        match &mut script.in_ledger {
+            Some(in_ledger) if in_ledger.withheld.contains(&invocation) => {}
+            Some(in_ledger) if (leaves_now && !call.marks.read_only) || !in_ledger.withheld.is_empty() => {
+                in_ledger.withheld.push(invocation);
+            }
+            _ => self.emit_call(invocation),
+        }
+    }
+
+    pub(super) fn emit_call(&mut self, invocation: Uuid) {
+        let Some(Invocation { call, promise, .. }) = self.invocations.find(invocation) else { return };
+        if let Some(script) = self.cells.get_mut(&call.execution.cell).and_then(|cell| cell.script()) {
+            script.history.set_status(*promise, status_of_open(call));
+        }
+        self.events.push_back(Event::Call(call.clone()));
     }
 
     /// A replayed call was dealt with before the pause, so it is neither judged nor announced.
     fn repeat_call(&mut self, id: CellId, open: Invocation, repeated: &Repeated) -> Result<(), Failure> {
-        if repeated.is_open && self.has_room_for(&open.call).is_err() {
+        if repeated.is_open && self.check_room(&open.call).is_err() {
             return Err(Failure::new(FailureKind::Stopped, "its open calls pass this host's limits"));
         }
         self.cells.entry(id).and_modify(|cell| cell.last_sequence += u64::from(repeated.state != CallState::Refused));
@@ -112,14 +161,21 @@ impl<O> Session<O> {
     /// Puts a call in the state in which the journal leaves it.
     pub(super) fn restore_call(&mut self, id: CellId, mut open: Invocation, repeated: &Repeated) {
         let call = &mut open.call;
-        call.state = repeated.state;
+        call.state = if repeated.state == CallState::Queued { CallState::Deferred } else { repeated.state };
+        call.marks.ask |= call.tool.route == Route::Caller && (call.state == CallState::Asking);
+        call.approval = Approval::Possible;
         if let Some(release) = repeated.release.filter(|release| release.is_approved) {
             call.approval = Approval::Given;
             if release.rest_of_cell {
-                self.approve_rest(id, call);
+                self.approve_rest(call);
             }
+        } else if self.running(id).is_some_and(|script| script.has_approved(&call.tool, call.sequence)) {
+            call.approval = if call.state == CallState::Sent { Approval::Given } else { Approval::Possible };
         }
         if repeated.is_open {
+            if let Some(script) = self.script(id) {
+                script.history.set_status(open.promise, status_of_open(&open.call));
+            }
             self.invocations.insert(open);
         }
     }
@@ -137,8 +193,8 @@ impl<O> Session<O> {
 
     /// Takes the result of a call. A late or repeated result changes nothing.
     pub fn settle(&mut self, now: Instant, invocation: Uuid, result: CallResult) -> Result<(), Refusal> {
-        let has_failed = matches!(result, CallResult::Error(_) | CallResult::DetailedError { .. });
-        self.end_call(now, invocation, if has_failed { CallEnding::Failed } else { CallEnding::Completed }, result)
+        let ending = if let CallResult::Failed(_) = result { CallEnding::Failed } else { CallEnding::Completed };
+        self.end_call(now, invocation, ending, result)
     }
 
     pub(super) fn end_call(
@@ -159,93 +215,98 @@ impl<O> Session<O> {
         Ok(())
     }
 
-    pub fn has_calls_with_upstreams(&self) -> bool {
-        self.invocations.all().any(|open| open.call.is_with_upstream())
+    /// The calls of a cell that wait for an answer, oldest first.
+    pub fn open_calls(&self, id: CellId) -> impl Iterator<Item = &Call> {
+        self.invocations.of(id)
     }
 
-    /// The calls that would end with the session, and for how long each has been open. Those of a paused cell stay
-    /// open in its journal.
-    pub fn live_calls(&self, now: Instant) -> impl Iterator<Item = (&Call, std::time::Duration)> {
+    /// The calls that would end with the session, and for how long each has been open. Of a run in the ledger, those
+    /// are only the ones that an upstream is working on.
+    pub fn live_calls(&self, now: Instant) -> impl Iterator<Item = (&Call, Duration)> {
         let live = self.invocations.all().filter(|open| {
-            let recorder = self.cells.get(&open.call.execution.cell).and_then(|cell| cell.recorder());
-            recorder.is_none_or(|recorder| !recorder.is_paused && !recorder.is_replaying())
+            let Some(script) = self.running(open.call.execution.cell) else { return true };
+            !script.is_frozen() && (script.in_ledger.is_none() || open.call.is_with_upstream())
         });
         live.map(move |open| (&open.call, now.saturating_duration_since(open.since)))
     }
 
-    /// Rejects the calls that only the caller could answer.
+    /// Rejects the calls that only the stream could answer.
     pub(super) fn give_up_on_caller(&mut self, now: Instant, id: CellId) {
-        for promise in self.cancel_calls(now, id, Call::needs_the_caller) {
-            self.send(now, id, Step::Settle { call: promise, result: CallResult::Error(CALLER_GONE.into()) });
+        let can_pause = self.can_pause_for_approvals(id);
+        let is_hopeless = |call: &Call| call.needs_the_caller() && !(can_pause && call.state == CallState::Asking);
+        for invocation in self.calls_where(id, is_hopeless) {
+            let Some(error) = self.invocations.get(invocation).map(caller_gone) else { continue };
+            if let Some(promise) = self.cancel_call(now, invocation) {
+                self.send(now, id, Step::Settle { call: promise, result: error.into() });
+            }
         }
-    }
-
-    /// Cancels the cell's calls that match `among`, and returns the numbers by which the process knows them.
-    pub(super) fn cancel_calls(&mut self, now: Instant, id: CellId, among: fn(&Call) -> bool) -> Vec<u64> {
-        self.calls_where(id, among).into_iter().filter_map(|invocation| self.cancel_call(now, invocation)).collect()
     }
 
     pub(super) fn calls_where(&self, id: CellId, among: impl Fn(&Call) -> bool) -> Vec<Uuid> {
         self.invocations.of(id).filter(|call| among(call)).map(|call| call.invocation).collect()
     }
 
-    fn cancel_call(&mut self, now: Instant, invocation: Uuid) -> Option<u64> {
+    /// Returns the number by which the process knows the call.
+    pub(super) fn cancel_call(&mut self, now: Instant, invocation: Uuid) -> Option<u64> {
         let open = self.invocations.finish(invocation).ok()??;
         let (execution, promise) = (open.call.execution.clone(), open.promise);
-        if let Some(recap) = self
-            .script(execution.cell)
-            .and_then(|script| script.recap.as_mut())
-            .filter(|_| open.call.state != CallState::Sent)
-        {
-            recap.forget(promise);
+        let in_ledger = self.running(execution.cell).and_then(|script| script.in_ledger.as_ref());
+        let is_withheld = in_ledger.is_some_and(|in_ledger| in_ledger.withheld.contains(&invocation));
+        if open.call.state != CallState::Queued && !is_withheld {
+            self.events.push_back(Event::CallCancelled { execution, invocation });
         }
-        self.events.push_back(Event::CallCancelled { execution, invocation });
         self.put_on_record(now, open, CallEnding::Cancelled);
         Some(promise)
     }
 
     fn put_on_record(&mut self, now: Instant, Invocation { call, watch, since, .. }: Invocation, ending: CallEnding) {
-        watch.into_iter().for_each(|watch| watch.end(ending.name()));
+        if let Some(watch) = watch {
+            watch.end(ending.name());
+        }
         self.actions.push_back(Action::Record(Box::new(call), ending, now.saturating_duration_since(since)));
     }
 
-    fn admit_call(&mut self, id: CellId, call: &Call) -> Result<(), CallResult> {
-        if call.tool.route == Route::Caller && self.is_caller_gone(id) {
-            return Err(CallResult::Error(CALLER_GONE.into()));
+    /// Whether nobody is left to carry out the cell's calls to the caller's tools.
+    pub(super) fn is_stream_gone(&self, id: CellId) -> bool {
+        self.draining && self.running(id).is_none_or(|script| script.pause_policy().has_stream())
+    }
+
+    fn admit_call(&self, call: &Call) -> Result<(), CallError> {
+        let in_ledger = self.running(call.execution.cell).and_then(|script| script.in_ledger.as_ref());
+        match in_ledger.and_then(|in_ledger| in_ledger.exhausted) {
+            Some(limit) => Err(CallError::not_sent(format_args!("{limit} has been reached"))),
+            None => self.check_room(call),
         }
-        self.has_room_for(call)
     }
 
-    /// A cell that pauses gets its answers in a later request.
-    pub(super) fn is_caller_gone(&mut self, id: CellId) -> bool {
-        self.draining && !self.script(id).is_some_and(|script| Script::pauses(script))
-    }
-
-    fn has_room_for(&self, call: &Call) -> Result<(), CallResult> {
-        let limits = &self.settings.limits;
-        if self.invocations.len() >= limits.pending_calls {
+    /// Under cellhost's own rules, only a cell's own calls count here. Those of other cells can only make it wait.
+    fn check_room(&self, call: &Call) -> Result<(), CallError> {
+        let (limits, id) = (&self.settings.limits, call.execution.cell);
+        let has_own_rules = self.running(id).is_some_and(|script| script.rules.are_own());
+        let open = if has_own_rules { self.invocations.tally_of(id) } else { self.invocations.tally() };
+        if open.calls >= limits.pending_calls {
             telemetry::count_limit(Limit::PendingCalls(limits.pending_calls));
-            Err(CallResult::TooManyPending)
-        } else if self.invocations.input_bytes() + call.input().map_or(0, str::len) > limits.pending_bytes {
+            Err(CallError::too_many_pending())
+        } else if open.input_bytes + call.input_bytes() > limits.pending_bytes {
             let limit = Limit::PendingCallSize(limits.pending_bytes);
             telemetry::count_limit(limit);
-            Err(CallResult::Error(format!("the tool call failed: the session's unanswered calls would pass {limit}")))
+            let message = format!("the tool call failed: the session's unanswered calls would pass {limit}");
+            Err(CallError::new(Delivery::NotSent, message))
         } else {
             Ok(())
         }
     }
+
+    fn has_room_to_send(&self, call: &Call) -> bool {
+        let (limits, sent) = (&self.settings.limits, self.invocations.sent());
+        sent.calls < limits.pending_calls && sent.input_bytes + call.input_bytes() <= limits.pending_bytes
+    }
 }
 
-/// The fate of a call, or the result with which it is refused.
-pub(super) fn fate_of(verdict: Verdict) -> Result<CallState, CallResult> {
-    match verdict {
-        Verdict::Send => Ok(CallState::Sent),
-        Verdict::Ask => Ok(CallState::Asking),
-        Verdict::Defer => Ok(CallState::Deferred),
-        // A script that retries failed calls must be able to tell this one apart.
-        Verdict::Refuse(message) if message.starts_with(OUTCOME_UNKNOWN) => {
-            Err(CallResult::DetailedError { message, fields: r#"{"code":"OUTCOME_UNKNOWN"}"#.into() })
-        }
-        Verdict::Refuse(reason) => Err(CallResult::Error(reason)),
-    }
+fn status_of_open(call: &Call) -> CallStatus {
+    if call.state == CallState::Sent { CallStatus::Unknown } else { CallStatus::NotSent }
+}
+
+fn caller_gone(call: &Call) -> CallError {
+    CallError::new(if call.state == CallState::Sent { Delivery::Unknown } else { Delivery::NotSent }, CALLER_GONE)
 }

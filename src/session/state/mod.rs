@@ -2,41 +2,46 @@
 
 mod answers;
 mod calls;
+mod endings;
+mod loads;
 mod options;
 mod pauses;
 mod reports;
+mod resuming;
+mod start;
 
 use std::{
     collections::{HashMap, VecDeque},
     mem::take,
     sync::Arc,
-    time::{Duration, Instant},
+    time::Instant,
 };
 
-use cellhost_frames::{CallLimits, Content, Job, Limit};
-use cellhost_sandbox::{Failure, FailureKind, Label, Meter};
+use cellhost_frames::Content;
+use cellhost_sandbox::{Failure, FailureKind};
 
 use super::{
     budget::TokenBudget,
-    call::Call,
     cell::{Cell, Phase, Script},
-    saved_output::SavedOutput,
     deadlines::{Deadlines, Timer},
-    events::{Action, CellId, Event, Execute, Execution, Journaled, Observation, Outcome, State},
-    truncate::fit,
+    events::{Action, Event, Observation, Outcome, RunMode, State},
     invocations::Invocations,
-    journal::{Recorder, Step},
-    output::OutputBuffer,
-    recap::Recap,
-    store::{Store, Transaction},
+    journal::Step,
+    saved_output::SavedOutput,
+    store::Store,
+    truncate::{Omitted, fit},
 };
 use crate::{
-    admission::{Caller, ENVELOPE_BYTES, Refusal, SessionLimits},
+    admission::{Caller, SessionLimits},
+    calls::{Call, CellId},
     plumbing::{heavy, recent::Recent},
-    telemetry::{Subject, Watch},
 };
 
-pub use self::{options::SessionOptions, pauses::Resume};
+pub use self::{
+    endings::Ended,
+    options::SessionOptions,
+    resuming::{CutOff, Resume},
+};
 
 const STALLED: &str = "the script is waiting for a promise that nothing can settle: no timer or tool call is left";
 
@@ -47,7 +52,7 @@ const REPLAY_SLOWNESS: u32 = 10;
 /// One session. `O` identifies an observer to the adapter.
 ///
 /// Its methods fall into three groups:
-/// 1. the caller's requests, in this file, `answers` and `pauses`;
+/// 1. the caller's requests, in this file, `start`, `answers`, `endings`, `pauses` and `resuming`;
 /// 2. `handle_report`, `handle_end` and `handle_timeout`, for what processes and the clock do;
 /// 3. `poll_event`, `poll_action` and `poll_timeout`, to be drained after every call of the first two.
 #[derive(Debug)]
@@ -62,7 +67,7 @@ pub struct Session<O> {
     invocations: Invocations,
     deadlines: Deadlines,
     store: Store,
-    clippings: SavedOutput,
+    saved_output: SavedOutput,
     /// The caller will send nothing more.
     draining: bool,
     /// The caller waits for an approval that it has asked for itself.
@@ -84,7 +89,7 @@ impl<O> Session<O> {
             invocations: Invocations::default(),
             deadlines: Deadlines::default(),
             store,
-            clippings: SavedOutput::default(),
+            saved_output: SavedOutput::default(),
             draining: false,
             is_caller_asking: false,
             events: VecDeque::new(),
@@ -105,108 +110,13 @@ impl<O> Session<O> {
         &self.caller
     }
 
+    /// For a session whose one cell began elsewhere.
+    pub fn replace_store(&mut self, store: Store) {
+        self.store = store;
+    }
+
     pub fn store(&self) -> &Store {
         &self.store
-    }
-
-    /// Whether [`Self::execute`] would accept a cell with this id and source.
-    pub fn admits(&self, execution_id: &str, source: &str) -> Result<(), Refusal> {
-        let SessionLimits { source_bytes, open_cells, .. } = self.settings.limits;
-        if source.len() > source_bytes {
-            Err(Refusal::TooLarge { field: "source".into(), limit: Limit::Source(source_bytes) })
-        } else if self.cells.len() >= open_cells {
-            Err(Refusal::Exhausted(Limit::SessionCells(open_cells)))
-        } else if self.knows_execution(execution_id) {
-            Err(Refusal::IdReused("execution_id"))
-        } else {
-            Ok(())
-        }
-    }
-
-    /// Starts a cell that has no observer yet.
-    pub fn execute(&mut self, now: Instant, request: Execute) -> Result<Arc<Execution>, Refusal> {
-        let Execute { execution_id, tool_call_id, source, catalog, slot, parent, journal } = request;
-        self.admits(&execution_id, &source)?;
-        self.cells_started += 1;
-        let id = CellId(self.cells_started);
-        let execution = Arc::new(Execution { id: execution_id.into(), cell: id, tool_call_id });
-
-        let limits = &self.settings.limits;
-        let (recorder, began_with) = journal
-            .map(|journaled| {
-                let Journaled { journal, pauses, began_with } = *journaled;
-                (Box::new(Recorder::new(journal, pauses)), began_with)
-            })
-            .unzip();
-        let began_with = began_with.flatten();
-        let (own, store) =
-            began_with.as_ref().map_or((&self.settings, &self.store), |(options, store)| (options, store));
-        let job = Job {
-            source,
-            tools: catalog.identifiers(),
-            absent_servers: catalog.absent_servers(),
-            rules: own.rules,
-            call_limits: CallLimits {
-                concurrent: own.limits.concurrent_calls.map(|most| most.min(own.limits.pending_calls)),
-                concurrent_bytes: own.limits.pending_bytes,
-                total: own.limits.tool_calls,
-            },
-            memory_bytes: limits.memory_bytes,
-            output_bytes: limits.output_bytes,
-            payload_bytes: limits.message_bytes.saturating_sub(ENVELOPE_BYTES),
-            store_bytes: limits.store_bytes,
-            store_room: limits.store_bytes.saturating_sub(store.bytes()),
-            checks_inputs: own.checks_inputs && catalog.has_input_schemas(),
-            recording: recorder.as_deref().map(Recorder::recording),
-        };
-        let label = Label { caller: self.caller.name().into(), execution: execution.id.clone(), waits_for: None };
-        let meter = Arc::new(Meter::new(label, self.caller.memory()));
-        self.actions.push_back(Action::Start(id, Box::new(job), meter.clone()));
-
-        let store = Transaction::begin(store, meter.held.clone());
-        let watch = parent.map(|parent| Watch::start(Subject::Cell, &parent, &execution.id));
-        let cell = Cell {
-            execution: execution.clone(),
-            phase: Phase::Running(Box::new(Script {
-                catalog,
-                store,
-                rules: own.rules,
-                most_calls: own.limits.tool_calls,
-                approved: Vec::new(),
-                held_since: None,
-                inputs_sent: 0,
-                idle_after: None,
-                next_timer: None,
-                timers_after: 0,
-                recorder,
-                recap: own.rules.are_own().then(Recap::default),
-                watch,
-            })),
-            observer: None,
-            output: OutputBuffer::default(),
-            budget: None,
-            started: now,
-            last_sequence: 0,
-            dropped_notifications: 0,
-            charge: meter.held.charge(0),
-            meter,
-            slot,
-        };
-        cell.update_held_bytes();
-        self.cells.insert(id, Box::new(cell));
-        self.open_executions.insert(execution.id.clone(), id);
-        Ok(execution)
-    }
-
-    pub fn execute_observed(
-        &mut self,
-        now: Instant,
-        request: Execute,
-        observation: Observation<O>,
-    ) -> Result<Arc<Execution>, Refusal> {
-        let execution = self.execute(now, request)?;
-        self.observe(now, execution.cell, observation).map_err(|_| Refusal::AlreadyObserved)?;
-        Ok(execution)
     }
 
     /// Makes `observation` the cell's only observer. If the cell already has an observer, returns `observation` as the
@@ -233,26 +143,9 @@ impl<O> Session<O> {
     }
 
     pub fn yield_now(&mut self, now: Instant, id: CellId) {
-        self.end_observation(now, id, State::Yielded);
-    }
-
-    pub fn terminate(&mut self, now: Instant, id: CellId, observer: O, arrived: Instant, budget: Option<TokenBudget>) {
-        self.stop_script(now, id);
-        let Some(cell) = self.cells.get_mut(&id) else {
-            return self.report_missing(now, observer, arrived, budget);
-        };
-        let state = cell.ending(now).unwrap_or(State::Terminated);
-        let output = if cell.observer.is_some() { cell.output.clone() } else { take(&mut cell.output) };
-        let outcome = cell.outcome(state, output, budget, [arrived, now]);
-        self.end_observation(now, id, State::Terminated);
-        self.events.push_back(Event::Outcome(Some(observer), outcome));
-        self.close(id);
-    }
-
-    /// Closes a cell whose outcome nobody wants.
-    pub fn abandon(&mut self, now: Instant, id: CellId) {
-        self.stop_script(now, id);
-        self.close(id);
+        if self.mode(id) == Some(RunMode::Observed) {
+            self.end_observation(now, id, State::Yielded);
+        }
     }
 
     /// The caller will send nothing more, so the session itself sees every cell to its end.
@@ -267,16 +160,29 @@ impl<O> Session<O> {
             if let Some(cell) = self.cells.get_mut(&id) {
                 cell.budget = cell.budget.or(budget);
             }
-            let is_replay = self.cells.get(&id).and_then(|cell| cell.recorder()).is_some_and(Recorder::is_replaying);
-            let patience = if is_replay { self.replay_time() } else { self.settings.limits.wall_time };
-            self.deadlines.set(id, Timer::WallTime, now, patience);
+            if self.mode(id) == Some(RunMode::Observed) {
+                self.start_wall_time(now, id);
+            }
             self.review(now, id);
         }
     }
 
-    fn replay_time(&self) -> Duration {
-        let SessionLimits { wall_time, cpu_time, .. } = self.settings.limits;
-        wall_time.max(cpu_time.saturating_mul(REPLAY_SLOWNESS))
+    /// Starts the wall time anew, if the cell has such a limit.
+    fn start_wall_time(&mut self, now: Instant, id: CellId) {
+        if self.draining || self.mode(id) != Some(RunMode::Observed) {
+            let SessionLimits { wall_time, cpu_time, .. } = self.settings.limits;
+            let is_replay = self.running(id).is_some_and(Script::is_replaying);
+            let time = if is_replay { wall_time.max(cpu_time.saturating_mul(REPLAY_SLOWNESS)) } else { wall_time };
+            self.deadlines.set(id, Timer::WallTime, now, time);
+        }
+    }
+
+    pub fn mode(&self, id: CellId) -> Option<RunMode> {
+        Some(self.cells.get(&id)?.mode)
+    }
+
+    pub fn has_cells(&self) -> bool {
+        !self.cells.is_empty()
     }
 
     /// Whether a script is running, or somebody waits for an outcome.
@@ -285,14 +191,14 @@ impl<O> Session<O> {
     }
 
     /// The calls that a running cell has made, in the words that end a failure's message.
-    pub fn recap(&self, id: CellId) -> String {
-        let Some(Phase::Running(script)) = self.cells.get(&id).map(|cell| &cell.phase) else { return String::new() };
-        script.recap.as_ref().map(|recap| recap.describe(&script.catalog.identifiers())).unwrap_or_default()
+    pub fn calls_made(&self, id: CellId) -> String {
+        self.running(id).map(Script::calls_made).unwrap_or_default()
     }
 
     /// Adds a note of the host's to a cell's output.
     pub fn add_note(&mut self, id: CellId, note: &str) {
-        self.cells.entry(id).and_modify(|cell| cell.output.append(Content::note(note)));
+        // A note counts towards no limit.
+        _ = self.print(id, Content::note(note));
     }
 
     pub fn is_drained(&self) -> bool {
@@ -328,13 +234,17 @@ impl<O> Session<O> {
     /// Cuts an outcome to its budget now, since the whole text must be kept before the next script can ask for it.
     fn fit(&mut self, outcome: &mut Outcome) {
         let Some(budget) = outcome.budget.take() else { return };
-        let advice =
-            |whole: String| match self.clippings.keep(&whole, self.settings.limits.output_bytes, &self.caller.memory())
-            {
-                Some(key) => format!("In the next script, load(\"{key}\") returns the whole text as one string."),
-                None => "The whole text is too large to keep, so print less.".into(),
-            };
-        outcome.output = fit(take(&mut outcome.output).render(None), budget.bytes(), advice).into_iter().collect();
+        let advice = |whole: String| match self.saved_output.keep(
+            &whole,
+            self.settings.limits.output_bytes,
+            &self.caller.memory(),
+        ) {
+            Some(key) => format!("In the next script, load(\"{key}\") returns the whole text as one string."),
+            None => "The whole text is too large to keep, so print less.".into(),
+        };
+        outcome.output = fit(take(&mut outcome.output).render(None), budget.bytes(), Omitted::default(), advice)
+            .into_iter()
+            .collect();
     }
 
     pub fn poll_action(&mut self) -> Option<Action> {
@@ -365,8 +275,9 @@ impl<O> Session<O> {
         }
         let blocked = cell.script().is_some_and(|script| script.is_blocked());
         let wanted = cell.observer.as_ref().map(|observation| observation.yield_when).unwrap_or_default();
+        let fails_stalled = self.draining || self.settings.fails_stalled || cell.mode != RunMode::Observed;
         let has_calls = self.invocations.of(id).next().is_some();
-        if blocked && !has_calls && (self.draining || self.settings.fails_stalled) {
+        if blocked && !has_calls && fails_stalled {
             self.handle_end(now, id, Ended::Aborted(Failure::new(FailureKind::Stalled, STALLED)));
         } else if blocked && wanted.pending && self.invocations.waits_for_caller_alone(id) {
             self.end_observation(now, id, State::Pending(self.invocations.of(id).cloned().collect()));
@@ -392,17 +303,20 @@ impl<O> Session<O> {
     }
 
     fn report_missing(&mut self, now: Instant, observer: O, arrived: Instant, budget: Option<TokenBudget>) {
-        let duration = now.saturating_duration_since(arrived);
-        let (output, usage) = Default::default();
-        let outcome =
-            Outcome { execution: None, state: State::Missing, output, budget, duration, usage, next_timer: None };
-        self.events.push_back(Event::Outcome(Some(observer), Box::new(outcome)));
+        let mut outcome = Outcome::new(None, State::Missing);
+        outcome.budget = budget;
+        outcome.duration = now.saturating_duration_since(arrived);
+        self.events.push_back(Event::Outcome(Some(observer), outcome));
     }
 
     /// Sends a result or a wake-up, either of which sets the script going.
     fn send(&mut self, now: Instant, id: CellId, step: Step) {
         self.update_hold(now, id);
         self.feed(id, step);
+    }
+
+    fn running(&self, id: CellId) -> Option<&Script> {
+        self.cells.get(&id)?.running()
     }
 
     fn script(&mut self, id: CellId) -> Option<&mut Script> {
@@ -414,8 +328,9 @@ impl<O> Session<O> {
         cell.meter.label.lock().waits_for = None;
         let Some(script) = cell.script() else { return };
         script.note_sent(&step);
-        if let Step::Wake { .. } | Step::Hold { .. } = step {
-            script.timers_after = script.inputs_sent;
+        match step {
+            Step::Settle { .. } => script.note_news(),
+            Step::Wake { .. } | Step::Hold { .. } => script.timers_after = script.inputs_sent,
         }
         if let Some(recorder) = &mut script.recorder {
             recorder.record_step(&step);
@@ -423,36 +338,6 @@ impl<O> Session<O> {
         }
         self.actions.push_back(Action::Send(id, step.into()));
     }
-
-    /// Lets go of a running cell's process and calls.
-    fn stop_script(&mut self, now: Instant, id: CellId) {
-        if let Some(script) = self.script(id) {
-            if script.recorder.as_ref().is_some_and(|recorder| recorder.is_suspending && !recorder.is_paused) {
-                self.events.push_back(Event::AtRest(id));
-            }
-            self.actions.push_back(Action::Stop(id));
-            self.deadlines.clear(id, Timer::Script);
-            self.cancel_calls(now, id, |_| true);
-        }
-    }
-
-    fn close(&mut self, id: CellId) {
-        let Some(cell) = self.cells.remove(&id) else { return };
-        self.deadlines.clear(id, Timer::Yield);
-        self.deadlines.clear(id, Timer::WallTime);
-        self.open_executions.remove(&cell.execution.id);
-        self.finished_executions.insert(cell.execution.id.clone());
-        self.events.push_back(Event::Closed { execution: cell.execution, final_sequence: cell.last_sequence });
-    }
-}
-
-/// How a script came to its end.
-#[derive(Debug)]
-pub enum Ended {
-    /// The script ended by itself. Its writes to the store are kept, even if it threw.
-    Finished(Result<(), Failure>),
-    /// Cut short by a limit or a crash. Its writes are discarded.
-    Aborted(Failure),
 }
 
 /// Pops the front of a queue. Once the queue is empty, frees the capacity left over from a burst.

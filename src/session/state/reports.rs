@@ -1,24 +1,22 @@
 //! What a cell's process and the clock do to the session's tables.
 
-use std::{mem::replace, time::Instant};
+use std::time::Instant;
 
-use cellhost_frames::{Answer, Input, Limit, Report};
+use cellhost_frames::{Answer, Content, Input, Limit, Report};
 use cellhost_sandbox::{Failure, FailureKind};
 use uuid::Uuid;
 
-use super::{Ended, Session, calls::Attempt};
+use super::{Ended, Session};
 use crate::{
-    admission::SessionLimits,
+    calls::{CellId, Judge},
     plumbing::json,
     session::{
-        call::Judge,
         cell::Phase,
         deadlines::Timer,
-        events::{Action, CellId, Event},
-        journal::{Step, diverged},
+        events::{Action, Event, RunMode},
+        journal::Step,
         output::Overflowed,
     },
-    telemetry,
 };
 
 impl<O> Session<O> {
@@ -29,30 +27,32 @@ impl<O> Session<O> {
         }
     }
 
-    pub fn handle_end(&mut self, now: Instant, id: CellId, ended: Ended) {
-        self.stop_script(now, id);
-        let Some(cell) = self.cells.get_mut(&id).filter(|cell| matches!(cell.phase, Phase::Running(_))) else { return };
-        let Phase::Running(script) = replace(&mut cell.phase, Phase::Finished { result: Ok(()), at: now }) else {
-            return;
-        };
-        let (limits, was_replaying) = (&self.settings.limits, script.is_replaying());
-        let mut result = match ended {
-            Ended::Aborted(failure) => Err(failure),
-            Ended::Finished(_) if script.is_replaying() => Err(diverged("it ended")),
-            Ended::Finished(result) => {
-                script.store.commit(&mut self.store, limits.store_bytes, &self.caller.memory()).and(result)
-            }
-        };
-
-        if let (Err(failure), Some(recap)) = (&mut result, script.recap.as_ref().filter(|_| !was_replaying)) {
-            failure.message += &recap.describe(&script.catalog.identifiers());
+    /// The cell's process is gone, and its script has not ended.
+    pub fn handle_loss(&mut self, now: Instant, id: CellId, failure: Failure) {
+        if failure.is_external && self.is_in_ledger(id) {
+            self.events.push_back(Event::Interrupted(id, Box::new(failure)));
+        } else {
+            self.handle_end(now, id, Ended::Aborted(failure));
         }
-        let kind = result.as_ref().err().map(|failure| failure.kind);
-        script.watch.into_iter().for_each(|watch| watch.end(kind.map_or("completed", FailureKind::name)));
-        kind.and_then(|kind| limit_behind(kind, limits)).into_iter().for_each(telemetry::count_limit);
-        cell.phase = Phase::Finished { result, at: now };
+    }
+
+    pub(super) fn print(&mut self, id: CellId, item: Content) -> Result<(), Overflowed> {
+        let Some(cell) = self.cells.get_mut(&id) else { return Ok(()) };
+        let most_bytes = self.settings.limits.output_bytes;
+        match cell.mode {
+            RunMode::ToEnd { streams_output: true } => {
+                self.events.push_back(Event::Output { execution: cell.execution.clone(), item: item.clone() });
+            }
+            RunMode::ToEnd { streams_output: false } => {}
+            RunMode::Observed => {
+                if let Some(in_ledger) = cell.script().and_then(|script| script.in_ledger.as_mut()) {
+                    in_ledger.output.extend(vec![item.clone()], most_bytes);
+                }
+            }
+        }
+        cell.output.push(item, most_bytes, self.settings.overflow)?;
         cell.update_held_bytes();
-        self.review(now, id);
+        Ok(())
     }
 
     pub fn handle_timeout(&mut self, now: Instant) {
@@ -82,20 +82,17 @@ impl<O> Session<O> {
         match report {
             // The caller already received this output before the replay.
             Report::Output(_) | Report::Omitted { .. } | Report::Notify(_) if script.is_replaying() => {}
-            Report::Output(item) => {
-                cell.output.push(item, limits.output_bytes, overflow).map_err(overflowed)?;
-                cell.update_held_bytes();
+            Report::Output(item) => self.print(id, item).map_err(overflowed)?,
+            Report::Omitted { bytes } => {
+                if cell.mode == (RunMode::ToEnd { streams_output: true }) {
+                    let item = Content::Text(format!("[{bytes} bytes were left out to fit the unread output limit]"));
+                    self.events.push_back(Event::Output { execution: cell.execution.clone(), item });
+                }
+                cell.output.omit(bytes, limits.output_bytes, overflow).map_err(overflowed)?;
             }
-            Report::Omitted { bytes } => cell.output.omit(bytes, limits.output_bytes, overflow).map_err(overflowed)?,
             Report::Call { call, tool, input } => {
-                script
-                    .recap
-                    .iter_mut()
-                    .for_each(|recap| recap.called(call, tool, input.as_deref().unwrap_or_default()));
-                let expects_mcp_result = script.rules.are_own() && script.catalog.gives_mcp_results(tool);
-                let tool = script.catalog.get(tool).ok_or_else(|| Failure::protocol("it called an unknown tool"))?;
                 input.as_deref().map(json::check).transpose().map_err(Failure::protocol)?;
-                self.take_call(now, id, Attempt { promise: call, tool, expects_mcp_result, input }, judge)?;
+                self.take_call(now, id, call, tool, input, judge)?;
             }
             Report::Cancel { call } => {
                 let is_replayed = script.is_replaying();
@@ -103,8 +100,8 @@ impl<O> Session<O> {
             }
             // A notification is dropped if the pending limits are used up. Once sent, it no longer counts towards them.
             Report::Notify(text)
-                if self.invocations.len() >= limits.pending_calls
-                    || self.invocations.input_bytes() + text.len() > limits.pending_bytes =>
+                if self.invocations.sent().calls >= limits.pending_calls
+                    || self.invocations.sent().input_bytes + text.len() > limits.pending_bytes =>
             {
                 cell.dropped_notifications += 1;
             }
@@ -124,14 +121,7 @@ impl<O> Session<O> {
                 script.next_timer = next_timer.filter(|_| inputs >= script.timers_after);
                 self.arm_timer(now, id);
             }
-            Report::Load { key } => {
-                let json = script.store.read(&key).or_else(|| {
-                    let clipping = self.clippings.read(&key)?;
-                    script.recorder.iter_mut().for_each(|recorder| recorder.record_clipping(key.clone(), &clipping));
-                    Some(clipping)
-                });
-                answer(Answer::Loaded(json));
-            }
+            Report::Load { key } => self.load(now, id, key),
             Report::ListTools => answer(Answer::Listings(script.catalog.listings())),
             Report::Define { tool } => {
                 answer(script.catalog.define(tool).ok_or_else(|| Failure::protocol("it asked about an unknown tool"))?)
@@ -154,17 +144,6 @@ impl<O> Session<O> {
         }
         Ok(())
     }
-}
-
-fn limit_behind(kind: FailureKind, limits: &SessionLimits) -> Option<Limit> {
-    Some(match kind {
-        FailureKind::Memory => Limit::CellMemory(limits.memory_bytes),
-        FailureKind::Cpu => Limit::CpuTime(limits.cpu_time),
-        FailureKind::WallTime => Limit::WallTime(limits.wall_time),
-        FailureKind::Output => Limit::UnreadOutput(limits.output_bytes),
-        FailureKind::Store => Limit::Store(limits.store_bytes),
-        _ => return None,
-    })
 }
 
 /// Describes what a cell is waiting for, for an operator. It names only the oldest calls, so that its cost does not

@@ -8,7 +8,7 @@ use std::{
 use anyhow::{Context, ensure};
 use serde_json::{Value, json};
 
-use super::{entry::Entry, fields::scalar};
+use super::{entry::Entry, fields::scalar, guard::FileLists};
 use crate::plumbing::text_file;
 
 /// Where the clients keep their servers.
@@ -17,13 +17,15 @@ const DISABLED_SERVERS: [&str; 4] =
     ["/mcp/excluded", "/excludeMCPServers", "/disabledMcpServers", "/disabledMcpjsonServers"];
 const ALLOWED_SERVERS: [&str; 2] = ["/mcp/allowed", "/allowMCPServers"];
 const DISABLED_TOOLS: [&str; 3] = ["/excludeTools", "/tools/exclude", "/permissions/deny"];
+const ASKED_TOOLS: [&str; 1] = ["/permissions/ask"];
+const APPROVED_TOOLS: [&str; 2] = ["/permissions/allow", "/tools/allowed"];
 
 struct ClientFile {
     entries: Vec<Entry>,
     disabled_servers: Vec<String>,
     /// An empty list allows all.
     allowed_servers: Vec<String>,
-    denied_tools: Vec<String>,
+    tools: FileLists,
 }
 
 /// Adds the files' servers to `entries`. What one file turns off is off in all, since a client such as Claude Code keeps
@@ -41,12 +43,17 @@ pub fn read_client_files(paths: &[PathBuf], entries: &mut Vec<Entry>) -> anyhow:
                 entry.value = json!({ "disabled": true });
             }
             let plain_name = entry.name.replace(|c: char| !c.is_ascii_alphanumeric() && c != '-', "_");
-            let own = |tool| {
-                without_server(tool, &entry.name).or(without_server(tool, &plain_name)).or(is_meant.then_some(tool))
+            let of_server = |tools: &[String], takes_bare_names: bool| -> Vec<String> {
+                let own = tools.iter().filter_map(|tool| {
+                    let named = without_server(tool, &entry.name).or(without_server(tool, &plain_name));
+                    named.or(takes_bare_names.then_some(tool))
+                });
+                own.map(String::from).collect()
             };
-            let denied: Vec<_> =
-                file.denied_tools.iter().map(String::as_str).filter_map(own).map(String::from).collect();
-            entry.denied_tools.extend(denied);
+            entry.lists.denied.extend(of_server(&file.tools.denied, is_meant));
+            entry.lists.asked.extend(of_server(&file.tools.asked, is_meant));
+            // A bare name, such as `Write`, approves one of the client's own tools, and not a server's namesake.
+            entry.lists.approved.extend(of_server(&file.tools.approved, false));
         }
     }
     Ok(())
@@ -76,9 +83,11 @@ fn read_client_file(file: &Path) -> anyhow::Result<ClientFile> {
     };
 
     let lists: Vec<_> = found(&LISTS).into_iter().filter_map(Value::as_object).collect();
-    let (disabled_servers, allowed_servers, denied_tools) =
-        (names(&DISABLED_SERVERS), names(&ALLOWED_SERVERS), names(&DISABLED_TOOLS));
-    let guards = [&DISABLED_SERVERS[..], &ALLOWED_SERVERS, &DISABLED_TOOLS, &["/permissions"]].concat();
+    let (disabled_servers, allowed_servers) = (names(&DISABLED_SERVERS), names(&ALLOWED_SERVERS));
+    let tools =
+        FileLists { denied: names(&DISABLED_TOOLS), asked: names(&ASKED_TOOLS), approved: names(&APPROVED_TOOLS) };
+    let guards =
+        [&DISABLED_SERVERS[..], &ALLOWED_SERVERS, &DISABLED_TOOLS, &APPROVED_TOOLS, &["/permissions"]].concat();
     ensure!(
         !(lists.is_empty() && found(&guards).is_empty()),
         "{} lists no servers under \"mcpServers\", \"servers\" or \"mcp_servers\"",
@@ -97,9 +106,9 @@ fn read_client_file(file: &Path) -> anyhow::Result<ClientFile> {
         lines: HashMap::new(),
         is_strict: false,
         inputs: inputs.clone(),
-        denied_tools: Vec::new(),
+        lists: FileLists::default(),
     });
-    Ok(ClientFile { entries: entries.collect(), disabled_servers, allowed_servers, denied_tools })
+    Ok(ClientFile { entries: entries.collect(), disabled_servers, allowed_servers, tools })
 }
 
 /// Clients put the server's name before a tool's in several ways.

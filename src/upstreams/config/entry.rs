@@ -14,6 +14,7 @@ use url::Url;
 use super::{
     ALL_SERVERS, Access, ApiSpec, Guard, Kind, Program, Spec,
     fields::Fields,
+    guard::FileLists,
     variables::{Variables, workspace_of},
 };
 use crate::{
@@ -33,7 +34,7 @@ pub struct Entry {
     /// It is in cellhost's own config file, where a mistake stops the start.
     pub is_strict: bool,
     pub inputs: HashMap<String, String>,
-    pub denied_tools: Vec<String>,
+    pub lists: FileLists,
 }
 
 struct Reader<'a> {
@@ -74,7 +75,7 @@ impl Entry {
 
 impl Reader<'_> {
     fn spec(mut self) -> anyhow::Result<Spec> {
-        let guard = Guard::read(&mut self.fields, self.entry.denied_tools.clone())?;
+        let guard = Guard::read(&mut self.fields, self.entry.lists.clone())?;
         let (start_time, call_time) = self.times()?;
         let url = [self.expanded("httpUrl")?, self.expanded("serverUrl")?, self.expanded("url")?]
             .into_iter()

@@ -95,11 +95,6 @@ impl Fields {
                     return Err(self.error(key, format!("is no setting of an MCP server; the nearest is {near}")));
                 }
                 Some(near) => self.warn(format_args!("the key {key:?} has no effect; the nearest is {near}")),
-                None if ["autoapprove", "alwaysallow", "trust"].contains(&&*plain(key)) => {
-                    self.warn(format_args!(
-                        "the key {key:?} has no effect; --ask decides which calls need an approval"
-                    ));
-                }
                 None => self.warn(format_args!("the key {key:?} has no effect")),
             }
         }

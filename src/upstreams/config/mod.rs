@@ -15,9 +15,15 @@ use std::{
     time::Duration,
 };
 
+use sha2::{Digest, Sha256};
 use url::Url;
 
-pub use self::{client_file::read_client_files, entry::Entry, grant::Grant, guard::Guard};
+pub use self::{
+    client_file::read_client_files,
+    entry::Entry,
+    grant::Grant,
+    guard::{ClientChoice, Guard},
+};
 use super::{credentials::Headers, oauth::OAuthOptions};
 
 /// Asks for every server that the caller may use.
@@ -79,6 +85,21 @@ pub struct Spec {
     pub guard: Guard,
     pub start_time: Option<Duration>,
     pub call_time: Option<Duration>,
+}
+
+impl Spec {
+    /// A digest of the server's command or URL. Two config files may give one name to different servers.
+    pub fn digest(&self) -> String {
+        let parts: Vec<&str> = match &self.kind {
+            Kind::Stdio(program) => {
+                let command = program.command.to_str().unwrap_or_default();
+                std::iter::once(command).chain(program.args.iter().map(String::as_str)).collect()
+            }
+            Kind::Http(url, _) => vec![url.as_str()],
+            Kind::Api(api, _) => vec![api.description.as_str(), api.url.as_ref().map_or("", Url::as_str)],
+        };
+        hex::encode(&Sha256::digest(parts.join("\0"))[..16])
+    }
 }
 
 pub enum Kind {

@@ -107,7 +107,8 @@ impl Exchange {
                 let (user, invocation) =
                     state.open.get(&number(&params["progressToken"].to_string())?)?.user.as_ref()?;
                 // Progress that the user is too slow for is out of date anyway.
-                _ = user.try_send(UpstreamEvent::Progress { invocation: *invocation, text: describe_progress(&params) });
+                _ = user
+                    .try_send(UpstreamEvent::Progress { invocation: *invocation, text: describe_progress(&params) });
             }
             Message::Notification { .. } => {}
             Message::Request { id, method, .. } if method == "ping" => {

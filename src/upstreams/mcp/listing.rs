@@ -108,6 +108,7 @@ impl Listing {
             output: schema("outputSchema").unwrap_or_default().into(),
             gives_mcp_result: true,
             marks: Marks {
+                ask: false,
                 read_only: hint("readOnlyHint"),
                 destructive: hint("destructiveHint"),
                 idempotent: hint("idempotentHint"),

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use cellhost_frames::{CallResult, Limit};
+use cellhost_frames::{CallError, CallResult, Delivery, Limit};
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::{sync::watch, time::timeout};
@@ -25,7 +25,7 @@ use crate::{
     upstreams::{
         config::{Kind, UpstreamsConfig},
         oauth::Login,
-        upstream::{ConnectionId, Listed, Upstream, UpstreamCall, Unavailable},
+        upstream::{ConnectionId, Listed, Unavailable, Upstream, UpstreamCall},
         view::View,
         web::Web,
     },
@@ -310,6 +310,10 @@ impl Upstream for Peer {
         self.listed.subscribe()
     }
 
+    fn spec(&self) -> &crate::upstreams::config::Spec {
+        &self.view.spec
+    }
+
     fn allows(&self, tool: &str) -> bool {
         self.view.allows(tool)
     }
@@ -325,7 +329,7 @@ impl Upstream for Peer {
     fn call<'a>(&'a self, call: UpstreamCall<'a>) -> BoxFuture<'a, CallResult> {
         Box::pin(async move {
             if call.input.is_some_and(|json| !json.trim_start().starts_with(['{', 'n'])) {
-                return CallResult::Error("an MCP tool takes one object as its input".into());
+                return CallError::new(Delivery::NotSent, "an MCP tool takes one object as its input").into();
             }
             let mended = self.send(call).await.and_then(|json| {
                 let mended = heavy::run(json.len(), || Members::parse(&json).as_ref().map(result::mend));
@@ -337,7 +341,7 @@ impl Upstream for Peer {
                     CallResult::McpJson(json)
                 }
                 Err(fault) => {
-                    result::of_fault(self.name(), fault, Limit::McpCall(self.config.call_time(&self.view.spec)))
+                    result::of_fault(self.name(), fault, Limit::McpCall(self.config.call_time(&self.view.spec))).into()
                 }
             }
         })

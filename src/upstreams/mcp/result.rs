@@ -1,6 +1,6 @@
 //! Turns a server's answer to a call into what the script gets.
 
-use cellhost_frames::{CallResult, Limit};
+use cellhost_frames::{CallError, Delivery, Limit};
 use serde_json::Value;
 
 use super::message::Fault;
@@ -43,31 +43,38 @@ pub fn mend(result: &Members<'_>) -> (String, Option<&'static str>) {
 }
 
 /// A call that has been sent is never sent again, because it may have been carried out.
-pub fn of_fault(server: &str, fault: Fault, time_limit: Limit) -> CallResult {
-    CallResult::Error(match fault {
+pub fn of_fault(server: &str, fault: Fault, time_limit: Limit) -> CallError {
+    let unknown = |problem| CallError::new(Delivery::Unknown, format!("{problem}; the call may have had its effect"));
+    match fault {
         Fault::Error { code, message, data } => {
             let fields = format!(r#"{{"code":{},"data":{}}}"#, Value::from(code), data.as_deref().unwrap_or("null"));
             let code = code.map(|code| format!(" {code}")).unwrap_or_default();
-            return CallResult::DetailedError { message: format!("MCP error{code}: {message}"), fields };
+            CallError::new(Delivery::Failed, format!("MCP error{code}: {message}")).with_fields(fields)
         }
         Fault::Status { status, words } => {
-            format!(
-                "the MCP server {server} refused the call: HTTP {status}{}",
-                words.map(|words| format!(": {words}")).unwrap_or_default()
-            )
+            let words = words.map(|words| format!(": {words}")).unwrap_or_default();
+            match status {
+                // A tool's own failure has the status 200, so this comes from a crash or from a proxy.
+                500.. => unknown(format!("the MCP server {server} answered HTTP {status}{words}")),
+                _ => CallError::new(
+                    Delivery::Failed,
+                    format!("the MCP server {server} refused the call: HTTP {status}{words}"),
+                ),
+            }
         }
-        Fault::Damaged(problem) => {
-            format!("the MCP server {server} gave no usable result: {problem}; the call may have had its effect")
-        }
-        Fault::TooLarge(limit) => format!("the result is larger than {limit} allows; the call may have had its effect"),
+        Fault::Damaged(problem) => unknown(format!("the MCP server {server} gave no usable result: {problem}")),
+        Fault::TooLarge(limit) => unknown(format!("the result is larger than {limit} allows")),
         Fault::TooManyRounds(rounds) => {
-            format!("the call was given up: the questions of {server} pass {}", Limit::McpRounds(rounds))
+            unknown(format!("the call was given up: the questions of {server} pass {}", Limit::McpRounds(rounds)))
         }
-        Fault::TimedOut => format!("the call was cancelled: {server} did not answer within {time_limit}"),
-        Fault::SessionGone => format!("the MCP server {server} refused the call: HTTP 404"),
-        Fault::NotSent(failure) => format!("the MCP server {server} is not available: {}", failure.for_callers()),
-        Fault::Lost(_) => {
-            format!("the connection to the MCP server {server} was lost; the call may have had its effect")
+        Fault::TimedOut => unknown(format!("the call was cancelled: {server} did not answer within {time_limit}")),
+        Fault::SessionGone => {
+            CallError::new(Delivery::NotSent, format!("the MCP server {server} refused the call: HTTP 404"))
         }
-    })
+        Fault::NotSent(failure) => CallError::new(
+            Delivery::NotSent,
+            format!("the MCP server {server} is not available: {}", failure.for_callers()),
+        ),
+        Fault::Lost(_) => unknown(format!("the connection to the MCP server {server} was lost")),
+    }
 }

@@ -3,7 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use base64::{Engine, engine::general_purpose::STANDARD};
-use cellhost_frames::{CallResult, text::abridge};
+use cellhost_frames::{CallError, CallResult, Delivery, text::abridge};
 use hyper::{
     HeaderMap, StatusCode,
     header::{CONTENT_TYPE, LOCATION, RETRY_AFTER},
@@ -37,7 +37,10 @@ pub fn result_of(
     };
     let location = location.map(|location| format!(",\"location\":{}", Value::from(location))).unwrap_or_default();
     let fields = format!("{{\"status\":{},\"body\":{body}{location}}}", status.as_u16());
-    CallResult::DetailedError { message: format!("{server} answered HTTP {status}{explanation}"), fields }
+    // These two come from a proxy that had no answer from the API.
+    let is_from_a_proxy = matches!(status, StatusCode::BAD_GATEWAY | StatusCode::GATEWAY_TIMEOUT);
+    let delivery = if is_from_a_proxy { Delivery::Unknown } else { Delivery::Failed };
+    CallError::new(delivery, format!("{server} answered HTTP {status}{explanation}")).with_fields(fields).into()
 }
 
 fn value_of(media_type: &str, body: Vec<u8>, secrets: &Secrets) -> String {

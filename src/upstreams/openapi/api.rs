@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, OnceLock, Weak};
 
-use cellhost_frames::{CallResult, Limit, MIB, NOT_CALLED};
+use cellhost_frames::{CallError, CallResult, Delivery, Limit, MIB};
 use futures_util::future::BoxFuture;
 use hyper::StatusCode;
 use tokio::{
@@ -23,7 +23,7 @@ use crate::{
     upstreams::{
         config::{Kind, UpstreamsConfig},
         oauth::Login,
-        upstream::{Listed, Upstream, UpstreamCall, Unavailable},
+        upstream::{Listed, Unavailable, Upstream, UpstreamCall},
         view::View,
         web::{Web, WebError},
     },
@@ -90,22 +90,21 @@ impl ApiUpstream {
         self.web.get_or_init(make).as_ref().map_err(Clone::clone)
     }
 
-    async fn send(&self, call: UpstreamCall<'_>, deadline: Instant) -> Result<CallResult, String> {
+    async fn send(&self, call: UpstreamCall<'_>, deadline: Instant) -> Result<CallResult, CallError> {
         let server = self.name();
         let not_sent = |failure: Unavailable| {
             if failure.advice.is_none() {
                 tracing::warn!(server, "cannot reach an API: {}", failure.cause);
             }
-            format!("{NOT_CALLED}: {server} is not available: {}", failure.for_callers())
+            CallError::not_sent(format_args!("{server} is not available: {}", failure.for_callers()))
         };
-        let lost = |cause| format!("the call to {server} failed: {cause}; it may have had its effect");
+        let lost = |cause| unknown(format!("the call to {server} failed: {cause}"));
         let api = self.api().await.map_err(not_sent)?;
         let operation = api
             .operations
             .get(call.tool)
-            .ok_or_else(|| format!("{NOT_CALLED}: the API has no such operation any more"))?;
-        let Request { url, headers, payload } =
-            Request::of(operation, call.input).map_err(|problem| format!("{NOT_CALLED}: {problem}"))?;
+            .ok_or_else(|| CallError::not_sent("the API has no such operation any more"))?;
+        let Request { url, headers, payload } = Request::of(operation, call.input).map_err(CallError::not_sent)?;
         let web = self.web(api).map_err(not_sent)?;
         let mut retries_left = if operation.method.is_safe() { MOST_RETRIES } else { 0 };
         loop {
@@ -130,15 +129,19 @@ impl ApiUpstream {
             let charge = call.payer.charge(0);
             let fits = |bytes| (charge.set(bytes), bytes <= ANSWER_BYTES && call.payer.exhausted().is_none()).1;
             let body = read_body(response, fits).await.map_err(|error| match error {
-                BodyError::TooLarge => format!(
-                    "{server} answered HTTP {status} with more than {}",
-                    call.payer.exhausted().unwrap_or(Limit::ApiAnswer(ANSWER_BYTES))
-                ),
+                BodyError::TooLarge => {
+                    let limit = call.payer.exhausted().unwrap_or(Limit::ApiAnswer(ANSWER_BYTES));
+                    unknown(format!("{server} answered HTTP {status} with more than {limit}"))
+                }
                 BodyError::Broken(cause) => lost(cause),
             })?;
             return Ok(heavy::run(body.len(), || answer::result_of(server, (status, &headers), body, &secrets)));
         }
     }
+}
+
+fn unknown(problem: String) -> CallError {
+    CallError::new(Delivery::Unknown, format!("{problem}; it may have had its effect"))
 }
 
 impl Upstream for ApiUpstream {
@@ -169,6 +172,10 @@ impl Upstream for ApiUpstream {
         self.listed.subscribe()
     }
 
+    fn spec(&self) -> &crate::upstreams::config::Spec {
+        &self.view.spec
+    }
+
     fn allows(&self, tool: &str) -> bool {
         self.view.allows(tool)
     }
@@ -182,9 +189,13 @@ impl Upstream for ApiUpstream {
             let time = self.config.call_time(&self.view.spec);
             let deadline = Instant::now() + time;
             let late = |_| {
-                Err(format!("the call was cancelled: {} did not answer within {}", self.name(), Limit::McpCall(time)))
+                let (server, limit) = (self.name(), Limit::McpCall(time));
+                Err(unknown(format!("the call was cancelled: {server} did not answer within {limit}")))
             };
-            timeout_at(deadline, self.send(call, deadline)).await.unwrap_or_else(late).unwrap_or_else(CallResult::Error)
+            timeout_at(deadline, self.send(call, deadline))
+                .await
+                .unwrap_or_else(late)
+                .unwrap_or_else(CallResult::Failed)
         })
     }
 }

@@ -29,7 +29,7 @@ use crate::{
         text_file,
     },
     upstreams::{
-        config::{Access, ApiSpec, Kind, UpstreamsConfig, Spec},
+        config::{Access, ApiSpec, Kind, Spec, UpstreamsConfig},
         credentials::Credentials,
         upstream::Unavailable,
         web::Web,

@@ -1,6 +1,7 @@
 //! The operations of an OpenAPI description, as tools.
 
 mod answer;
+mod api;
 mod body;
 mod document;
 mod load;
@@ -8,6 +9,5 @@ mod operation;
 mod parameter;
 mod request;
 mod schemas;
-mod api;
 
-pub use self::{load::SharedApi, api::ApiUpstream};
+pub use self::{api::ApiUpstream, load::SharedApi};

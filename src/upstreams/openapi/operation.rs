@@ -117,6 +117,7 @@ impl Reader<'_, '_> {
         let description =
             format!("{}\n\n{}\n\n{method} {path}{deprecated}", texts[0], texts[1]).trim().replace("\n\n\n\n", "\n\n");
         let marks = Marks {
+            ask: false,
             read_only: is_safe,
             destructive: method == Method::DELETE,
             idempotent: matches!(method, Method::PUT | Method::DELETE),

@@ -2,6 +2,7 @@
 
 pub mod certificates;
 pub mod codex;
+pub mod conversation;
 pub mod fake;
 pub mod jwt;
 mod log;
@@ -58,14 +59,33 @@ pub async fn eventually(mut holds: impl AsyncFnMut() -> bool) {
     .await;
 }
 
+thread_local! {
+    /// Each test runs on a thread of its own, so the hosts of one test share their default ledger, and no others do.
+    static STATE: Files = Files::new();
+}
+
+/// The default ledger of this test's hosts.
+pub fn default_ledger() -> String {
+    STATE.with(|state| state.path("cellhost/ledger.db"))
+}
+
 pub fn cellhost() -> Command {
     let mut command = Command::new(BINARY);
+    command.env("XDG_STATE_HOME", STATE.with(|state| state.path("")));
+    // The tests themselves may run on such a platform.
+    for variable in ["KUBERNETES_SERVICE_HOST", "K_SERVICE", "AWS_LAMBDA_FUNCTION_NAME", "DYNO"] {
+        command.env_remove(variable);
+    }
     command.env("TZ", "UTC").env("LC_ALL", "C.UTF-8").kill_on_drop(true);
     command
 }
 
 /// The exit status, standard output and standard error of a command that is given `input`.
 pub async fn finish(command: &mut Command, input: impl AsRef<[u8]>) -> (i32, String, String) {
+    // The command may start cellhost.
+    if !command.as_std().get_envs().any(|(name, _)| name == "XDG_STATE_HOME") {
+        command.env("XDG_STATE_HOME", STATE.with(|state| state.path("")));
+    }
     let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
     // The command may exit without reading.
     _ = child.stdin.take().unwrap().write_all(input.as_ref()).await;
@@ -78,6 +98,13 @@ pub async fn finish(command: &mut Command, input: impl AsRef<[u8]>) -> (i32, Str
 pub fn assert_has(text: impl ToString, part: &str) {
     let text = text.to_string();
     assert!(text.contains(part), "{part:?} is not in {text:.2000}");
+}
+
+/// What follows `start` in some JSON, up to the next quote.
+#[track_caller]
+pub fn quoted_after<'a>(json: &'a str, start: &str) -> &'a str {
+    let (_, rest) = json.split_once(start).unwrap_or_else(|| panic!("{start:?} is not in {json}"));
+    rest.split(['"', '\\']).next().unwrap()
 }
 
 /// A cell that has run `source` and now waits.

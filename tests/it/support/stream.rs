@@ -98,7 +98,7 @@ impl Stream {
         closed: CellClosed => CellClosed,
         exported: StoreExported => StoreExported,
         refused: Refused => Refused,
-
+        script_result: ScriptResult => ScriptResult,
     }
 }
 

@@ -1,6 +1,6 @@
 //! A tool call, from the script's request to the settling of its promise.
 
-use cellhost_frames::{CallResult, Limit, NOT_CALLED, Report};
+use cellhost_frames::{CallError, CallResult, Delivery, Limit, Report};
 use rquickjs::{Ctx, Error, Function, Object, Persistent, Promise, Result, Value, function::Opt};
 
 use super::{shape::shape, validation};
@@ -15,8 +15,6 @@ use crate::{
     values::lossy,
 };
 
-const TOO_MANY_PENDING: &str = "code-mode session has too many pending delegate calls";
-
 pub fn install(host: &Object<'_>) -> Result<()> {
     define(host, "call", call)?;
     define(host, "abortCall", abort)
@@ -27,7 +25,7 @@ fn call<'js>(ctx: Ctx<'js>, tool: usize, input: Value<'js>, opened: Opt<Function
     let input = (!input.is_undefined()).then(|| to_json(&input)).transpose()?;
     let ((promise, resolve, reject), site) = (ctx.promise()?, call_site(&ctx)?);
     if let Some(problem) = refusal(tool, input.as_deref()) {
-        reject.call::<_, ()>((tool_error(&ctx, site, tool, &problem, None)?,))?;
+        reject.call::<_, ()>((tool_error(&ctx, site, tool, &problem, Delivery::NotSent, None)?,))?;
         return Ok(promise);
     }
 
@@ -51,7 +49,7 @@ fn call<'js>(ctx: Ctx<'js>, tool: usize, input: Value<'js>, opened: Opt<Function
 }
 
 fn refusal(tool: usize, input: Option<&str>) -> Option<String> {
-    let spent = |most| format!("{NOT_CALLED}: the script has reached {}", Limit::ToolCalls(most));
+    let spent = |most| CallError::not_sent(format_args!("the script has reached {}", Limit::ToolCalls(most))).message;
     (input.and_then(|json| too_large("the tool call failed: its input", json)))
         .or_else(|| validation::refusal(tool, input))
         .or_else(|| cell::with(|cell| cell.calls.refuse_if_spent()).map(spent))
@@ -91,7 +89,9 @@ pub fn settle<'js>(ctx: &Ctx<'js>, call: u64, result: CallResult) -> Result<()> 
 
 /// What the call resolves to. If it failed, this throws what it rejects with.
 fn value_of<'js>(ctx: &Ctx<'js>, tool: usize, site: Option<Object<'js>>, result: CallResult) -> Result<Value<'js>> {
-    let fail = |message: &str, fields| Err(ctx.throw(tool_error(ctx, site.clone(), tool, message, fields)?));
+    let fail = |message: &str, delivery, fields| {
+        Err(ctx.throw(tool_error(ctx, site.clone(), tool, message, delivery, fields)?))
+    };
     let value = match result {
         CallResult::Json(json) => {
             let value = ctx.json_parse(json)?;
@@ -104,13 +104,15 @@ fn value_of<'js>(ctx: &Ctx<'js>, tool: usize, site: Option<Object<'js>>, result:
             let failure: Option<Object<'js>> =
                 if cell::has_own_rules() { roots::prelude(ctx, "mcpFailure")?.call((&value,))? } else { None };
             match failure {
-                Some(fields) => return fail(&lossy(&fields.get("message")?)?, Some(fields.into_value())),
+                Some(fields) => {
+                    return fail(&lossy(&fields.get("message")?)?, Delivery::Failed, Some(fields.into_value()));
+                }
                 None => value,
             }
         }
-        CallResult::Error(message) => return fail(&message, None),
-        CallResult::DetailedError { message, fields } => return fail(&message, Some(ctx.json_parse(fields)?)),
-        CallResult::TooManyPending => return fail(TOO_MANY_PENDING, None),
+        CallResult::Failed(CallError { message, fields, delivery }) => {
+            return fail(&message, delivery, fields.map(|json| ctx.json_parse(json)).transpose()?);
+        }
     };
     if cell::has_own_rules() {
         let shape = shape(&value)?;
@@ -124,12 +126,14 @@ fn tool_error<'js>(
     site: Option<Object<'js>>,
     tool: usize,
     message: &str,
+    delivery: Delivery,
     fields: Option<Value<'js>>,
 ) -> Result<Value<'js>> {
     let error = host_error(ctx, site, message)?;
     let name = cell::with(|cell| cell.tools.lines().nth(tool).filter(|_| cell.rules.are_own()).map(String::from));
     if error.is_object() && (name.is_some() || fields.is_some()) {
-        roots::prelude(ctx, "describeFailure")?.call::<_, ()>((&error, name, fields))?;
+        let delivery = cell::with(|cell| cell.rules.show_delivery()).then(|| delivery.name());
+        roots::prelude(ctx, "describeFailure")?.call::<_, ()>((&error, name, delivery, fields))?;
     }
     Ok(error)
 }

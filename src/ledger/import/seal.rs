@@ -1,4 +1,4 @@
-//! Encrypts continuations, and binds each to its caller and an expiry. `docs/runs.md` describes the format.
+//! Opens a sealed continuation, which is encrypted and bound to its caller and an expiry.
 
 use std::{path::PathBuf, time::Duration};
 
@@ -10,7 +10,6 @@ use ring::{
 };
 use sha2::{Digest, Sha256};
 
-use super::run::random;
 use crate::{
     admission::{Caller, Refusal},
     plumbing::{heavy, reloading::Reloading, text_file},
@@ -26,13 +25,11 @@ const FORGED: Refusal = Refusal::BadSeal("was changed, or was sealed for another
 #[derive(Default)]
 pub struct SealOptions {
     pub key_file: Option<PathBuf>,
-    pub lifetime: Duration,
     pub is_required: bool,
 }
 
 pub struct Seals {
     keys: Option<Reloading<Vec<Key>>>,
-    lifetime: Duration,
     is_required: bool,
 }
 
@@ -66,27 +63,16 @@ fn parse_keys([text]: [String; 1]) -> anyhow::Result<Vec<Key>> {
 }
 
 impl Seals {
-    pub fn load(SealOptions { key_file, lifetime, is_required }: SealOptions) -> anyhow::Result<Self> {
+    pub fn load(SealOptions { key_file, is_required }: SealOptions) -> anyhow::Result<Self> {
         ensure!(key_file.is_some() || !is_required, "--require-sealed needs --continuation-key-file");
-        Ok(Self { keys: key_file.map(|file| Reloading::start([file], parse_keys)).transpose()?, lifetime, is_required })
+        Ok(Self { keys: key_file.map(|file| Reloading::start([file], parse_keys)).transpose()?, is_required })
     }
 
-    /// Without keys, the continuation stays as it is.
-    pub(super) fn seal(&self, caller: &Caller, mut body: Vec<u8>) -> Result<Vec<u8>, Refusal> {
-        let keys = self.keys.as_ref().map(Reloading::current).unwrap_or_default();
-        let Some(key) = keys.first() else { return Ok(body) };
-        let (expiry, salt) = ((since_1970() + self.lifetime).as_millis() as u64, random::<SALT_BYTES>()?);
-        let header = [&MAGIC[..], &[VERSION], &key.id(), &expiry.to_be_bytes(), &salt].concat();
-        let (cipher, nonce) = key.cipher(&salt)?;
-        heavy::run(body.len(), || cipher.seal_in_place_append_tag(nonce, bound_to(&header, caller), &mut body))
-            .map_err(|_| FORGED)?;
-        Ok([header, body].concat())
-    }
-
-    pub(super) fn open(&self, caller: &Caller, mut sealed: Vec<u8>) -> Result<Vec<u8>, Refusal> {
+    /// Returns the continuation, and whether it was sealed.
+    pub(super) fn open(&self, caller: &Caller, mut sealed: Vec<u8>) -> Result<(Vec<u8>, bool), Refusal> {
         let Some(rest) = sealed.strip_prefix(&MAGIC) else {
             let refusal = Refusal::BadSeal("is not sealed, and this host takes only sealed continuations");
-            return if self.is_required { Err(refusal) } else { Ok(sealed) };
+            return if self.is_required { Err(refusal) } else { Ok((sealed, false)) };
         };
         let [VERSION, rest @ ..] = rest else { return Err(Refusal::BadSeal("has a seal of a later release")) };
         let (key_id, rest) = rest.split_at_checked(KEY_ID_BYTES).ok_or(FORGED)?;
@@ -103,7 +89,7 @@ impl Seals {
         if since_1970() > Duration::from_millis(u64::from_be_bytes(expiry)) {
             Err(Refusal::Expired)
         } else {
-            Ok(sealed)
+            Ok((sealed, true))
         }
     }
 }

@@ -1,0 +1,176 @@
+//! How a cell ends.
+
+use std::{
+    mem::{replace, take},
+    time::Instant,
+};
+
+use cellhost_frames::Limit;
+use cellhost_sandbox::{Failure, FailureKind};
+
+use super::Session;
+use crate::{
+    admission::SessionLimits,
+    calls::CellId,
+    ledger::StoreWrites,
+    session::{
+        budget::TokenBudget,
+        cell::{Phase, Script},
+        deadlines::Timer,
+        events::{Action, Ending, Event, RunMode, State},
+        recorder::diverged,
+        store::Store,
+    },
+    telemetry,
+};
+
+/// How a script came to its end.
+#[derive(Debug)]
+pub enum Ended {
+    /// The script ended by itself. Its writes to the store are kept, even if it threw.
+    Finished(Result<(), Failure>),
+    /// Cut short by a limit or a crash. Its writes are discarded.
+    Aborted(Failure),
+}
+
+impl<O> Session<O> {
+    pub fn handle_end(&mut self, now: Instant, id: CellId, ended: Ended) {
+        self.stop_script(now, id);
+        let Some(mut ending) = self.ending_of(id) else { return };
+        let Some(cell) = self.cells.get_mut(&id) else { return };
+        let placeholder = Phase::Finished { result: Ok(()), at: now, calls: Vec::new() };
+        let Phase::Running(script) = replace(&mut cell.phase, placeholder) else { return };
+        let Script { store, named_session, recorder, history, watch, .. } = *script;
+        let limits = &self.settings.limits;
+        let mut result = match (ended, named_session) {
+            (Ended::Aborted(failure), _) => Err(failure),
+            (Ended::Finished(_), _) if ending.was_replaying => Err(diverged("it ended")),
+            (Ended::Finished(result), Some(session)) => {
+                let entries = Some(store.writes()).filter(|entries| !entries.is_empty());
+                ending.writes = entries.map(|entries| StoreWrites { session, entries, most_bytes: limits.store_bytes });
+                result
+            }
+            (Ended::Finished(result), None) => {
+                if ending.is_in_ledger {
+                    ending.store = store.view().clone();
+                }
+                store.commit(&mut self.store, limits.store_bytes, &self.caller.memory()).and(result)
+            }
+        };
+
+        if let Some(failure) = result.as_mut().err().filter(|_| !ending.was_replaying) {
+            failure.message += &ending.calls_made;
+        }
+        let kind = result.as_ref().err().map(|failure| failure.kind);
+        if let Some(watch) = watch {
+            watch.end(kind.map_or("completed", FailureKind::name));
+        }
+        if let Some(limit) = kind.and_then(|kind| limit_behind(kind, limits)) {
+            telemetry::count_limit(limit);
+        }
+        if recorder.is_some() || ending.writes.is_some() {
+            ending.result.clone_from(&result);
+            self.events.push_back(Event::Ended(Box::new(ending)));
+        }
+        let calls = if cell.mode == RunMode::Observed { Vec::new() } else { history.records() };
+        cell.phase = Phase::Finished { result, at: now, calls };
+        cell.update_held_bytes();
+        self.review(now, id);
+    }
+
+    /// Replaces the result of a cell whose [`Event::Ended`] is the latest event that has been polled.
+    pub fn fail_after_all(&mut self, id: CellId, failure: &Failure) {
+        if let Some(Phase::Finished { result, .. }) = self.cells.get_mut(&id).map(|cell| &mut cell.phase) {
+            *result = Err(failure.clone());
+        }
+        for event in &mut self.events {
+            if let Event::Outcome(_, outcome) = event
+                && outcome.execution.as_ref().is_some_and(|execution| execution.cell == id)
+                && let State::Finished { result, .. } = &mut outcome.state
+            {
+                *result = Err(failure.clone());
+            }
+        }
+    }
+
+    pub fn terminate(&mut self, now: Instant, id: CellId, observer: O, arrived: Instant, budget: Option<TokenBudget>) {
+        self.stop_script(now, id);
+        if let Some(mut ending) = self.ending_of(id) {
+            if !ending.calls_made.is_empty() {
+                self.add_note(id, ending.calls_made.trim_start());
+            }
+            if self.running(id).is_some_and(|script| script.recorder.is_some()) {
+                let message = format!("the script was stopped by its caller{}", ending.calls_made);
+                ending.result = Err(Failure::new(FailureKind::Stopped, message));
+                self.events.push_back(Event::Ended(Box::new(ending)));
+            }
+        }
+        let Some(cell) = self.cells.get_mut(&id) else {
+            return self.report_missing(now, observer, arrived, budget);
+        };
+        let state = cell.ending(now).unwrap_or(State::Terminated);
+        let output = if cell.observer.is_some() { cell.output.clone() } else { take(&mut cell.output) };
+        let outcome = cell.outcome(state, output, budget, [arrived, now]);
+        self.end_observation(now, id, State::Terminated);
+        self.events.push_back(Event::Outcome(Some(observer), outcome));
+        self.close(id);
+    }
+
+    /// Closes a cell whose outcome nobody wants.
+    pub fn abandon(&mut self, now: Instant, id: CellId) {
+        self.stop_script(now, id);
+        self.close(id);
+    }
+
+    /// What is known of a running script's end, before its result and its writes are. It takes the output of a cell in
+    /// the ledger.
+    fn ending_of(&mut self, id: CellId) -> Option<Ending> {
+        let cell = self.cells.get_mut(&id)?;
+        let is_in_ledger = cell.running()?.in_ledger.is_some();
+        let output = if is_in_ledger { cell.take_unrecorded_output() } else { Default::default() };
+        let script = cell.running()?;
+        Some(Ending {
+            cell: id,
+            result: Ok(()),
+            was_replaying: script.is_replaying(),
+            is_in_ledger,
+            output,
+            store: Store::default(),
+            writes: None,
+            calls: if is_in_ledger { script.history.records() } else { Vec::new() },
+            calls_made: script.calls_made(),
+            usage: cell.usage(),
+        })
+    }
+
+    /// Lets go of a running cell's process and calls.
+    pub(super) fn stop_script(&mut self, now: Instant, id: CellId) {
+        if self.running(id).is_some() {
+            self.actions.push_back(Action::Stop(id));
+            self.deadlines.clear(id, Timer::Script);
+            for invocation in self.calls_where(id, |_| true) {
+                self.cancel_call(now, invocation);
+            }
+        }
+    }
+
+    pub(super) fn close(&mut self, id: CellId) {
+        let Some(cell) = self.cells.remove(&id) else { return };
+        self.deadlines.clear(id, Timer::Yield);
+        self.deadlines.clear(id, Timer::WallTime);
+        self.open_executions.remove(&cell.execution.id);
+        self.finished_executions.insert(cell.execution.id.clone());
+        self.events.push_back(Event::Closed { execution: cell.execution, final_sequence: cell.last_sequence });
+    }
+}
+
+fn limit_behind(kind: FailureKind, limits: &SessionLimits) -> Option<Limit> {
+    Some(match kind {
+        FailureKind::Memory => Limit::CellMemory(limits.memory_bytes),
+        FailureKind::Cpu => Limit::CpuTime(limits.cpu_time),
+        FailureKind::WallTime => Limit::WallTime(limits.wall_time),
+        FailureKind::Output => Limit::UnreadOutput(limits.output_bytes),
+        FailureKind::Store => Limit::Store(limits.store_bytes),
+        _ => return None,
+    })
+}

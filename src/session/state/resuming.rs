@@ -1,0 +1,208 @@
+//! How a cell at rest goes on. A replay comes to rest where the original cell did, so the same code resumes both.
+
+use std::{
+    cell::LazyCell,
+    collections::HashSet,
+    mem::take,
+    time::{Duration, Instant},
+};
+
+use cellhost_frames::{CallError, Content, Input};
+use uuid::Uuid;
+
+use super::Session;
+use crate::{
+    admission::{Refusal, Slot},
+    calls::{Answer, CallEnding, CallState, CellId, Judge},
+    ledger::Position,
+    session::{
+        events::Action,
+        journal::{Journal, Step},
+        recorder::PauseState,
+    },
+    telemetry::{Parent, Subject, Watch},
+};
+
+/// What sets a cell at rest going again.
+#[derive(Default)]
+pub struct Resume {
+    /// An answer to a call that is not open changes nothing.
+    pub answers: Vec<(Uuid, Answer)>,
+    /// The time since 1970.
+    pub time: Duration,
+    /// How much of the time since the pause must not count towards the script's timers.
+    pub hold: Duration,
+    /// For a cell that gave up its slot when it paused.
+    pub slot: Slot,
+    pub parent: Parent,
+    pub cut_off: Option<CutOff>,
+    /// The calls that still wait for the caller are announced again.
+    pub repeats_calls: bool,
+}
+
+/// The run did not pause, but lost its host or its request. Its calls to upstreams may have taken effect.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct CutOff {
+    /// So may its calls to the caller's tools, which a stream had been handed.
+    pub had_stream: bool,
+}
+
+impl<O> Session<O> {
+    /// A cell that has just been replayed still holds its slot, and one that has paused does not.
+    pub fn holds_slot(&self, id: CellId) -> bool {
+        self.cells.get(&id).is_some_and(|cell| !cell.slot.is_empty())
+    }
+
+    pub fn is_asking(&self, id: CellId) -> bool {
+        self.invocations.is_asking(id)
+    }
+
+    /// Takes out the answers that come too late, and returns their calls. It refuses an answer that its call could
+    /// never take. With the `pause` of a handle, only the questions that were open at that pause can be answered.
+    pub fn sift_answers(
+        &self,
+        id: CellId,
+        answers: &mut Vec<(Uuid, Answer)>,
+        pause: Option<Position>,
+    ) -> Result<Vec<Uuid>, Refusal> {
+        let Some(journal) = self.journal(id) else { return Ok(Vec::new()) };
+        let (calls, releases) = pause.map_or((usize::MAX, usize::MAX), |pause| (pause.calls, pause.releases));
+        let (earlier, later) = journal.calls.split_at(calls.min(journal.calls.len()));
+        let later: HashSet<_> = later.iter().map(|made| made.invocation).collect();
+        let known = LazyCell::new(|| {
+            let made = earlier.iter().filter(|made| made.state != CallState::Refused);
+            made.map(|made| made.invocation).collect::<HashSet<_>>()
+        });
+        let moved_on: HashSet<_> = journal.releases.iter().skip(releases).map(|release| release.call).collect();
+
+        let mut answered = HashSet::new();
+        let mut counts = Vec::with_capacity(answers.len());
+        for (index, (invocation, answer)) in answers.iter().enumerate() {
+            let open = self.invocations.find(*invocation).filter(|open| open.call.execution.cell == id);
+            if later.contains(invocation) || (open.is_none() && !known.contains(invocation)) {
+                return Err(Refusal::UnknownCall(index));
+            }
+            let is_taken = match open.filter(|open| !moved_on.contains(&open.promise)) {
+                Some(open) => {
+                    open.call.takes(answer).map_err(|refusal| refusal.within(format_args!("results[{index}]")))?
+                }
+                None => false,
+            };
+            counts.push(is_taken && answered.insert(*invocation));
+        }
+        let mut counts = counts.into_iter();
+        let late = answers.extract_if(.., |_| counts.next() == Some(false));
+        Ok(late.map(|(invocation, _)| invocation).collect())
+    }
+
+    pub fn resume(&mut self, now: Instant, id: CellId, resume: Resume, judge: Judge<'_>) {
+        let Resume { answers, time, hold, slot, parent, cut_off, repeats_calls } = resume;
+        let Some(cell) = self.cells.get_mut(&id) else { return };
+        cell.slot = take(&mut cell.slot).and(slot);
+        cell.started = now;
+        let execution = cell.execution.clone();
+        let Some(script) = cell.script() else { return };
+        let Some(recorder) = &mut script.recorder else { return };
+        recorder.state = PauseState::Running;
+        recorder.resumed_at = time.saturating_sub(recorder.began());
+        if let Some(timer) = &mut script.next_timer {
+            // The process worked the delay out before the pause.
+            timer.delay = timer.delay.min(timer.due.saturating_sub(recorder.resumed_at));
+        }
+        let saved_results = recorder.take_saved_results();
+        script.watch.get_or_insert_with(|| Watch::start(Subject::Cell, &parent, &execution.id));
+        self.start_wall_time(now, id);
+        if !hold.is_zero() {
+            self.hold_timers(id, hold);
+        }
+        for (promise, result) in saved_results {
+            // The end of the call was put on record when its result came.
+            if let Some(invocation) = self.invocations.with_promise(id, promise) {
+                _ = self.invocations.finish(invocation);
+                self.send(now, id, Step::Settle { call: promise, result });
+            }
+        }
+
+        let found: Vec<_> = self.invocations.of(id).map(|call| (call.invocation, call.state)).collect();
+        for (invocation, answer) in answers {
+            _ = self.take_answer(now, invocation, answer, judge);
+        }
+        self.release_approved(now, id, judge);
+        for (invocation, state) in found {
+            if self.invocations.get(invocation).is_some_and(|call| call.state == state) {
+                self.take_up_call(now, invocation, cut_off, repeats_calls, judge);
+            }
+        }
+        if self.is_stream_gone(id) {
+            self.give_up_on_caller(now, id);
+        }
+        self.update_hold(now, id);
+        if let Some(script) = self.script(id) {
+            script.timers_after = script.inputs_sent;
+            if script.is_idle() {
+                self.arm_timer(now, id);
+            }
+        }
+        self.review(now, id);
+    }
+
+    /// Moves on a call that was open at the pause, and that the request has not answered.
+    fn take_up_call(
+        &mut self,
+        now: Instant,
+        invocation: Uuid,
+        cut_off: Option<CutOff>,
+        repeats_calls: bool,
+        judge: Judge<'_>,
+    ) {
+        let Some(call) = self.invocations.get(invocation) else { return };
+        if call.is_with_upstream() && cut_off.is_none() {
+            // No run pauses with such a call, so its journal was imported and is not to be believed.
+            self.change_call(invocation, |call| call.state = CallState::Deferred);
+        }
+        let Some(call) = self.invocations.get(invocation) else { return };
+        let was_handed = call.is_with_caller() && cut_off.is_some_and(|cut_off| cut_off.had_stream);
+        if call.is_with_upstream() || call.state == CallState::Deferred {
+            self.judge_again(now, invocation, None, judge);
+        } else if was_handed && !call.marks.read_only {
+            let error = CallError::cut_off("the stream that had been given this call ended first");
+            _ = self.end_call(now, invocation, CallEnding::Cancelled, error.into());
+        } else if repeats_calls && call.needs_the_caller() {
+            // A call that only reads is simply made again.
+            self.change_call(invocation, |call| call.is_repeated = !was_handed);
+            self.announce(invocation);
+        }
+    }
+
+    /// Gives a cell that is observed the output that its run has printed since the pause that its caller knows.
+    pub fn restore_output(&mut self, id: CellId, items: Vec<Content>) {
+        if let Some(cell) = self.cells.get_mut(&id) {
+            cell.output.extend(items, self.settings.limits.output_bytes);
+            cell.update_held_bytes();
+        }
+    }
+
+    /// Has a paused cell replay what its run has done on other hosts since. [`crate::session::Event::AtRest`] follows.
+    pub fn catch_up(&mut self, now: Instant, id: CellId, sequel: Journal, slot: Slot) {
+        let Some(cell) = self.cells.get_mut(&id) else { return };
+        cell.slot = slot;
+        let Some(script) = cell.script() else { return };
+        script.inputs_sent += 1;
+        self.actions.push_back(Action::Send(id, Input::Facts(sequel.facts.clone())));
+        for load in &sequel.loads {
+            script.store.note_loaded(load);
+        }
+        if let Some(recorder) = &mut script.recorder {
+            recorder.extend(sequel);
+        }
+        cell.update_held_bytes();
+        for invocation in self.calls_where(id, |_| true) {
+            let Some(open) = self.invocations.remove(invocation) else { continue };
+            let recorder = self.cells.get(&id).and_then(|cell| cell.recorder());
+            if let Some(repeated) = recorder.and_then(|recorder| recorder.replayed(open.promise, open.call.state)) {
+                self.restore_call(id, open, &repeated);
+            }
+        }
+        self.start_wall_time(now, id);
+    }
+}
