@@ -30,6 +30,7 @@ RUN apt-get update && apt-get install --yes --no-install-recommends ca-certifica
     && useradd --uid 65532 --create-home --home-dir /var/lib/codex cellhost
 COPY --from=codex /codex /opt/codex
 COPY --from=build /image/usr/local/bin/cellhost /usr/local/bin/
+COPY --from=build /image/etc/cellhost-image /etc/
 USER 65532:65532
 WORKDIR /var/lib/codex
 VOLUME /var/lib/codex
@@ -42,7 +43,10 @@ CMD ["serve"]
 
 FROM scratch AS cellhost
 COPY --from=build /image /
+COPY --from=build --chown=65532:65532 /image/var/lib/cellhost /var/lib/cellhost
 USER 65532:65532
+VOLUME /var/lib/cellhost
+ENV XDG_STATE_HOME=/var/lib/cellhost
 ENV CELLHOST_LISTEN=grpc://0.0.0.0:50051 CELLHOST_METRICS_LISTEN=0.0.0.0:9090 CELLHOST_LOG_FORMAT=json
 EXPOSE 50051 9090
 HEALTHCHECK --interval=10s --timeout=6s CMD ["/usr/local/bin/cellhost", "health", "127.0.0.1:9090"]

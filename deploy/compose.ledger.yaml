@@ -1,4 +1,4 @@
-# Adds PostgreSQL, as the ledger of durable runs:
+# Keeps the ledger in PostgreSQL in place of a file, as more than one host of cells needs:
 #   export LEDGER_PASSWORD=$(openssl rand -hex 16)
 #   docker compose -f deploy/compose.yaml -f deploy/compose.ledger.yaml up
 

@@ -23,6 +23,7 @@ services:
     image: cellhost
     build: { context: .., dockerfile: deploy/Dockerfile, target: cellhost }
     ports: ["127.0.0.1:50051:50051", "127.0.0.1:9090:9090"]
+    volumes: ["state:/var/lib/cellhost"]
 
   turns:
     <<: *host
@@ -38,4 +39,5 @@ secrets:
     file: tokens
 
 volumes:
+  state:
   codex-home:

@@ -1,4 +1,5 @@
 # kubectl create secret generic cellhost --from-file=tokens --from-file=admin-token
+# kubectl create secret generic cellhost-ledger --from-literal=url=postgres://USER:PASSWORD@HOST/DATABASE
 # kubectl apply -k deploy
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
@@ -13,7 +14,7 @@ resources:
   - kubernetes/proxy.yaml
   - kubernetes/network-policy.yaml
 
-# Options: add kubernetes/ledger for durable runs, and kubernetes/gateway for MCP over HTTP.
+# Add kubernetes/gateway for MCP over HTTP.
 components: []
 
 patches:

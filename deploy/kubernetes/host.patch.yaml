@@ -23,6 +23,8 @@ spec:
       containers:
         - name: cellhost
           args: [serve, --config, /etc/cellhost/cellhost.toml]
+          env:
+            - { name: CELLHOST_LEDGER, valueFrom: { secretKeyRef: { name: cellhost-ledger, key: url } } }
           ports:
             - { name: grpc, containerPort: 50051 }
             - { name: metrics, containerPort: 9090 }

@@ -1,4 +1,4 @@
-# Only the proxy and the metrics scraper may connect to a host. A host that runs cells may make no outgoing connections.
+# Only the proxy and the metrics scraper may connect to a host. A host reaches only DNS and its ledger.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
@@ -18,8 +18,10 @@ spec:
         - namespaceSelector:
             matchLabels: { kubernetes.io/metadata.name: monitoring }
       ports: [{ port: 9090 }]
+  egress:
+    - ports: [{ port: 53, protocol: UDP }, { port: 53, protocol: TCP }, { port: 5432 }]
 ---
-# Codex reaches DNS, and its model over HTTPS at a public address.
+# Codex reaches its model over HTTPS at a public address.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
@@ -29,7 +31,6 @@ spec:
     matchLabels: { app.kubernetes.io/component: turns }
   policyTypes: [Egress]
   egress:
-    - ports: [{ port: 53, protocol: UDP }, { port: 53, protocol: TCP }]
     - to:
         - ipBlock:
             cidr: 0.0.0.0/0

@@ -7,7 +7,7 @@ use cellhost_frames::{CallError, CallResult, Marks};
 use cellhost_sandbox::Held;
 use uuid::Uuid;
 
-use super::execution::Execution;
+use super::{execution::Execution, state::CallState};
 use crate::{admission::Refusal, telemetry::Parent};
 
 #[derive(Clone, Debug)]
@@ -25,21 +25,6 @@ pub struct Call {
     pub rule: Option<Arc<str>>,
     /// The caller may have been told of the call in this state before.
     pub is_repeated: bool,
-}
-
-/// Where a call stands until it ends. It begins as `Deferred`, and each [`Ruling`] moves it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum CallState {
-    /// It waits to be judged: it is new, its cell was being suspended, or a credential was missing.
-    Deferred,
-    /// It may go, and waits until its session has room for another open call.
-    Queued,
-    /// It waits for an approval.
-    Asking,
-    /// It is with its tool, or about to be.
-    Sent,
-    /// A limit or a rule refused it.
-    Refused,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

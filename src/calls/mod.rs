@@ -12,16 +12,18 @@ mod gate;
 mod history;
 mod pattern;
 mod rules;
+mod state;
 
 #[cfg(test)]
 pub use self::call::Ruling;
 pub use self::{
     audit::{Audit, Entry, Scope},
-    call::{Answer, Approval, Call, CallEnding, CallState, Judge, Verdict},
+    call::{Answer, Approval, Call, CallEnding, Judge, Verdict},
     dispatcher::{Dispatcher, UpstreamAnswer},
     execution::{CellId, Execution},
     gate::{CallPolicy, Gate},
     history::{CallHistory, CallRecord, CallStatus},
     pattern::Pattern,
     rules::{Effect, Rule, RuleFlags, Rules},
+    state::CallState,
 };

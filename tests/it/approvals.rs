@@ -88,25 +88,22 @@ async fn thinking_time_is_not_the_scripts_and_no_approval_passes_a_deny() {
         (host_of(&fake, &["--ask=writes"]).await, host_of(&fake, &["--ask=writes", KEEP_NONE[0], KEEP_NONE[1]]).await);
     let source = "const timeout = new Promise(resolve => setTimeout(resolve, 1500, 'timed out'));
         text(await Promise.race([tools.fake__echo({ n: 1 }).then(() => 'paid', e => e.message), timeout]))";
-    let paused = asking.client().await.run(Run::new(source).mcp_server("fake").can_approve()).await.unwrap();
+    let pause = async || asking.client().await.run(Run::new(source).mcp_server("fake").can_approve()).await.unwrap();
+    let (paused, denied) = (pause().await, pause().await);
     // The time itself is what is tested.
     tokio::time::sleep(std::time::Duration::from_millis(1600)).await;
     assert_eq!(calls(&other.client().await.resume(resume(&paused)).await.unwrap()), calls(&paused));
-    let approval = resume(&paused).approve(&calls(&paused)[0].invocation_id);
-    assert_has(
-        host_of(&fake, &["--deny=fake/echo"])
-            .await
-            .client()
-            .await
-            .resume(approval.clone())
-            .await
-            .unwrap()
-            .outcome
-            .text(),
-        "rules deny",
-    );
+
+    let approval = resume(&denied).approve(&calls(&denied)[0].invocation_id);
+    let denying = host_of(&fake, &["--deny=fake/echo"]).await;
+    for server in [&denying, &asking] {
+        assert_has(server.client().await.resume(approval.clone()).await.unwrap().outcome.text(), "rules deny");
+    }
     assert_eq!(fake.count(ECHOES), 0);
+
+    let approval = resume(&paused).approve(&calls(&paused)[0].invocation_id);
     for server in [&asking, &other] {
         assert_eq!(server.client().await.resume(approval.clone()).await.unwrap().outcome.text(), "paid");
     }
+    assert_eq!(fake.count(ECHOES), 1);
 }

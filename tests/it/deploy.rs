@@ -6,7 +6,8 @@ use cellhost::client::Execute;
 use rustix::process::Signal;
 use tokio::process::Command;
 
-use crate::support::{BINARY, Files, PARK, Server, assert_refused, cellhost, eventually, finish, soon, try_cell};
+use crate::runs::{answer, run_of};
+use crate::support::{BINARY, Files, PARK, Server, assert_has, assert_refused, cellhost, eventually, finish, soon, try_cell};
 
 async fn output_of(program: &str, args: &[&str]) -> String {
     let mut command = Command::new(program);
@@ -16,11 +17,12 @@ async fn output_of(program: &str, args: &[&str]) -> String {
 }
 
 /// A server that is PID 1 of a read-only root that holds only the image's files.
-async fn contained(files: &Files) -> Server {
+async fn contained(files: &Files, mounts: &[&str]) -> Server {
     let root = files.path("root");
     output_of("deploy/make-root", &[BINARY, &root]).await;
     let mut command = Command::new("bwrap");
     command.args(["--ro-bind", &root, "/", "--proc", "/proc", "--dev", "/dev", "--setenv", "TZ", "Asia/Tokyo"]);
+    command.args(mounts).args(["--setenv", "XDG_STATE_HOME", "/var/lib/cellhost"]);
     command.args(["--unshare-user", "--uid", "65532", "--gid", "65532", "--unshare-pid", "--as-pid-1"]);
     command.args(["--die-with-parent", "/usr/local/bin/cellhost", "serve", "--listen=grpc://127.0.0.1:0"]);
     Server::spawn(command.kill_on_drop(true)).await
@@ -30,12 +32,27 @@ async fn contained(files: &Files) -> Server {
 #[ignore = "needs bubblewrap"]
 async fn the_images_files_are_enough_for_a_user_who_is_pid_1() {
     let files = Files::new();
-    let mut container = contained(&files).await;
+    let mut container = contained(&files, &[]).await;
     let client = container.client().await;
     let source = "text(new Date(0).getHours()); text(new Date(0).toLocaleTimeString('en-GB'))";
     assert_eq!(try_cell(&client, source).await.unwrap(), "9\n09:00:00");
     container.signal(container.children("")[0], Signal::TERM);
     assert!(soon(container.process.wait()).await.unwrap().success());
+}
+
+#[tokio::test]
+#[ignore = "needs bubblewrap"]
+async fn the_image_keeps_its_ledger_only_on_a_volume() {
+    let files = Files::new();
+    let bare = contained(&files, &[]).await;
+    let refusal = bare.client().await.run(run_of("await tools.t()")).await.unwrap_err();
+    assert_has(refusal.to_string(), "no volume");
+    drop(bare);
+
+    let mounted = contained(&files, &["--tmpfs", "/var/lib/cellhost"]).await;
+    let client = mounted.client().await;
+    let paused = client.run(run_of("await tools.t()")).await.unwrap();
+    assert_eq!(client.resume(answer(&paused, 7)).await.unwrap().outcome.text(), "7");
 }
 
 #[tokio::test]
@@ -70,6 +87,7 @@ async fn the_compose_file_and_the_manifests_are_well_formed() {
     assert_eq!(compose.matches("\n    read_only: true").count(), 2, "both services have the shared settings");
     let manifests = output_of("kubectl", &["kustomize", "deploy"]).await;
     assert_eq!(manifests.matches("startupProbe").count(), 2, "the patch reaches both kinds of host");
+    assert_eq!(manifests.matches("name: CELLHOST_LEDGER").count(), 2, "every replica has the shared ledger");
     assert_eq!(manifests.matches("readOnlyRootFilesystem: true").count(), 3);
 }
 
@@ -131,10 +149,7 @@ async fn the_options_for_a_ledger_and_a_gateway_are_well_formed() {
     let files = Files::new();
     output_of("cp", &["-r", "deploy/.", &files.path("")]).await;
     let plain = fs::read_to_string(files.path("kustomization.yaml")).unwrap();
-    files.write(
-        "kustomization.yaml",
-        plain.replace("components: []", "components: [kubernetes/ledger, kubernetes/gateway]"),
-    );
+    files.write("kustomization.yaml", plain.replace("components: []", "components: [kubernetes/gateway]"));
     let manifests = output_of("kubectl", &["kustomize", &files.path("")]).await;
-    assert!(manifests.contains("CELLHOST_LEDGER") && manifests.matches("port: 8080").count() == 3, "{manifests}");
+    assert_eq!(manifests.matches("port: 8080").count(), 3, "{manifests}");
 }

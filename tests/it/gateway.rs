@@ -268,21 +268,23 @@ async fn behind_the_proxy_each_user_stays_with_one_of_three_replicas() {
         .envs([("BIND", &*address(9)), ("MCP_PORT", "8080")]);
     let _proxy = proxy.stderr(std::process::Stdio::null()).kill_on_drop(true).spawn().unwrap();
     eventually(async || tokio::net::TcpStream::connect((address(9), 8080)).await.is_ok()).await;
+    let home_of = async |token: (&str, &str), id: &str| {
+        for member in 0..3 {
+            let url = format!("http://{}:8080/mcp", address(member));
+            if post(&url, &[token, ("mcp-session-id", id)], "ping", json!({})).await.0 == 200 {
+                return Some(member);
+            }
+        }
+        None
+    };
     let mut homes = std::collections::BTreeMap::new();
     for user in 0..12 {
         let token = ("authorization", &*format!("Bearer t{user}"));
         let (_, id, _) = initialize(&url, &[token]).await;
-        exec(&url, &[token], script("store('k', 'kept')")).await;
-        for member in 0..3 {
-            assert_has(exec(&url, &[token], script("load('k')")).await, "kept");
+        for _ in 0..3 {
             assert_eq!(post(&url, &[token, ("mcp-session-id", &id)], "ping", json!({})).await.0, 200);
-            if exec(&format!("http://{}:8080/mcp", address(member)), &[token], script("load('k')"))
-                .await
-                .contains("kept")
-            {
-                homes.insert(member, (user, id.clone()));
-            }
         }
+        homes.insert(home_of(token, &id).await.unwrap(), (user, id));
     }
     assert!(homes.len() > 1);
 
@@ -297,7 +299,15 @@ async fn behind_the_proxy_each_user_stays_with_one_of_three_replicas() {
     let source = "await new Promise(go => setTimeout(go, 1e6))";
     let running = call("exec", json!({ "source": source, "yield_time_ms": 1 })).await;
     let cell_id = quoted_after(&running, r#"cell_id \""#);
+    let stored = exec(&url, &[token], script("store('k', 'kept')")).await;
+    let loading = json!({ "arguments": { "source": "load('k')", "session": quoted_after(&stored, r#"session \""#) } });
     replicas[member].signal(replicas[member].pid, rustix::process::Signal::TERM);
-    eventually(async || exec(&url, &[token], script("text(load('k') ?? 'moved')")).await.contains("moved")).await;
+    eventually(async || exec(&url, &[token], loading.clone()).await.contains("kept")).await;
+    eventually(async || {
+        let (status, id, _) = initialize(&url, &[token]).await;
+        status == 200 && home_of(token, &id).await != Some(member)
+    })
+    .await;
+    assert_has(exec(&url, &[token], loading).await, "kept");
     assert_has(call("wait", json!({ "cell_id": cell_id, "terminate": true })).await, "was stopped");
 }

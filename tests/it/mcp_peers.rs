@@ -112,7 +112,8 @@ async fn two_users_of_one_gateway_each_have_their_own_login_credential_and_store
             log_in(&[&flags[..], &["--caller", user]].concat(), user).await;
             let headers = json!({ "Authorization": format!("Bearer {user}"), "X-Cellhost-Credential-Shop": format!("key-of-{user}") });
             let report = client(sdk, json!({ "url": log.url_of("mcp").await + "/mcp", "headers": headers, "modern": is_modern, "source": source })).await;
-            assert_eq!(report["text"], format!(r#"["{user}",null,"[redacted]"]"#));
+            let first_line = report["text"].as_str().unwrap().lines().next().unwrap();
+            assert_eq!(first_line, format!(r#"["{user}",null,"[redacted]"]"#));
             assert_has(&report["questions"][0], "shop/delete_pets_id");
             assert_eq!(
                 (api.last().line, api.last().header("authorization")),

@@ -4,15 +4,15 @@ use std::process::Stdio;
 
 use serde_json::{Value, json};
 use tokio::{
-    io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines},
+    io::{AsyncBufReadExt, BufReader},
     net::TcpListener,
-    process::{Child, ChildStdout, Command},
+    process::Command,
 };
 
 use crate::{
     mcp::listing,
     support::{
-        BINARY, Files, Server, assert_has, cellhost, conversation::Conversation, finish, mcp::FakeMcp, quoted_after,
+        BINARY, Files, Server, assert_has, conversation::Conversation, finish, mcp::FakeMcp, quoted_after,
         said, soon,
     },
 };

@@ -84,6 +84,19 @@ pub unsafe fn leave_shared_descriptors() -> std::io::Result<()> {
     }
 }
 
+/// Has the allocator give each large buffer back to the kernel when it is freed.
+///
+/// Left alone, glibc raises both thresholds to fit the largest buffer that it has seen. Each thread's heap then keeps up
+/// to 64 MiB at its top, where [`release_free_memory`] does not reach, and cells would be ended to make room for that.
+pub fn fix_allocator_thresholds() {
+    // SAFETY: `mallopt` takes the allocator's lock and changes only its settings.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 2 << 20);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 2 << 20);
+    }
+}
+
 /// Gives back to the kernel the memory that this process has freed.
 pub fn release_free_memory() {
     // SAFETY: `malloc_trim` takes the allocator's locks and touches only free memory.

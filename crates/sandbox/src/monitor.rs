@@ -50,6 +50,7 @@ struct Tables {
 
 impl Monitor {
     pub fn start(budget: usize, note_limit: fn(Limit)) -> io::Result<Arc<Self>> {
+        kernel::fix_allocator_thresholds();
         let tables = Tables { cells: Cells::new(note_limit), unreaped: Vec::new(), stirred: false, quiet: false };
         let monitor =
             Arc::new(Self { budget, over_budget: false.into(), tables: tables.into(), roused: Condvar::new() });

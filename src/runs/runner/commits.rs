@@ -304,6 +304,7 @@ impl<O> Run<O> {
         for step in journal.steps.iter().skip(recorded.steps) {
             if let session::Step::Settle { call, result } = step
                 && *call <= self.latest_recorded_call
+                && !self.saved_results.contains(call)
             {
                 self.writer.note_saved_result(*call, result.clone());
                 has_results = true;

@@ -55,7 +55,7 @@ impl<O> Runner<O> {
         let mut run = Run::new(journal.run, policy, session, budget, execute.parent.clone().unwrap_or_default());
         run.output = RunOutput::new(plan.rules, budget, session.settings().limits.output_bytes);
         run.output.spent = spent;
-        run.writer.skip(&journal, weight);
+        run.skip(&journal, weight);
         run.latest_pause = journal.pause.unwrap_or_else(|| Pause { at: since_1970(), was_suspended: false });
         run.note_servers(&host, &plan);
         let limits = plan.limits.grant(&host.limits)?;
@@ -119,7 +119,7 @@ impl<O> Runner<O> {
         run.latest_pause = pause;
         run.output.spent = spent;
         run.output.restore(output);
-        run.writer.skip(&journal, weight);
+        run.skip(&journal, weight);
         session.catch_up(Instant::now(), cell, journal, slot);
         loop {
             match self.driver.next_event().await.map(|outgoing| outgoing.event) {
