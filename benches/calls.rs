@@ -113,12 +113,8 @@ async fn suspend() {
     let mut cell =
         session.execute(Execute::new(source).suspendable().observation(Observation::default())).await.unwrap();
     assert_eq!(cell.wait().await.unwrap().state, State::Yielded);
-    let bytes = cell.suspend().await.unwrap().continuation.len();
-    println!(
-        "200 pages of 50 KB and one suspension: {:.2?}, and a continuation of {:.1} MB",
-        began.elapsed(),
-        bytes as f64 / 1e6
-    );
+    cell.suspend().await.unwrap();
+    println!("200 pages of 50 KB and one suspension: {:.2?}", began.elapsed());
 }
 
 async fn api() {

@@ -29,7 +29,8 @@ use wires::{Session, Wire};
 /// Long enough for a host to reap its processes and give back its memory.
 const REST: Duration = Duration::from_secs(3);
 
-const PARTS: [&str; 9] = ["compare", "jobs", "latency", "throughput", "scale", "growth", "resumes", "paused", "soak"];
+const PARTS: [&str; 11] =
+    ["compare", "jobs", "latency", "throughput", "scale", "growth", "resumes", "steps", "named", "paused", "soak"];
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() {
@@ -47,6 +48,8 @@ async fn main() {
             "scale" => scale().await,
             "growth" => growth().await,
             "resumes" => pauses::resumes().await,
+            "steps" => pauses::steps().await,
+            "named" => pauses::named_session().await,
             "paused" => pauses::paused().await,
             _ => soak().await,
         }

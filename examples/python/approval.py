@@ -23,8 +23,6 @@ with CodeMode([stock, tool(refund, ask=True)]) as code:
         result = code.run(SCRIPT)
     else:
         saved = json.loads(file.read_text())
-        # A token can be resumed twice, so remove it first.
-        file.unlink()
         result = code.resume(saved["token"], approve=saved["ids"] if command == "approve" else [])
 
 if result.paused:

@@ -3,7 +3,7 @@
 // `node approval.ts start FILE` runs a script up to its refund, and saves it. At any later time, `approve FILE` or
 // `decline FILE` finishes it. approval.py can finish the same file.
 
-import { readFileSync, rmSync, writeFileSync } from "node:fs";
+import { readFileSync, writeFileSync } from "node:fs";
 
 import { CodeMode } from "cellhost";
 
@@ -19,8 +19,6 @@ const code = await CodeMode.start({ tools: { stock, refund: { ...refund, ask: tr
 
 function finish() {
   const saved = JSON.parse(readFileSync(file, "utf8")) as { token: string; ids: string[] };
-  // A token can be resumed twice, so remove it first.
-  rmSync(file);
   return code.resume(saved.token, { approve: command === "approve" ? saved.ids : [] });
 }
 

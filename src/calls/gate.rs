@@ -7,8 +7,9 @@ use cellhost_frames::{CallError, CallResult, Delivery, Limit, Marks};
 
 use super::{
     audit::{Audit, Entry, Scope},
-    call::{Approval, Call, CallEnding, CallState, Ruling, Verdict},
+    call::{Approval, Call, CallEnding, Ruling, Verdict},
     rules::{ASK_WRITES, Effect, Rules},
+    state::CallState,
 };
 use crate::{
     admission::Caller,

@@ -105,3 +105,34 @@ async fn an_attached_codex_has_the_rules_of_the_host_that_runs_its_cells() {
         );
     }
 }
+
+#[tokio::test]
+#[ignore = "needs Codex"]
+async fn a_failed_call_says_whether_it_was_sent() {
+    let codex = Codex::set_up().await;
+    let host = codex.host(&[]).await;
+    let lookalike = Tool::new("bank", |_| async { Err("the tool was not called by the bank yet".into()) });
+    let unsure = Tool::new("unsure", |_| async { Err(ToolFailure::unknown("no answer").into()) });
+    let strict =
+        Tool::new("strict", |_| async { Ok(json!(1)) }).input_schema(&json!({ "type": "object", "required": ["n"] }));
+    let source = "await Promise.all([tools.bank({}), tools.unsure({}), tools.strict({})].map(call => call.catch(e => e.delivery)))";
+    let prompt = script(json!([{ "exec": source }])).tool(lookalike).tool(unsure).tool(strict);
+    assert_eq!(output(&host.client().await, prompt).await, r#"["failed","unknown","not_sent"]"#);
+}
+
+#[tokio::test]
+#[ignore = "needs Codex"]
+async fn a_conversations_store_outlives_the_host_and_ends_with_the_conversation() {
+    let codex = Codex::set_up().await;
+    let exec = |key: &str, source: &str| script(json!([{ "exec": source }])).conversation(key);
+    let host = codex.host(&[]).await;
+    output(&host.client().await, exec("mine", "store('k', 'kept'); text('stored')")).await;
+    host.stop().await;
+
+    let host = codex.host(&[]).await;
+    let client = host.client().await;
+    assert_eq!(output(&client, exec("mine", "text(load('k'))")).await, "kept");
+    assert_has(output(&client, exec("other", "text(load('k'))")).await, "undefined\n[Note:");
+    client.delete_conversation("mine").await.unwrap();
+    assert_has(output(&client, exec("mine", "text(load('k'))")).await, "undefined\n[Note:");
+}

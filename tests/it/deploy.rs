@@ -7,7 +7,9 @@ use rustix::process::Signal;
 use tokio::process::Command;
 
 use crate::runs::{answer, run_of};
-use crate::support::{BINARY, Files, PARK, Server, assert_has, assert_refused, cellhost, eventually, finish, soon, try_cell};
+use crate::support::{
+    BINARY, Files, PARK, Server, assert_has, assert_refused, cellhost, eventually, finish, soon, try_cell,
+};
 
 async fn output_of(program: &str, args: &[&str]) -> String {
     let mut command = Command::new(program);

@@ -12,8 +12,7 @@ use tokio::{
 use crate::{
     mcp::listing,
     support::{
-        BINARY, Files, Server, assert_has, conversation::Conversation, finish, mcp::FakeMcp, quoted_after,
-        said, soon,
+        BINARY, Files, Server, assert_has, conversation::Conversation, finish, mcp::FakeMcp, quoted_after, said, soon,
     },
 };
 

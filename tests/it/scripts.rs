@@ -90,7 +90,10 @@ async fn a_call_whose_stream_ends_first_is_unknown_and_is_not_made_again() {
     let (began, mut has_begun) = mpsc::channel(2);
     let pay = Tool::new("pay", move |call| {
         began.try_send(()).unwrap();
-        async move { Ok(call.cancellation.cancelled().await.into()) }
+        async move {
+            call.cancellation.cancelled().await;
+            Ok(json!(null))
+        }
     });
     let open = async || server.client().await.session().tool(pay.clone().ask()).open().await.unwrap();
     let session = open().await;

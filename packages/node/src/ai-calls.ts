@@ -5,7 +5,7 @@ import type { TelemetryOptions, Tool, ToolExecutionEndEvent, ToolExecutionOption
 import type { ToolApprovalConfiguration, ToolExecutionStartEvent, TimeoutConfiguration } from "ai";
 import { createTelemetryDispatcher, mergeAbortSignals, mergeCallbacks, resolveToolApproval } from "ai/internal";
 
-import { NOT_CALLED } from "./cell.js";
+import { Declined } from "./errors.js";
 import type { Invocation } from "./tools.js";
 
 /** What the SDK gives `exec`. Its context is that of each inner tool, by name. */
@@ -70,7 +70,7 @@ export class InnerTool {
       toolsContext: this.outer.context ?? {},
       runtimeContext: this.policy?.runtimeContext,
     });
-    if (type === "denied") throw new Error(reason ? `${NOT_CALLED}: ${reason}` : NOT_CALLED);
+    if (type === "denied") throw new Declined(reason);
     return type === "user-approval";
   }
 

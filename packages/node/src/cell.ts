@@ -3,7 +3,7 @@
 import { AsyncLocalStorage } from "node:async_hooks";
 
 import { refusal } from "./connection.js";
-import { ConnectionLost, HostError, ScriptError } from "./errors.js";
+import { ConnectionLost, HostError, NOT_CALLED, ScriptError } from "./errors.js";
 import { CellErrorKind, CellState, YieldWhen } from "./generated/cellhost/v1/cell_service_pb.js";
 import type { CellSuspended, Outcome, StoreExported, ToolCall } from "./generated/cellhost/v1/cell_service_pb.js";
 import type { RunOptions } from "./options.js";
@@ -11,13 +11,11 @@ import { mediaOf, Output } from "./output.js";
 import { callOf, Result, type Call } from "./result.js";
 import type { Listener, Request, Response, Session } from "./session.js";
 import { encodeToken, type Token } from "./token.js";
-import { carryOut, rejection, type Answer, type Toolbox } from "./toolbox.js";
+import { carryOut, notSent, rejection, type Answer, type Toolbox } from "./toolbox.js";
 
 /** How long a script that has a call to approve gets to make further ones, if a timer keeps it from being PENDING. */
 const SETTLE_MS = 25;
 const MOST_KEPT_INPUT = 16 << 20;
-/** The host words its own declined calls so, and does not list a call with this error among those that were made. */
-export const NOT_CALLED = "the tool was not called, because the approval was declined";
 
 export interface Resumption {
   token: Token;
@@ -47,6 +45,7 @@ export class Cell implements Listener {
   readonly #calls = new Map<string, Call>();
   readonly #running = new Map<string, AbortController>();
   readonly #held = new Map<string, ToolCall>();
+  readonly #approved = new Set<string>();
   #inputBytes = 0;
   /** Calls that came while the cell was being suspended. */
   #deferred?: ToolCall[];
@@ -87,6 +86,11 @@ export class Cell implements Listener {
     let outcome = await this.#ask<Outcome>("observe", this.#firstRequest());
     for (;;) {
       await this.#takeOutput(outcome);
+      if (outcome.state === CellState.SUSPENDED) {
+        // The token had been resumed before, and its script has paused again since.
+        const waiting = outcome.pendingCalls.filter((call) => call.needsApproval || call.approved);
+        return this.#paused(outcome.continuation, waiting);
+      }
       if (outcome.state !== CellState.YIELDED && outcome.state !== CellState.PENDING) return this.#end(outcome);
       if (this.#isSettling && this.#waitsForApprovalAlone()) {
         const paused = await this.#suspend();
@@ -165,16 +169,21 @@ export class Cell implements Listener {
     const { script } = this.#order;
     const { invocationId } = call;
     if (this.#isStopping) return;
-    if (call.repeated && typeof script !== "string" && script.token.asked.includes(invocationId)) {
-      const reason = call.answeredByHost ? script.reason : `${NOT_CALLED}: ${script.reason}`;
-      if (!script.approve.has(invocationId)) this.#answer(rejection(invocationId, reason));
-      else if (call.answeredByHost) this.#answer({ invocationId, result: { case: "approve", value: {} } });
-      else void this.#runTool(call, true);
+    const isNew = !this.#approved.has(invocationId);
+    if (call.repeated && isNew && typeof script !== "string" && script.token.asked.includes(invocationId)) {
+      if (!script.approve.has(invocationId)) {
+        this.#answer(notSent(invocationId, call.needsApproval ? script.reason : `${NOT_CALLED}: ${script.reason}`));
+      } else if (call.needsApproval) {
+        this.#approved.add(invocationId);
+        this.#answer({ invocationId, result: { case: "approve", value: {} } });
+      } else if (!call.answeredByHost) {
+        void this.#runTool(call, true);
+      }
     } else if (call.needsApproval) {
       this.#held.set(invocationId, call);
       this.#nudge();
     } else if (!call.answeredByHost) {
-      void this.#runTool(call, false);
+      void this.#runTool(call, call.approved);
     }
   }
 
@@ -197,7 +206,7 @@ export class Cell implements Listener {
   async #runTool(call: ToolCall, approved: boolean): Promise<void> {
     const { invocationId, name } = call;
     const tool = this.#order.toolbox.byName.get(name);
-    if (!tool) return this.#answer(rejection(invocationId, `the program that resumed the script has no tool ${name}`));
+    if (!tool) return this.#answer(notSent(invocationId, `the program that resumed the script has no tool ${name}`));
     const controller = new AbortController();
     this.#running.set(invocationId, controller);
     this.#isSettling = false;
@@ -207,8 +216,12 @@ export class Cell implements Listener {
       approved,
     });
     if (!this.#running.delete(invocationId)) return;
-    if (answer === "ask") this.#held.set(invocationId, call);
-    else this.#answer(answer);
+    if (answer !== "ask") {
+      this.#answer(answer);
+    } else {
+      this.#held.set(invocationId, call);
+      if (!call.approved) this.#answer({ invocationId, result: { case: "ask", value: {} } });
+    }
     this.#nudge();
   }
 
@@ -257,18 +270,22 @@ export class Cell implements Listener {
         value: this.#target(),
       });
       await this.#takeOutput(outcome);
-      const { text, media } = this.#output;
-      const token = encodeToken({ continuation, asked: [...this.#held.keys()], text, media });
-      return this.#result({ paused: { token, calls: [...this.#held.values()].map(callOf) } });
+      return this.#paused(continuation, [...this.#held.values()]);
     } catch (error) {
       if (!(error instanceof HostError) || error instanceof ConnectionLost) throw error;
       const message = `the script could not pause for an approval: ${error.message}`;
-      for (const id of this.#held.keys()) this.#answer(rejection(id, message));
+      for (const id of this.#held.keys()) this.#answer(notSent(id, message));
       this.#held.clear();
       this.#deferred = undefined;
       for (const call of deferred) this.#takeCall(call);
       return undefined;
     }
+  }
+
+  #paused(continuation: Uint8Array, waiting: ToolCall[]): Result {
+    const { text, media } = this.#output;
+    const token = encodeToken({ continuation, asked: waiting.map((call) => call.invocationId), text, media });
+    return this.#result({ paused: { token, calls: waiting.map(callOf) } });
   }
 
   async #end({ state, error }: Outcome): Promise<Result> {

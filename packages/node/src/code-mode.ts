@@ -70,7 +70,7 @@ export class CodeMode {
     return this.#runner.run(source, this.#toolbox, options);
   }
 
-  /** Continues a paused script. Resuming one token twice runs its approved calls twice. */
+  /** Continues a paused script. Resuming a token again runs nothing, and returns where its script stands. */
   async resume(token: string, options: ResumeOptions = {}): Promise<Result> {
     checkNames(options, ["approve", "reason", ...RUN_OPTIONS]);
     return this.#runner.run(resumption(token, options.approve ?? [], options.reason), this.#toolbox, options);

@@ -157,11 +157,11 @@ function watched(credentials: grpc.ChannelCredentials, sockets: Set<Socket>): gr
   return wrapper;
 }
 
-function serverNames({ server, mcpServers = [], rules, hostArgs }: HostOptions): string[] {
+function serverNames({ server, mcpServers = [], rules, ledger, hostArgs }: HostOptions): string[] {
   const areNames = Array.isArray(mcpServers);
-  if (server && (!areNames || rules?.length || hostArgs?.length)) {
+  if (server && (!areNames || rules?.length || ledger || hostArgs?.length)) {
     throw new TypeError(
-      "rules, hostArgs and definitions of MCP servers set up a private host; " +
+      "rules, ledger, hostArgs and definitions of MCP servers set up a private host; " +
         "with server, set them on that host and pass mcpServers as a list of names",
     );
   }

@@ -99,3 +99,12 @@ export function hostError(
 export function warn(message: string): void {
   process.emitWarning(message, "CellhostWarning");
 }
+
+export const NOT_CALLED = "the tool was not called, because the approval was declined";
+
+/** An adapter did not run the tool, because a person or a policy said no. */
+export class Declined extends Error {
+  constructor(reason?: string) {
+    super(reason ? `${NOT_CALLED}: ${reason}` : NOT_CALLED);
+  }
+}

@@ -51,6 +51,8 @@ export class PrivateHost {
     // Those variables are meant for a shared host, and would give this one its ports and tokens.
     const env = Object.fromEntries(Object.entries(process.env).filter(([name]) => !name.startsWith("CELLHOST_")));
     env.CELLHOST_LOG = "warn";
+    // A URL may hold a password, and every user can read a command line.
+    if (options.ledger) env.CELLHOST_LEDGER = options.ledger;
     // Detached, because Ctrl-C is for the program, which may catch it and go on.
     this.#child = spawn(binary, args, { env, detached: true, stdio: ["ignore", "pipe", "pipe"] });
     createInterface(this.#child.stderr).on("line", (line) => this.#log(line));

@@ -40,6 +40,8 @@ export interface HostOptions {
   rules?: Rule[];
   /** The values for `${credential:NAME}` in the headers of MCP servers. */
   credentials?: Record<string, string>;
+  /** The SQLite file or `postgres://` URL in which the private host keeps paused scripts. */
+  ledger?: string;
   /** Further flags for the private host's `cellhost serve`. */
   hostArgs?: string[];
 }
@@ -60,7 +62,8 @@ export interface RunOptions {
   onCall?: (call: Call) => unknown;
 }
 
-export const HOST_OPTIONS = ["server", "token", "tls", "headers", "mcpServers", "rules", "credentials", "hostArgs"];
+const PRIVATE_HOST_OPTIONS = ["rules", "ledger", "hostArgs"];
+export const HOST_OPTIONS = ["server", "token", "tls", "headers", "mcpServers", "credentials", ...PRIVATE_HOST_OPTIONS];
 export const OPTIONS = [...HOST_OPTIONS, "limits", "store", "maxOutputTokens", "maxDescriptionTokens"];
 
 /** Refuses a misspelt option, because one such as `rules` must not be dropped in silence. */

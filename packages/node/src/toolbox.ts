@@ -2,8 +2,8 @@
 
 import { inspect } from "node:util";
 
-import { ToolError } from "./errors.js";
-import type { ToolCall } from "./generated/cellhost/v1/cell_service_pb.js";
+import { Declined, ToolError } from "./errors.js";
+import { CallStatus, type ToolCall } from "./generated/cellhost/v1/cell_service_pb.js";
 import { checkNames } from "./options.js";
 import { schemaJson, validate, type Invocation, type Tool, type Tools } from "./tools.js";
 
@@ -13,8 +13,9 @@ const FIELDS = ["description", "inputSchema", "outputSchema", "execute", "ask", 
 /** The fields of a ToolResult. */
 export interface Answer {
   invocationId: string;
-  result: { case: "outputJson" | "error"; value: string } | { case: "approve"; value: object };
+  result: { case: "outputJson" | "error"; value: string } | { case: "approve" | "ask"; value: object };
   errorJson?: string;
+  delivery?: CallStatus;
 }
 
 export class Toolbox {
@@ -51,6 +52,7 @@ export async function carryOut(tool: Tool, call: ToolCall, invocation: Invocatio
     invocation.signal.throwIfAborted();
     return { invocationId, result: { case: "outputJson", value: encode(await tool.execute(input, invocation)) } };
   } catch (error) {
+    if (error instanceof Declined) return notSent(invocationId, error.message);
     const answer = rejection(invocationId, error instanceof Error ? error.message : error);
     return error instanceof ToolError ? withProperties(answer, error.properties) : answer;
   }
@@ -88,4 +90,9 @@ function withProperties(answer: Answer, properties: object): Answer {
 export function rejection(invocationId: string, message: unknown): Answer {
   const text = typeof message === "string" ? message : inspect(message);
   return { invocationId, result: { case: "error", value: text.slice(0, MOST_ERROR_CHARACTERS) } };
+}
+
+/** The rejection of a call whose tool has not run. */
+export function notSent(invocationId: string, message: string): Answer {
+  return { ...rejection(invocationId, message), delivery: CallStatus.NOT_SENT };
 }

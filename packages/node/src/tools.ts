@@ -4,7 +4,7 @@ export type JsonSchema = Record<string, unknown>;
 
 /** The call that a tool is carrying out. */
 export interface Invocation {
-  /** It stays the same if a token is resumed twice, so it can serve as an idempotency key. */
+  /** It is the same for every attempt at the call, so it can serve as an idempotency key. */
   invocationId: string;
   /** Aborted once nobody waits for the result. */
   signal: AbortSignal;

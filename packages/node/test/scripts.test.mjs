@@ -1,10 +1,12 @@
 import assert from "node:assert/strict";
 import { AsyncLocalStorage } from "node:async_hooks";
 import { once } from "node:events";
+import { mkdtempSync, readFileSync } from "node:fs";
+import { join } from "node:path";
 import { test } from "node:test";
 import { setTimeout as sleep } from "node:timers/promises";
 
-import { AgentClient, CodeMode, InvalidRequest, LimitExceeded, ToolError } from "cellhost";
+import { AgentClient, CodeMode, InvalidRequest, LimitExceeded, NotFound, ToolError } from "cellhost";
 import { z } from "zod";
 
 import { billing, latch, SHOW_IMAGE } from "./support.mjs";
@@ -114,6 +116,31 @@ test("another host resumes with some calls approved, and nothing runs twice", as
   const { text } = await code.resume(first.paused.token, { approve: [ids(first)[1]], reason: "too much" });
   const declined = "the tool was not called, because the approval was declined: too much";
   assert.deepEqual([text, done, code.store], [`before\npaid\n${declined}\npaid`, [5, 30], { n: 1 }]);
+});
+
+const freshLedger = () => join(mkdtempSync("ledger-"), "ledger.db");
+
+test("the first answer stands, and a repeat gets where the script is", async (t) => {
+  const paid = [];
+  const options = { tools: { refund: { ask: true, execute: (amount) => paid.push(amount) } }, ledger: freshLedger() };
+  const [one, other] = [await start(t, options), await start(t, options)];
+  const first = await one.run("for (const n of [20, 30]) text(await tools.refund(n).then(() => 'paid', e => e.delivery))");
+  const second = await one.resume(first.paused.token);
+  const stale = await other.resume(first.paused.token, { approve: ids(first) });
+  assert.deepEqual([stale.text, ids(stale), paid], ["not_sent", ids(second), []]);
+
+  const clicks = await Promise.all([one, other, one].map((code) => code.resume(second.paused.token, { approve: ids(second) })));
+  assert.deepEqual([clicks.map(({ text }) => text), paid], [Array(3).fill("not_sent\npaid"), [30]]);
+  await assert.rejects((await start(t, { tools: options.tools })).resume(second.paused.token), NotFound);
+});
+
+test("a token of an earlier release is resumed once", async (t) => {
+  const fixture = JSON.parse(readFileSync("package-token-v1.json", "utf8"));
+  const paid = [];
+  const refund = { ask: true, execute: ({ amount }) => (paid.push(amount), `refunded ${amount}`) };
+  const code = await start(t, { tools: { refund }, ledger: freshLedger() });
+  const resume = async () => (await code.resume(fixture.token, { approve: [fixture.invocation_id] })).text;
+  assert.deepEqual([await resume(), await resume(), paid], [fixture.text, fixture.text, [80]]);
 });
 
 test("whatever the timing, each call runs once and only if approved", async (t) => {

@@ -1,10 +1,14 @@
 import asyncio
+import json
+import os
 import random
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import pytest
 
-from cellhost import AsyncCodeMode, CodeMode, InvalidRequest, Result, Rule, Tool, current_call, tool
+from cellhost import AsyncCodeMode, CodeMode, InvalidRequest, NotFound, Result, Rule, Tool, current_call, tool
 from conftest import Billing
 
 
@@ -44,6 +48,34 @@ def test_another_host_resumes_with_some_calls_approved_and_nothing_runs_twice() 
 
     asyncio.run(later())
     assert shop.done == ["stock", 5, 30]
+
+
+def test_the_first_answer_stands_and_a_repeat_gets_where_the_script_is(tmp_path: Path) -> None:
+    shop, ledger = Shop(), tmp_path / "ledger.db"
+    source = "for (const amount of [20, 30]) text(await tools.refund({amount}).then(() => 'paid', e => e.delivery))"
+    with CodeMode(shop.tools, ledger=ledger) as one, CodeMode(shop.tools, ledger=ledger) as other:
+        first, ids = asked(one.run(source))
+        second, later_ids = asked(one.resume(first))
+        stale = other.resume(first, approve=[ids[20]])
+        assert (stale.text, asked(stale)[1], shop.done) == ("not_sent", later_ids, [])
+
+        with ThreadPoolExecutor() as threads:
+            clicks = [threads.submit(code.resume, second, [later_ids[30]]) for code in (one, other, one)]
+        assert ({click.result().text for click in clicks}, shop.done) == ({"not_sent\npaid"}, [30])
+    with CodeMode(shop.tools) as stranger, pytest.raises(NotFound, match="another ledger"):
+        stranger.resume(second)
+
+
+def test_a_token_of_an_earlier_release_is_resumed_once() -> None:
+    fixture, paid = json.loads(Path(os.environ["PROJECT"], "package-token-v1.json").read_text()), []
+
+    def refund(amount: int) -> str:
+        paid.append(amount)
+        return f"refunded {amount}"
+
+    with CodeMode([tool(refund, ask=True)]) as code:
+        texts = [code.resume(fixture["token"], approve=[fixture["invocation_id"]]).text for _ in range(2)]
+    assert (texts, paid) == ([fixture["text"]] * 2, [80])
 
 
 def test_a_declined_call_is_not_listed_as_made() -> None:
@@ -97,6 +129,8 @@ def test_rules_decide_about_mcp_tools(billing: Billing) -> None:
     with CodeMode(mcp_servers=billing.servers, rules=rules) as code:
         assert "not approved" in str(code.resume(token))
         assert billing.calls() == ["balance {}"]
+        assert "not approved" in str(code.resume(token, approve=[ids[7]]))
+        token, ids = asked(code.run("content((await tools.billing__refund({amount: 7})).content)"))
         assert code.resume(token, approve=[ids[7]]).text == "refund done"
     assert billing.calls() == ["balance {}", 'refund {"amount": 7}']
 

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from ._connection import refusal
-from ._errors import HostError, LimitExceeded, ScriptError
+from ._errors import NOT_CALLED, HostError, LimitExceeded, ScriptError
 from ._output import Output
 from ._result import Call, Media, Paused, Result, call_of
 from ._session import Session
@@ -20,8 +20,6 @@ from ._workers import Ending, Job, Workers, rejection
 # How long a script that has a call to approve gets to make further ones, if a timer keeps it from being PENDING.
 _SETTLE_MS = 25
 _MOST_KEPT_INPUT = 16 << 20
-# The host words its own declined calls so, and does not list a call with this error among those that were made.
-NOT_CALLED = "the tool was not called, because the approval was declined"
 
 Mail = Result | BaseException | Callable[[], Any]
 """For the code that waits for a run: how it ended, or a callback to run there."""
@@ -66,6 +64,7 @@ class Cell:
         self._input_bytes = 0
         self._running: dict[str, Job] = {}
         self._held: dict[str, cells.ToolCall] = {}
+        self._approved: set[str] = set()
         # Calls that came while the cell was being suspended. None at any other time.
         self._deferred: list[cells.ToolCall] | None = None
         self._is_observed = True
@@ -115,7 +114,8 @@ class Cell:
                 case "outcome":
                     self._take_outcome(response.outcome)
                 case "suspended":
-                    self._pause(response.suspended)
+                    self._take_output(response.suspended.outcome)
+                    self._pause(response.suspended.continuation)
                 case "store_exported":
                     self._keep_store(dict(response.store_exported.store))
                     self._finish()
@@ -129,7 +129,7 @@ class Cell:
         if about == "suspend":
             deferred, self._deferred = self._deferred or [], None
             while self._held:
-                self._reject(self._held.popitem()[0], f"the script could not pause for an approval: {error}")
+                self._decline(self._held.popitem()[0], f"the script could not pause for an approval: {error}")
             for call in deferred:
                 self._take_call(call)
             self._observe()
@@ -145,18 +145,20 @@ class Cell:
             return self._deferred.append(call)
         self._record(call)
         script, invocation = self._order.script, call.invocation_id
-        if call.repeated and isinstance(script, Resumption) and invocation in script.token.asked:
+        is_new = invocation not in self._approved
+        if call.repeated and is_new and isinstance(script, Resumption) and invocation in script.token.asked:
             if invocation not in script.approve:
-                self._reject(invocation, script.reason if call.answered_by_host else f"{NOT_CALLED}: {script.reason}")
-            elif call.answered_by_host:
+                self._decline(invocation, script.reason if call.needs_approval else f"{NOT_CALLED}: {script.reason}")
+            elif call.needs_approval:
+                self._approved.add(invocation)
                 self._send(invocation, tool_result={"invocation_id": invocation, "approve": {}})
-            else:
+            elif not call.answered_by_host:
                 self._start_tool(call, approved=True)
         elif call.needs_approval:
             self._held[invocation] = call
             self._nudge()
         elif not call.answered_by_host:
-            self._start_tool(call, approved=False)
+            self._start_tool(call, call.approved)
 
     def _record(self, call: "cells.ToolCall") -> None:
         if call.invocation_id not in self._calls:
@@ -170,7 +172,7 @@ class Cell:
     def _start_tool(self, call: "cells.ToolCall", approved: bool) -> None:
         tool = self._order.toolbox.by_name.get(call.name)
         if tool is None:
-            return self._reject(call.invocation_id, f"the program that resumed the script has no tool {call.name}")
+            return self._decline(call.invocation_id, f"the program that resumed the script has no tool {call.name}")
         self._is_settling = False
         try:
             job = self._workers.start(tool, call, approved, partial(self._end_tool, call))
@@ -185,6 +187,8 @@ class Cell:
                 return
             if isinstance(ending, ApprovalNeeded):
                 self._held[invocation] = call
+                if not call.approved:
+                    self._send(invocation, tool_result={"invocation_id": invocation, "ask": {}})
             elif isinstance(ending, BaseException):
                 self._abort(ending)
             else:
@@ -196,6 +200,9 @@ class Cell:
 
     def _reject(self, invocation: str, message: str) -> None:
         self._send("rejection", tool_result=rejection(invocation, message))
+
+    def _decline(self, invocation: str, message: str) -> None:
+        self._send("rejection", tool_result=rejection(invocation, message, was_sent=False))
 
     def _drop_call(self, invocation: str) -> None:
         self._held.pop(invocation, None)
@@ -233,7 +240,12 @@ class Cell:
     def _take_outcome(self, outcome: "cells.Outcome") -> None:
         self._is_observed = False
         self._take_output(outcome)
-        if outcome.state not in (cells.CELL_STATE_YIELDED, cells.CELL_STATE_PENDING):
+        if outcome.state == cells.CELL_STATE_SUSPENDED:
+            # The token had been resumed before, and its script has paused again since.
+            waiting = [call for call in outcome.pending_calls if call.needs_approval or call.approved]
+            self._held = {call.invocation_id: call for call in waiting}
+            self._pause(outcome.continuation)
+        elif outcome.state not in (cells.CELL_STATE_YIELDED, cells.CELL_STATE_PENDING):
             self._end(outcome)
         elif self._is_stopping:
             pass
@@ -248,9 +260,8 @@ class Cell:
         else:
             self._observe()
 
-    def _pause(self, suspended: "cells.CellSuspended") -> None:
-        self._take_output(suspended.outcome)
-        token = Token(suspended.continuation, list(self._held), self._output.text, self._output.media)
+    def _pause(self, continuation: bytes) -> None:
+        token = Token(continuation, list(self._held), self._output.text, self._output.media)
         paused = Paused(token.encode(), [call_of(call) for call in self._held.values()])
         self._ending = self._ending or self._result(paused=paused)
         self._finish()

@@ -67,7 +67,7 @@ class CodeMode(_Client):
     ) -> Result:
         """Continues a paused script. The calls whose ids are in `approve` run, and the others throw `reason`.
 
-        Resuming one token twice runs its approved calls twice.
+        The first answer to a call stands. Resuming a token again runs nothing, and returns where its script stands.
         """
         script = resumption(token, approve, reason)
         return self._runner.run(self._runner.order(script, self._toolbox, on_output, on_call))

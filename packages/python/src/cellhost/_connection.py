@@ -124,9 +124,9 @@ def _server_names(options: HostOptions) -> list[str]:
     is_file = isinstance(servers, str | os.PathLike)
     is_definition = is_file or isinstance(servers, Mapping)
     if options.get("server"):
-        if is_definition or options.get("rules") or options.get("host_args"):
+        if is_definition or options.get("rules") or options.get("ledger") or options.get("host_args"):
             raise ValueError(
-                "rules, host_args and definitions of MCP servers set up a private host; "
+                "rules, ledger, host_args and definitions of MCP servers set up a private host; "
                 "with server=, set them on that host and pass mcp_servers as a list of names"
             )
     elif servers and not is_definition and not options.get("host_args"):

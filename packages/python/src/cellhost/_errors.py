@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+NOT_CALLED = "the tool was not called, because the approval was declined"
+
 
 class CellhostError(Exception):
     """The base of the package's errors."""
@@ -70,6 +72,13 @@ class ToolError(Exception):
     def __init__(self, message: str, /, **properties: Any):
         super().__init__(message)
         self.properties = properties
+
+
+class Declined(ToolError):
+    """An adapter did not run the tool, because a person said no."""
+
+    def __init__(self, reason: str):
+        super().__init__(f"{NOT_CALLED}: {reason}")
 
 
 _BY_CODE: dict[str, type[HostError]] = {

@@ -56,6 +56,9 @@ class PrivateHost:
         command += [word for flag, file in files.items() if file.exists() for word in (flag, str(file))]
         # Those variables are meant for a shared host, and would give this one its ports and tokens.
         environment = {name: value for name, value in os.environ.items() if not name.startswith("CELLHOST_")}
+        # A URL may hold a password, and every user can read a command line.
+        if ledger := options.get("ledger"):
+            environment["CELLHOST_LEDGER"] = os.fspath(ledger)
         try:
             self._process = subprocess.Popen(
                 [*command, *options.get("host_args", ())],

@@ -11,8 +11,7 @@ from langgraph.errors import GraphBubbleUp
 from langgraph.prebuilt import ToolNode
 from langgraph.runtime import get_runtime
 
-from ._cell import NOT_CALLED
-from ._errors import ToolError
+from ._errors import Declined, ToolError
 from ._langgraph import Middleware, Question, Unanswered, answering
 from ._tools import ApprovalNeeded, current_call
 
@@ -96,7 +95,7 @@ class _Attempt:
             name = self._call["name"]
             raise ToolError(f"{name} returned a Command, which was not applied; the model must call such a tool itself")
         if message.status == "error":
-            raise ToolError(f"{NOT_CALLED}: {message.text}" if self._was_rejected() else message.text)
+            raise Declined(message.text) if self._was_rejected() else ToolError(message.text)
         return message
 
     def _was_rejected(self) -> bool:

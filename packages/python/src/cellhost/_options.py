@@ -50,6 +50,8 @@ class HostOptions(TypedDict, total=False):
     rules: Sequence[Rule]
     credentials: Mapping[str, str]
     """The values for `${credential:NAME}` in the headers of MCP servers."""
+    ledger: Path
+    """The SQLite file or `postgres://` URL in which the private host keeps paused scripts."""
     host_args: Sequence[str]
     """Further flags for the private host's `cellhost serve`."""
 

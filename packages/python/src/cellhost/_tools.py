@@ -18,7 +18,7 @@ class Invocation:
     """The call that a tool is carrying out."""
 
     invocation_id: str
-    """It stays the same if a token is resumed twice, so it can serve as an idempotency key."""
+    """It is the same for every attempt at the call, so it can serve as an idempotency key."""
     name: str
     approved: bool = False
     cancelled: threading.Event = field(default_factory=threading.Event)

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from . import _threads
-from ._errors import ToolError
+from ._errors import Declined, ToolError
 from ._tools import CURRENT, Abort, ApprovalNeeded, Invocation, Tool, current_call
 from ._wire import cells
 
@@ -157,7 +157,7 @@ def _failure(error: Exception) -> "cells.ToolResult":
         message = "(its message cannot be read)"
     if not isinstance(error, ToolError):
         return rejection(invocation.invocation_id, f"{type(error).__name__}: {message}")
-    result = rejection(invocation.invocation_id, message)
+    result = rejection(invocation.invocation_id, message, was_sent=not isinstance(error, Declined))
     try:
         result.error_json = encode(error.properties, is_lenient=True)
     except ValueError as problem:
@@ -165,7 +165,8 @@ def _failure(error: Exception) -> "cells.ToolResult":
     return result
 
 
-def rejection(invocation_id: str, message: str) -> "cells.ToolResult":
+def rejection(invocation_id: str, message: str, was_sent: bool = True) -> "cells.ToolResult":
     # A file's name, for one, may hold a lone surrogate, which protobuf refuses.
     text = message[:_MOST_ERROR_CHARACTERS].encode(errors="replace").decode()
-    return cells.ToolResult(invocation_id=invocation_id, error=text)
+    delivery = cells.CALL_STATUS_FAILED if was_sent else cells.CALL_STATUS_NOT_SENT
+    return cells.ToolResult(invocation_id=invocation_id, error=text, delivery=delivery)
