@@ -159,7 +159,7 @@ async fn growth() {
         ("output bytes", 2_000_000, |size| {
             (format!("for (let i = 0; i < {size} / 100; i++) text('x'.repeat(100)); text('done')"), "0".into())
         }),
-        ("calls", 2000, |count| {
+        ("calls", 1000, |count| {
             (format!("for (let i = 0; i < {count}; i++) await tools.t(i); text('done')"), "0".into())
         }),
     ];

@@ -71,21 +71,28 @@ pub fn default_ledger() -> String {
 
 pub fn cellhost() -> Command {
     let mut command = Command::new(BINARY);
-    command.env("XDG_STATE_HOME", STATE.with(|state| state.path("")));
+    with_own_state(&mut command).env("TZ", "UTC").env("LC_ALL", "C.UTF-8").kill_on_drop(true);
+    command
+}
+
+/// Keeps any cellhost that the command starts out of the real home folder. What the test has set stays.
+fn with_own_state(command: &mut Command) -> &mut Command {
+    let is_set = |command: &Command, variable| command.as_std().get_envs().any(|(name, _)| name == variable);
+    if !is_set(command, "XDG_STATE_HOME") {
+        command.env("XDG_STATE_HOME", STATE.with(|state| state.path("")));
+    }
     // The tests themselves may run on such a platform.
     for variable in ["KUBERNETES_SERVICE_HOST", "K_SERVICE", "AWS_LAMBDA_FUNCTION_NAME", "DYNO"] {
-        command.env_remove(variable);
+        if !is_set(command, variable) {
+            command.env_remove(variable);
+        }
     }
-    command.env("TZ", "UTC").env("LC_ALL", "C.UTF-8").kill_on_drop(true);
     command
 }
 
 /// The exit status, standard output and standard error of a command that is given `input`.
 pub async fn finish(command: &mut Command, input: impl AsRef<[u8]>) -> (i32, String, String) {
-    // The command may start cellhost.
-    if !command.as_std().get_envs().any(|(name, _)| name == "XDG_STATE_HOME") {
-        command.env("XDG_STATE_HOME", STATE.with(|state| state.path("")));
-    }
+    with_own_state(command);
     let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
     // The command may exit without reading.
     _ = child.stdin.take().unwrap().write_all(input.as_ref()).await;

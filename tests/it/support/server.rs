@@ -26,7 +26,8 @@ impl Server {
     }
 
     pub async fn spawn(command: &mut Command) -> Self {
-        let mut process = command.env("CELLHOST_LOG", "error").stdout(Stdio::piped()).spawn().unwrap();
+        let mut process =
+            super::with_own_state(command).env("CELLHOST_LOG", "error").stdout(Stdio::piped()).spawn().unwrap();
         let mut lines = BufReader::new(process.stdout.take().unwrap()).lines();
         let url = soon(lines.next_line()).await.unwrap().expect("the server exited");
         Self { url, pid: Pid::from_raw(process.id().unwrap() as i32).unwrap(), process }
