@@ -5,7 +5,7 @@
 use std::env;
 
 use anyhow::{Context, bail};
-use cellhost::client::{Client, Describe, Execute, State, Tool};
+use cellhost::client::{Client, Describe, Script, Tool};
 use serde_json::{Value, json};
 
 const MOST_TURNS: usize = 10;
@@ -57,11 +57,7 @@ async fn main() -> anyhow::Result<()> {
         for call in calls {
             let arguments: Value = serde_json::from_str(call["function"]["arguments"].as_str().unwrap_or_default())?;
             let source = arguments["source"].as_str().context("the model gave no source")?;
-            let outcome = session.execute(Execute::new(source)).await?.finish().await?;
-            let output = match &outcome.state {
-                State::Failed(error) => format!("{}\n{error}", outcome.text()),
-                _ => outcome.text(),
-            };
+            let output = session.run(Script::new(source)).await?.text;
             messages.push(json!({ "role": "tool", "tool_call_id": call["id"], "content": output }));
         }
     }

@@ -44,6 +44,8 @@ pub enum Refusal {
     TooLargeToRecord(Limit),
     #[error("with what the session has stored already, it would pass {0}")]
     StoreFull(Limit),
+    #[error("another script has changed keys of the store since this one loaded them")]
+    StoreChanged(Vec<String>),
     #[error("this pause is unknown: {0}")]
     UnknownPause(&'static str),
     #[error("continuation {0}")]
@@ -54,7 +56,7 @@ pub enum Refusal {
     NoLedger(String),
     #[error("the ledger is not available, so no further call was sent; send the same request again")]
     LedgerDown,
-    #[error("another request is driving this run; send the same request again")]
+    #[error("another request is driving this run, or has ended it; send the same request again")]
     RunBusy,
     #[error("the credential of this request {0}; send a new request with a valid one")]
     CredentialLapsed(&'static str),

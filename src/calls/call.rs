@@ -93,13 +93,14 @@ impl Call {
     /// that the call could never take is refused.
     pub fn takes(&self, answer: &Answer) -> Result<bool, Refusal> {
         let is_approved = self.approval == Approval::Given;
-        let is_decision = matches!(answer, Answer::Approve { .. } | Answer::Result(CallResult::Failed(_)));
+        let is_decision =
+            matches!(answer, Answer::Approve { .. } | Answer::Rejection(_) | Answer::Result(CallResult::Failed(_)));
         let problem = match (self.state, self.tool.route, answer) {
             (CallState::Asking, ..) if is_decision => return Ok(true),
             (CallState::Asking, _, Answer::Ask) => return Ok(false),
             (CallState::Asking, ..) => "names a call that needs approve, or error to decline it",
 
-            (_, Route::Caller, Answer::Result(_)) => return Ok(true),
+            (_, Route::Caller, Answer::Result(_) | Answer::Rejection(_)) => return Ok(true),
             (_, Route::Caller, Answer::Ask) if !is_approved => return Ok(true),
             (_, Route::Caller, Answer::Approve { .. }) if is_approved => return Ok(false),
             (_, Route::Caller, _) => "names a call to the caller's own tool, which needs a result",
@@ -143,6 +144,8 @@ pub type Judge<'a> = &'a (dyn Fn(&Call) -> Ruling + Sync);
 pub enum Answer {
     /// For a call that waits for an approval, an error declines it.
     Result(CallResult),
+    /// The same as such an error, but nothing says that it comes from a tool that has run. It may be a late "no".
+    Rejection(CallError),
     Approve {
         rest_of_cell: bool,
     },
@@ -152,7 +155,11 @@ pub enum Answer {
 
 impl Answer {
     pub fn bytes(&self) -> usize {
-        if let Self::Result(result) = self { result.bytes() } else { 0 }
+        match self {
+            Self::Result(result) => result.bytes(),
+            Self::Rejection(error) => error.bytes(),
+            Self::Approve { .. } | Self::Ask => 0,
+        }
     }
 }
 

@@ -123,10 +123,14 @@ impl CallHistory {
         let name = |tool: usize| names.get(tool).copied().unwrap_or_default();
         let (first, rest) = sent.split_at(sent.len().min(LISTED));
         let (middle, last) = rest.split_at(rest.len().saturating_sub(LISTED));
-        let mut counted = self.counted.clone();
+        let (mut counted, mut unsuccessful) = (self.counted.clone(), Vec::new());
         for entry in middle {
             *counted.entry(entry.tool).or_default() += 1;
+            if entry.record.status != CallStatus::Succeeded {
+                unsuccessful.push(entry);
+            }
         }
+        unsuccessful.sort_by_key(|entry| entry.record.status != CallStatus::Unknown);
 
         let mut text = String::from("\nThese calls had been made. Do not repeat those that have changed something:");
         let line = |entry: &Entry| {
@@ -143,6 +147,10 @@ impl CallHistory {
             let counts: Vec<_> = counts.map(|(&tool, count)| format!("tools.{} ({count})", name(tool))).collect();
             // Writing to a string cannot fail.
             _ = write!(text, "\n- …and {} more: {}", counted.values().sum::<u64>(), counts.join(", "));
+        }
+        if !unsuccessful.is_empty() {
+            _ = write!(text, ", of which {} did not succeed, such as:", unsuccessful.len());
+            text.extend(unsuccessful.iter().take(LISTED).map(|entry| line(entry).replacen('\n', "\n  ", 1)));
         }
         text.extend(last.iter().map(|entry| line(entry)));
         text

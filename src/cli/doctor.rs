@@ -130,6 +130,9 @@ async fn print_ledger(ledger: &Ledger) -> bool {
         Ok(()) => println!("ledger       ready: {}", ledger.describe()),
         Err(error) => println!("ledger       not usable, so scripts cannot pause or use a named session: {error:#}"),
     }
+    if checked.is_ok() && ledger.is_by_folder() {
+        println!("             a run_id or a session_id holds only in this working folder, unless you give --ledger");
+    }
     checked.is_ok() || !ledger.options.location.is_given()
 }
 

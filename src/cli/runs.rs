@@ -102,7 +102,12 @@ fn state_and_time(run: &RunSummary) -> [String; 2] {
 
 pub async fn approve(args: ApproveArgs) -> anyhow::Result<ExitCode> {
     let client = args.remote.connect().await?;
-    let mut asking = open_calls(&client, &args.run_id).await?;
+    let mut asking = match client.get_run(&args.run_id).await?.outcome.state {
+        State::Pending(calls) => calls,
+        State::Completed => bail!("the run has completed, so no call needs an approval"),
+        State::Failed(error) => bail!("the run has failed, so no call needs an approval: {}", visible(&error.message)),
+        _ => Vec::new(),
+    };
     asking.retain(|call| call.needs_approval && args.call.as_ref().is_none_or(|wanted| *wanted == call.invocation_id));
     let has_stray_reason = args.call.is_some() && args.decline.as_deref() == Some("");
     let hint = if has_stray_reason { "; to give a reason, write --decline=REASON" } else { "" };
@@ -126,9 +131,16 @@ pub async fn approve(args: ApproveArgs) -> anyhow::Result<ExitCode> {
     outcome.text().lines().for_each(|line| println!("{}", visible(line)));
     match outcome.state {
         State::Pending(calls) if calls.is_empty() => eprintln!("the run now waits for a timer"),
-        State::Pending(calls) => calls
-            .iter()
-            .for_each(|call| eprintln!("the run now needs {} for {}", need_of(call), visible(&describe(call)))),
+        State::Pending(calls) => {
+            for call in calls {
+                eprintln!(
+                    "the run now needs {} for {}, as call {}",
+                    need_of(&call),
+                    visible(&describe(&call)),
+                    call.invocation_id
+                );
+            }
+        }
         State::Failed(error) => error.message.lines().for_each(|line| eprintln!("the run failed: {}", visible(line))),
         _ => eprintln!("the run has completed"),
     }

@@ -1,6 +1,6 @@
 //! The answer to a call that needs an approval.
 
-use super::{ToolFailure, connection::tool_result, pb};
+use super::pb;
 
 /// What becomes of a call that the host makes only with an approval.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -17,7 +17,10 @@ pub enum Decision {
 impl Decision {
     pub(super) fn answer(self, invocation_id: String) -> pb::ToolResult {
         let rest_of_cell = match self {
-            Self::Decline(reason) => return tool_result(invocation_id, Err(ToolFailure::new(reason))),
+            Self::Decline(reason) => {
+                let result = Some(pb::tool_result::Result::Error(reason));
+                return pb::ToolResult { invocation_id, result, ..Default::default() };
+            }
             approval => approval == Self::ApproveRestOfCell,
         };
         pb::ToolResult {

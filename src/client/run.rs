@@ -147,12 +147,12 @@ impl Resume {
         self.with(pb::ToolResult { format: pb::ResultFormat::Mcp.into(), ..result })
     }
 
-    /// Rejects a call with an `Error` that has this message.
+    /// Rejects a call with an `Error` that has this message, or declines one that needs an approval.
     pub fn error(self, invocation_id: impl Into<String>, message: impl Into<String>) -> Self {
-        self.with(tool_result(invocation_id.into(), Err(ToolFailure::new(message))))
+        self.with(super::Decision::Decline(message.into()).answer(invocation_id.into()))
     }
 
-    /// Rejects a call with an `Error` that has further properties.
+    /// Reports that a tool has failed. Unlike [`Self::error`], this cannot be taken for a late decline.
     pub fn failure(self, invocation_id: impl Into<String>, failure: ToolFailure) -> Self {
         self.with(tool_result(invocation_id.into(), Err(failure)))
     }

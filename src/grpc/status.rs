@@ -31,6 +31,7 @@ fn classify(refusal: &Refusal) -> (Code, &'static str, HashMap<String, String>) 
         Refusal::UnknownCall(_) => (Code::NotFound, "UNKNOWN_ID", Some("invocation_id"), None),
         Refusal::NotSuspendable(_) => (Code::FailedPrecondition, "NOT_SUSPENDABLE", None, None),
         Refusal::UnknownPause(_) => (Code::NotFound, "UNKNOWN_PAUSE", Some("continuation"), None),
+        Refusal::StoreChanged(_) => (Code::Aborted, "STORE_CHANGED", None, None),
         Refusal::StoreFull(limit) => (Code::InvalidArgument, "LIMIT_EXCEEDED", Some("store"), Some(limit)),
         Refusal::TooLargeToRecord(limit) => (Code::FailedPrecondition, "LIMIT_EXCEEDED", None, Some(limit)),
         Refusal::BadSeal(_) => (Code::InvalidArgument, "BAD_CONTINUATION", Some("continuation"), None),

@@ -31,7 +31,7 @@ use crate::{
 pub use self::{
     cell_task::Credit,
     driver::{Driver, Outgoing},
-    stores::not_stored,
+    stores::{not_stored, overwritten},
 };
 
 /// How many processes, over all sessions, may wait for their session's next cell. A busy session that gets no place

@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Instant};
 
+use cellhost_frames::{Content, text::quote};
 use cellhost_sandbox::{Failure, FailureKind};
 
 use super::Host;
@@ -11,6 +12,8 @@ use crate::{
     ledger::{Ledger, SessionKey, StoreWrites},
     session::{Ended, Ending, Session, Store},
 };
+
+const NAMED_KEYS: usize = 5;
 
 impl Host {
     /// Checks a request's store, and charges its caller before any of it is built.
@@ -39,7 +42,12 @@ impl Host {
         }
         let session = SessionKey::chosen(self.ledger.owner(caller), session_id);
         if store.bytes() > 0 {
-            let writes = StoreWrites { session: session.clone(), entries: store.entries(), most_bytes: limit };
+            let writes = StoreWrites {
+                session: session.clone(),
+                entries: store.entries(),
+                loaded: Vec::new(),
+                most_bytes: limit,
+            };
             Box::pin(self.ledger.fill(&writes)).await?;
         }
         Ok((Store::default(), Some(session)))
@@ -59,9 +67,24 @@ pub async fn load<O>(ledger: &Ledger, session: &mut Session<O>, cell: CellId, na
 
 pub async fn save<O>(ledger: &Ledger, session: &mut Session<O>, ending: &Ending) {
     let Some(writes) = &ending.writes else { return };
-    if let Err(refusal) = ledger.save(writes).await {
+    let mut saved = ledger.save(writes).await;
+    if let Err(Refusal::StoreChanged(keys)) = &saved {
+        session.note_after_all(ending.cell, overwritten(keys));
+        saved = ledger.save(&writes.clone().regardless()).await;
+    }
+    if let Err(refusal) = saved {
         session.fail_after_all(ending.cell, &not_stored(&refusal, ending));
     }
+}
+
+/// For each key, the script that ends last wins. This says so to one whose writes replace what it has not seen.
+pub fn overwritten(keys: &[String]) -> Content {
+    let keys: Vec<_> = keys.iter().take(NAMED_KEYS).map(|key| quote(key).to_string()).collect();
+    Content::note(&format!(
+        "Another script changed the store at {} after this one had loaded it, and this script's value replaces that \
+         change. Check whether both did the same work. Scripts that overlap should store under keys of their own.",
+        keys.join(", ")
+    ))
 }
 
 /// The failure of a script whose writes the ledger has not taken.

@@ -6,9 +6,10 @@ ALTER TABLE cellhost_runs ADD COLUMN is_named BIGINT NOT NULL DEFAULT 1;
 ALTER TABLE cellhost_runs ADD COLUMN expires_ms BIGINT NOT NULL DEFAULT 0;
 -- The size of its steps.
 ALTER TABLE cellhost_runs ADD COLUMN step_bytes BIGINT NOT NULL DEFAULT 0;
--- From when a host may carry it on without a request, if that host has these servers.
+-- From when a host may carry it on without a request, and as JSON what that host needs: `servers`, with
+-- the digest of each by its name, and `rules`, which is true if it must have any.
 ALTER TABLE cellhost_runs ADD COLUMN due_ms BIGINT;
-ALTER TABLE cellhost_runs ADD COLUMN servers TEXT NOT NULL DEFAULT '';
+ALTER TABLE cellhost_runs ADD COLUMN needs TEXT NOT NULL DEFAULT '';
 -- How often hosts have done that since it last made progress.
 ALTER TABLE cellhost_runs ADD COLUMN takeovers BIGINT NOT NULL DEFAULT 0;
 -- 1 if its lease has lapsed, and its holder has been given a last moment to renew it.

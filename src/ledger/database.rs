@@ -97,9 +97,10 @@ impl Database {
         self.pool()?;
         // The pool would report a refused connection as a timeout.
         if let Place::Postgres(options) = &self.place {
-            tokio::time::timeout(TRANSACTION_TIME, options.connect()).await??.close().await?;
+            let connected = tokio::time::timeout(TRANSACTION_TIME, options.connect()).await?;
+            connected.map_err(without_causes)?.close().await?;
         }
-        Ok(self.open().await.map(drop)?)
+        self.open().await.map(drop).map_err(without_causes)
     }
 
     /// Opens the database, if this is its first use.
@@ -245,6 +246,11 @@ impl Database {
             *last = Some((cause, Instant::now()));
         }
     }
+}
+
+/// Its message has its cause already.
+fn without_causes(error: sqlx::Error) -> anyhow::Error {
+    anyhow::anyhow!("{error}")
 }
 
 /// Without the path, which is the operator's business.

@@ -48,7 +48,7 @@ pub struct Commit {
     /// Set if the run waits only for a timer, which is this far away.
     pub sleep: Option<Duration>,
     pub has_progress: bool,
-    pub servers: String,
+    pub needs: String,
     /// They are saved with the commit, or neither is.
     pub writes: Option<StoreWrites>,
 }
@@ -224,8 +224,9 @@ impl Lease {
             RunState::Running => (self.ledger.lease_end(), Some(now)),
             _ => (0, sleep.map(|sleep| now + millis(sleep))),
         };
-        let update = "UPDATE cellhost_runs SET state = $1, updated_ms = $2, ended_ms = $3, expires_ms = $4, due_ms = $5,
-                lease_until_ms = $6, is_overdue = 0, takeovers = takeovers * $7, servers = $8, brief = $9, standing = $10,
+        let update =
+            "UPDATE cellhost_runs SET state = $1, updated_ms = $2, ended_ms = $3, expires_ms = $4, due_ms = $5,
+                lease_until_ms = $6, is_overdue = 0, takeovers = takeovers * $7, needs = $8, brief = $9, standing = $10,
                 step_bytes = step_bytes + $11, steps = steps + 1
             WHERE id = $12 AND lease = $13 AND steps = $14";
         let row = values![
@@ -236,7 +237,7 @@ impl Lease {
             due.filter(|_| self.is_named),
             lease_until,
             i64::from(!commit.has_progress),
-            &commit.servers,
+            &commit.needs,
             &commit.brief[..],
             &commit.snapshot[..],
             (step.records.len() + step.output.len()) as i64,

@@ -82,6 +82,11 @@ impl Ledger {
         self.database.describe()
     }
 
+    /// Whether names and quotas hold only within this host's working folder.
+    pub fn is_by_folder(&self) -> bool {
+        self.database.folder().is_some()
+    }
+
     /// Whose names and quota count for a caller's requests on this host.
     pub fn owner(&self, caller: &Caller) -> Owner {
         Owner::new(caller.name(), self.database.folder())

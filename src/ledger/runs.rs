@@ -12,7 +12,7 @@ use super::{
 
 /// All but the snapshot, which may be large.
 const COLUMNS: &str = "id, owner, caller, run_id, is_named, source_sha256, state, created_ms, updated_ms, steps, brief,
-    lease_until_ms, takeovers, servers";
+    lease_until_ms, takeovers, needs";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RunState {
@@ -56,8 +56,8 @@ pub struct Run {
     pub snapshot: Vec<u8>,
     pub is_leased: bool,
     pub takeovers: i64,
-    /// The servers that a host needs in order to carry it on.
-    pub servers: String,
+    /// What a host needs in order to carry it on.
+    pub needs: String,
 }
 
 /// What a run enters the ledger with, besides its first commit.
@@ -195,6 +195,6 @@ fn read_run(row: &Row) -> sqlx::Result<Run> {
         snapshot: Vec::new(),
         is_leased: row.number("lease_until_ms")? >= now_ms(),
         takeovers: row.number("takeovers")?,
-        servers: row.get("servers")?,
+        needs: row.get("needs")?,
     })
 }

@@ -1,9 +1,13 @@
 //! The stores of named sessions. Keys are read and written one by one, so a script pays only for those that it uses.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+    time::Duration,
+};
 
 use cellhost_frames::{Limit, store_cost};
-use sha2::{Digest, Sha256};
+use sha2::{Digest, Sha256, digest::Output};
 
 use super::{
     Ledger, Result, millis, now_ms,
@@ -53,8 +57,17 @@ pub struct StoreWrites {
     pub session: Arc<SessionKey>,
     /// Keys and their JSON.
     pub entries: Vec<(Arc<str>, Arc<str>)>,
+    /// What the script had loaded from those keys. If one has changed since, nothing is saved.
+    pub loaded: Vec<(Arc<str>, Option<Arc<str>>)>,
     /// The size limit of the whole store.
     pub most_bytes: usize,
+}
+
+impl StoreWrites {
+    /// The same writes, whatever has changed.
+    pub fn regardless(self) -> Self {
+        Self { loaded: Vec::new(), ..self }
+    }
 }
 
 pub enum Stored {
@@ -165,7 +178,7 @@ pub(super) async fn write(
 async fn put(
     transaction: &mut Transaction,
     options: &LedgerOptions,
-    StoreWrites { session, entries, most_bytes }: &StoreWrites,
+    StoreWrites { session, entries, loaded, most_bytes }: &StoreWrites,
     existing: Existing,
     exhausted: Option<Limit>,
 ) -> sqlx::Result<Result<usize>> {
@@ -176,6 +189,12 @@ async fn put(
         ON CONFLICT (id) DO UPDATE SET expires_ms = $4 RETURNING bytes";
     let row = values![id, &owner.key, &owner.caller, now + session.retention(options)];
     let before = transaction.fetch_one(open, row).await?.number("bytes")?;
+    for batch in loaded.chunks(BATCH) {
+        let changed = changed_keys(transaction, id, batch).await?;
+        if !changed.is_empty() {
+            return Ok(Err(Refusal::StoreChanged(changed)));
+        }
+    }
     let mut growth = 0;
     for batch in entries.chunks(BATCH) {
         growth += put_batch(transaction, id, batch, existing).await?;
@@ -194,6 +213,29 @@ async fn put(
     Ok(Ok(growth.max(0) as usize))
 }
 
+async fn changed_keys(
+    transaction: &mut Transaction,
+    id: &str,
+    loaded: &[(Arc<str>, Option<Arc<str>>)],
+) -> sqlx::Result<Vec<String>> {
+    let digests: Vec<_> = loaded.iter().map(|(key, _)| Sha256::digest(&**key)).collect();
+    let (condition, values) = among_keys(id, &digests);
+    let rows = transaction.fetch(&format!("SELECT key, json FROM cellhost_store WHERE {condition}"), &values).await?;
+    let stored = rows.iter().map(|row| Ok((row.get("key")?, row.get("json")?)));
+    let stored: HashMap<Vec<u8>, Vec<u8>> = stored.collect::<sqlx::Result<_>>()?;
+    let changed = loaded
+        .iter()
+        .filter(|(key, json)| stored.get(key.as_bytes()).map(Vec::as_slice) != json.as_deref().map(str::as_bytes));
+    Ok(changed.map(|(key, _)| key.to_string()).collect())
+}
+
+/// The condition that picks these keys of a session, and its values.
+fn among_keys<'a>(id: &'a str, digests: &'a [Output<Sha256>]) -> (String, Vec<Value<'a>>) {
+    let places: Vec<_> = (0..digests.len()).map(|index| format!("${}", index + 2)).collect();
+    let values = [id.into()].into_iter().chain(digests.iter().map(|digest| Value::Bytes(digest)));
+    (format!("session = $1 AND key_sha256 IN ({})", places.join(", ")), values.collect())
+}
+
 /// Returns by how much the store has grown.
 async fn put_batch(
     transaction: &mut Transaction,
@@ -205,12 +247,8 @@ async fn put_batch(
     let digests: Vec<_> = entries.iter().map(|(key, _)| Sha256::digest(&**key)).collect();
     let mut removed = 0;
     if existing == Existing::Replace {
-        let places: Vec<_> = (0..entries.len()).map(|index| format!("${}", index + 2)).collect();
-        let remove = format!(
-            "DELETE FROM cellhost_store WHERE session = $1 AND key_sha256 IN ({}) RETURNING bytes",
-            places.join(", ")
-        );
-        let values: Vec<_> = [id.into()].into_iter().chain(digests.iter().map(|digest| Value::Bytes(digest))).collect();
+        let (condition, values) = among_keys(id, &digests);
+        let remove = format!("DELETE FROM cellhost_store WHERE {condition} RETURNING bytes");
         removed = sum(transaction.fetch(&remove, &values).await?)?;
     }
     let (mut rows, mut values) = (Vec::new(), vec![Value::from(id)]);

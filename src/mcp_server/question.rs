@@ -80,10 +80,12 @@ impl Question {
             }
         };
         let (answer, is_always) = match result {
-            Ok(result) if result["action"] == "accept" => {
-                let scope = &result["content"][SCOPE];
-                (Answer::Approve { rest_of_cell: scope == FOR_THE_SCRIPT }, offers_always && scope == ALWAYS)
-            }
+            Ok(result) if result["action"] == "accept" => match &result["content"][SCOPE] {
+                scope if scope.is_null() || scope == ONCE => (Answer::Approve { rest_of_cell: false }, false),
+                scope if scope == FOR_THE_SCRIPT => (Answer::Approve { rest_of_cell: true }, false),
+                scope if scope == ALWAYS => (Answer::Approve { rest_of_cell: false }, offers_always),
+                _ => (declined("the answer was none of the question's choices"), false),
+            },
             Ok(result) if result["action"] == "decline" => (declined("the user said no"), false),
             Ok(_) => (declined("the user closed the question"), false),
             Err(reason) => (declined(reason), false),

@@ -33,7 +33,10 @@ use crate::{
 const QUEUED_MESSAGES: usize = 64;
 /// A script ends if its question has been with the client for this long. Nothing is approved by that.
 const QUESTION_TIME: Duration = Duration::from_secs(60 * 60);
-const NOT_OPEN: Refusal = Refusal::OutOfOrder("that question is not open any more, so the answer changed nothing");
+const NOT_OPEN: Refusal = Refusal::OutOfOrder(
+    "that question is not open any more, so the answer changed nothing. It was answered before, or its script has ended, \
+     as at a restart. The script's earlier calls have been made, so check what they did before you run it again",
+);
 
 pub struct Script {
     pub source: String,

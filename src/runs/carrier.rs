@@ -1,6 +1,6 @@
 //! Carries on the runs with a name whose host has died, or whose timer is due.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use tokio::task::JoinSet;
 use tracing::{debug, warn};
@@ -10,6 +10,7 @@ use super::{
     Runs,
     claim::{Answers, Claim, Continue},
     error::RunError,
+    needs::Needs,
     snapshot::Snapshot,
     unary::Requester,
 };
@@ -48,7 +49,8 @@ impl Runs {
             let page = self.host.ledger.due_runs(after, PAGE_SIZE).await?;
             let Some(last) = page.last() else { return Ok(()) };
             after = last.id;
-            for run in page.into_iter().filter(|run| self.has_servers_of(run)) {
+            let can_carry = |run: &ledger::Run| Needs::from_json(&run.needs).are_met_by(&self.host, &run.owner.caller);
+            for run in page.into_iter().filter(can_carry) {
                 while carried.try_join_next().is_some() {}
                 if carried.len() == MOST_CARRIED || self.host.stopping.is_cancelled() {
                     return Ok(());
@@ -61,11 +63,6 @@ impl Runs {
                 }
             }
         }
-    }
-
-    fn has_servers_of(&self, run: &ledger::Run) -> bool {
-        let needed: BTreeMap<String, String> = serde_json::from_str(&run.servers).unwrap_or_default();
-        needed.into_iter().all(|(name, digest)| self.host.upstreams.digest_of(&name) == Some(digest))
     }
 
     async fn take_over(&self, listed: &ledger::Run) -> Result<Option<Box<Claim>>, Refusal> {

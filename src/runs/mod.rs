@@ -9,6 +9,7 @@ mod claim;
 mod directory;
 mod error;
 mod import;
+mod needs;
 mod output;
 mod plan;
 mod records;

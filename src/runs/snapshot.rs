@@ -82,7 +82,7 @@ impl Snapshot {
             snapshot: self.encode_to_vec(),
             sleep: self.sleep(),
             has_progress: true,
-            servers: String::new(),
+            needs: String::new(),
             writes: None,
         }
     }

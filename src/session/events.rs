@@ -176,6 +176,10 @@ pub struct Outcome {
 }
 
 impl Outcome {
+    pub fn is_of(&self, cell: CellId) -> bool {
+        self.execution.as_ref().is_some_and(|execution| execution.cell == cell)
+    }
+
     pub fn new(execution: Option<Arc<Execution>>, state: State) -> Box<Self> {
         let (output, budget, duration, usage, next_timer, handle, calls, ignored) = Default::default();
         Box::new(Self { execution, state, output, budget, duration, usage, next_timer, handle, calls, ignored })

@@ -140,6 +140,15 @@ impl Transaction {
         self.written.iter().filter_map(entry).collect()
     }
 
+    pub fn has_written(&self) -> bool {
+        !self.written.is_empty()
+    }
+
+    /// What the keys that it has written had given before.
+    pub fn loads_overwritten(&self) -> Vec<(Arc<str>, Option<Arc<str>>)> {
+        self.written.iter().filter_map(|key| Some((key.clone(), self.loaded.get(key)?.clone()))).collect()
+    }
+
     /// Says whether the write fitted.
     pub fn write(&mut self, key: String, value: String, limit: usize) -> bool {
         let fits = self.view.bytes_with(&key, &value) <= limit;

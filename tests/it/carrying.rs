@@ -8,7 +8,10 @@ use rustix::process::Signal;
 use crate::{
     approvals::ECHOES,
     mcp::host_of,
-    support::{Files, Server, assert_has, cellhost, eventually, finish, is_alive, mcp::FakeMcp, run_request, v1},
+    support::{
+        Files, Server, assert_has, assert_refused, cellhost, eventually, finish, is_alive, mcp::FakeMcp, run_request,
+        v1,
+    },
 };
 
 async fn state_of(client: &Client, run_id: &str) -> Option<RunState> {
@@ -54,6 +57,30 @@ async fn another_host_finishes_what_a_crash_or_a_shutdown_has_cut_off() {
     }
     assert_eq!(state_of(&without_servers.client_with("b").await, "2").await, Some(RunState::Running));
     assert_eq!(fake.count(ECHOES), 2);
+}
+
+#[tokio::test]
+async fn a_host_that_shuts_down_leaves_new_writes_to_one_that_has_rules_too() {
+    let fake = FakeMcp::start().await;
+    let mut host = host_of(&fake, &["--deny=fake/die"]).await;
+    let client = host.client().await;
+    let stopping = async {
+        fake.received(r#""name":"whoami""#, 1).await;
+        host.signal(host.pid, Signal::TERM);
+    };
+    let running = client.run(Run::new(sleeping(3000)).mcp_server("fake").run_id("guarded"));
+    assert_refused(tokio::join!(running, stopping).0.unwrap_err(), Code::UNAVAILABLE);
+    assert!(host.process.wait().await.unwrap().success());
+
+    // By the time that this host has woken a run of its own, it has passed the other over.
+    let without_rules = host_of(&fake, &["--max-cell-wall-time=2s"]).await;
+    let client = without_rules.client().await;
+    client.run(Run::new("await new Promise(r => setTimeout(r, 5100))").run_id("own")).await.unwrap();
+    until_ended(&client, "own").await;
+    assert_eq!((state_of(&client, "guarded").await, fake.count(ECHOES)), (Some(RunState::Running), 0));
+
+    let _heir = host_of(&fake, &["--deny=fake/grow"]).await;
+    assert_eq!((&*until_ended(&client, "guarded").await.text(), fake.count(ECHOES)), ("done", 1));
 }
 
 #[tokio::test]

@@ -41,6 +41,8 @@ async fn count_questions(flags: &[&str], choice: &str) -> usize {
 async fn writes_are_asked_about_by_default_and_always_lasts_until_it_is_revoked() {
     let (fake, files, others) = (FakeMcp::start().await, Files::new(), Files::new());
     let flags = ["--mcp-config", &listing(&files, &json!({ "fake": fake.stdio() }))];
+    assert_has(exec(&mut open(&flags).await, TWO_WRITES, "no").await.1, "none of the question's choices");
+    assert_eq!(fake.count(ECHOES), 0);
     assert_eq!([count_questions(&flags, "once").await, count_questions(&flags, "for this script").await], [2, 1]);
     assert_eq!([count_questions(&flags, "always for this tool").await, count_questions(&flags, "once").await], [1, 0]);
 

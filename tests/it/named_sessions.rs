@@ -5,7 +5,7 @@ use futures_util::future::join_all;
 
 use crate::{
     runs::{KEEP_NONE, answer, run_of},
-    support::{Files, Server, assert_has, assert_refused, cellhost, eventually, said},
+    support::{Files, PARK, Server, assert_has, assert_refused, cellhost, eventually, said},
 };
 
 async fn say(client: &Client, session_id: &str, source: &str) -> String {
@@ -69,6 +69,33 @@ async fn a_paused_script_keeps_what_it_has_read_and_writes_once() {
         assert_eq!(client.resume(answer(&paused, 0)).await.unwrap().outcome.text(), "[[1,null],1,null,2]");
     }
     assert_eq!(say(&client, "s", "text(load('count'))").await, "1");
+}
+
+#[tokio::test]
+async fn a_script_is_told_when_it_overwrites_what_it_has_not_seen_or_loses_its_writes() {
+    let server = Server::start(&[]).await;
+    let client = server.client().await;
+    let counting = "const n = load('n'); await tools.t(); store('n', n + 1); store('blind', 1); text(n)";
+    say(&client, "s", "store('n', 0)").await;
+    let pause = async || client.run(run_of(counting).session_id("s")).await.unwrap();
+    let (first, second) = (pause().await, pause().await);
+    assert_eq!(client.resume(answer(&first, 0)).await.unwrap().outcome.text(), "0");
+    for _ in 0..2 {
+        let text = client.resume(answer(&second, 0)).await.unwrap().outcome.text();
+        assert_has(text, "0\n[Note: Another script changed the store at \"n\" after");
+    }
+
+    let other = client.clone();
+    let meddling = Tool::new("t", move |_| {
+        let other = other.clone();
+        async move { Ok(say(&other, "s", "store('n', 7)").await.into()) }
+    });
+    let session = client.session().session_id("s").tool(meddling).open().await.unwrap();
+    assert_has(said(&session, counting).await, "1\n[Note: Another script changed");
+    let limits = Limits::default().wall_time(std::time::Duration::from_millis(500));
+    let cut = Run::new(format!("store('n', 9); {PARK}")).session_id("s").limits(limits);
+    assert_has(client.run(cut).await.unwrap().outcome.text(), "store() was not kept");
+    assert_eq!(say(&client, "s", "text(load('n'))").await, "2");
 }
 
 #[tokio::test]

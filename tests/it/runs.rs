@@ -2,7 +2,9 @@
 
 use std::collections::HashSet;
 
-use cellhost::client::{CellErrorKind, Client, Code, Error, Limits, PendingCall, Progress, Resume, Run, State, Tool};
+use cellhost::client::{
+    CellErrorKind, Client, Code, Error, Limits, PendingCall, Progress, Resume, Run, State, Tool, ToolFailure,
+};
 use futures_util::future::join_all;
 use rustix::process::Signal;
 use serde_json::{Value, json};
@@ -120,6 +122,28 @@ async fn a_stale_no_does_not_become_the_failure_of_a_call_that_was_approved() {
     let id = &calls(&asking)[0].invocation_id;
     for request in [resume(&asking).error(id, "no"), resume(&asking).approve(id)] {
         assert_eq!(client.resume(request).await.unwrap().outcome.text(), "not_sent");
+    }
+}
+
+#[tokio::test]
+async fn an_approved_call_stays_approved_on_every_host_and_takes_only_its_tools_result() {
+    let servers = [Server::start(&[]).await, Server::start(&[]).await];
+    let clients = join_all(servers.iter().map(Server::client)).await;
+    let run = Run::new("text(await tools.pay().catch(error => error.delivery))").tool(Tool::declared("pay").ask());
+    for (run_id, expected) in [("paid", "paid"), ("failed", "failed")] {
+        let asking = clients[0].run(run.clone().run_id(run_id)).await.unwrap();
+        let (id, by_name) = (&calls(&asking)[0].invocation_id, Resume::of_run(run_id));
+        for host in [0, 0, 1, 0, 1] {
+            clients[host].resume(by_name.clone().approve(id)).await.unwrap();
+            assert_reason(
+                clients[host].resume(by_name.clone().error(id, "no")).await,
+                "INVALID_FIELD",
+                "cannot decline",
+            );
+        }
+        let last =
+            if run_id == "paid" { answer(&asking, "paid") } else { by_name.failure(id, ToolFailure::new("no funds")) };
+        assert_eq!(clients[0].resume(last).await.unwrap().outcome.text(), expected);
     }
 }
 

@@ -15,6 +15,7 @@ use tokio::sync::{Barrier, mpsc};
 
 use crate::{
     mcp::host_of,
+    runs::{calls, resume},
     support::{
         PARK, Server, Stream, assert_has,
         mcp::FakeMcp,
@@ -22,6 +23,7 @@ use crate::{
         v1::{self, session_request::Request},
     },
 };
+use cellhost::client::Run;
 
 /// A tool that returns its input, and the number of times that it has run.
 fn counted(name: &str) -> (Tool, Arc<AtomicUsize>) {
@@ -202,4 +204,32 @@ These calls had been made. Do not repeat those that have changed something:
 - tools.unsure(): no result; it may have taken effect
 - tools.fake__die(): no result; it may have taken effect";
     assert_eq!(result.text, expected);
+}
+
+#[tokio::test]
+async fn an_aborted_call_says_whether_it_was_sent_and_a_long_list_shows_it() {
+    let fake = FakeMcp::start().await;
+    let server = host_of(&fake, &[]).await;
+    let session = server.client().await.session().mcp_server("fake").open().await.unwrap();
+    let source = "const echo = async () => { for (let n = 0; n < 15; n++) await tools.fake__echo({ n }) };
+        await echo();
+        for (const signal of [AbortSignal.timeout(1), AbortSignal.abort(), AbortSignal.abort(Object.freeze({}))])
+            await tools.fake__hang({}, { signal }).catch(error => text(error === signal.reason && error.delivery));
+        await echo(); null.x";
+    let text = session.run(Script::new(source)).await.unwrap().text;
+    assert!(text.starts_with("unknown\nnot_sent\nundefined\n"), "{text}");
+    assert_has(text, "1 did not succeed, such as:\n  - tools.fake__hang({}): no result; it may have taken effect\n");
+}
+
+#[tokio::test]
+async fn an_approval_where_the_server_is_missing_is_refused_and_loses_nothing() {
+    let fake = FakeMcp::start().await;
+    let (server, bare) = (host_of(&fake, &["--ask=writes"]).await, Server::start(&[]).await);
+    let client = server.client().await;
+    let paused =
+        client.run(Run::new("await tools.fake__echo(); text('paid')").mcp_server("fake").can_approve()).await.unwrap();
+    let approval = resume(&paused).approve(&calls(&paused)[0].invocation_id);
+    assert_has(bare.client().await.resume(approval.clone()).await.unwrap_err(), "still waits");
+    assert_has(server.session().await.run(Script::resume(approval.clone())).await.unwrap_err(), "still waits");
+    assert_eq!(client.resume(approval).await.unwrap().outcome.text(), "paid");
 }

@@ -34,5 +34,19 @@ export function describeFailure(error, tool, delivery, fields) {
     // A whole result repeats the message and may be large, so printing the error leaves it out.
     defineProperty(error, key, { value, writable: true, configurable: true, enumerable: key !== "name" && key !== "result" });
   }
-  if (delivery) defineProperty(error, "delivery", { value: delivery, writable: true, configurable: true, enumerable: false });
+  if (delivery) setDelivery(error, delivery);
+}
+
+/**
+ * A signal rejects all its calls with one object, which therefore says "unknown" if any of them was sent.
+ * @type {(reason: {delivery?: unknown}, delivery: string) => void}
+ */
+export function describeAbort(reason, delivery) {
+  if (reason.delivery !== "unknown") setDelivery(reason, delivery);
+}
+
+/** @type {(error: object, delivery: string) => void} */
+function setDelivery(error, delivery) {
+  // A script's own reason for an abort may be frozen, so this must not throw.
+  Reflect.defineProperty(error, "delivery", { value: delivery, writable: true, configurable: true, enumerable: false });
 }

@@ -5,7 +5,7 @@ import { tools } from "./tools.js";
 import "./date.js";
 import "./locale-methods.js";
 
-export { describeFailure, mcpFailure } from "./failures.js";
+export { describeAbort, describeFailure, mcpFailure } from "./failures.js";
 export { faithfulJson, printable, thrownDetails } from "./printing.js";
 export { trackMatches } from "./regexp.js";
 export { defineTools, defineToolsOnDemand } from "./tools.js";

@@ -35,7 +35,7 @@ impl CallResult {
     pub fn bytes(&self) -> usize {
         match self {
             Self::Json(text) | Self::McpJson(text) => text.len(),
-            Self::Failed(error) => error.message.len() + error.fields.as_ref().map_or(0, String::len),
+            Self::Failed(error) => error.bytes(),
         }
     }
 }
@@ -47,6 +47,10 @@ impl From<CallError> for CallResult {
 }
 
 impl CallError {
+    pub fn bytes(&self) -> usize {
+        self.message.len() + self.fields.as_ref().map_or(0, String::len)
+    }
+
     pub fn new(delivery: Delivery, message: impl Into<String>) -> Self {
         Self { message: message.into(), fields: None, delivery }
     }

@@ -10,6 +10,7 @@ use crate::{
         Answer, Approvals, Decision, Feature, IfBusy, Input, OutputSchema, SandboxMode, ToolSpec, Tools, TurnRequest,
         Wishes, tool_results::RESULT_BYTES,
     },
+    calls,
     grpc::{cells, known, v1},
     telemetry::Parent,
     upstreams::Credentials,
@@ -123,8 +124,12 @@ pub fn decision(request: &v1::ResolveApprovalRequest) -> Answer {
 pub fn tool_answer(result: Option<v1::ToolResult>) -> Result<(Uuid, Answer), Refusal> {
     let result = result.ok_or_else(|| Refusal::invalid("result", "is required"))?;
     let (call, result) = cells::tool_result(result).map_err(|refusal| refusal.within("result"))?;
-    let crate::calls::Answer::Result(result) = result else {
-        return Err(Refusal::invalid("result", "cannot have approve or ask in a turn; call ResolveApproval"));
+    let result = match result {
+        calls::Answer::Result(result) => result,
+        calls::Answer::Rejection(error) => error.into(),
+        calls::Answer::Approve { .. } | calls::Answer::Ask => {
+            return Err(Refusal::invalid("result", "cannot have approve or ask in a turn; call ResolveApproval"));
+        }
     };
     if result.bytes() > RESULT_BYTES {
         return Err(Refusal::TooLarge { field: "result".into(), limit: Limit::ToolResult(RESULT_BYTES) });

@@ -119,7 +119,8 @@ pub fn tool_result(result: v1::ToolResult) -> Result<(Uuid, Answer), Refusal> {
         v1::tool_result::Result::Error(message) => {
             let error =
                 CallError { message, fields: error_fields(result.error_json)?, delivery: delivery(result.delivery)? };
-            Answer::Result(error.into())
+            let has_run = result.delivery != 0 && error.delivery != Delivery::NotSent;
+            if has_run { Answer::Result(error.into()) } else { Answer::Rejection(error) }
         }
         _ if !result.error_json.is_empty() => return Err(Refusal::invalid("error_json", ONLY_WITH_ERROR)),
         _ if result.delivery != 0 => return Err(Refusal::invalid("delivery", ONLY_WITH_ERROR)),

@@ -13,8 +13,8 @@ use super::{
 use crate::{
     admission::Refusal,
     calls::{CellId, Scope},
-    host::{Driver, not_stored},
-    ledger::{Commit, Handle, NewRun, Release, RunState, Step},
+    host::{Driver, not_stored, overwritten},
+    ledger::{Commit, Handle, NewRun, Release, RunState, Step, StoreWrites},
     plumbing::heavy,
     runs::{claim::DELETED, error::RunError, snapshot::Snapshot},
     session::{self, Ended, Ending, Outcome, PausePolicy, Resume, Usage},
@@ -45,6 +45,13 @@ impl<O> Runner<O> {
     /// Commits the journal of a script that is idle, and then lets its new calls leave.
     pub(super) async fn commit_progress(&mut self, cell: CellId) {
         let Some(run) = self.runs.get_mut(&cell) else { return };
+        let carries_itself_on = run.lease.as_ref().is_some_and(|lease| lease.is_named);
+        let is_draining = self.driver.host.draining.is_cancelled();
+        if carries_itself_on && is_draining && self.driver.session.withholds_upstream_call(cell) {
+            // The shutdown might cut the call off, and another host can make it without that risk.
+            let cause = Failure::external(FailureKind::Stopped, "the host is shutting down");
+            return self.interrupt(cell, RunError::Interrupted(cause)).await;
+        }
         let steps_before = run.writer.recorded().steps;
         let output = run.take_output(&mut self.driver.session, cell);
         if let Err(refusal) = run.record_journal(&self.driver, cell, false) {
@@ -155,11 +162,11 @@ impl<O> Runner<O> {
                 error = refusal.into();
             }
         }
-        let is_the_hosts_doing = host.stopping.is_cancelled() || matches!(error, RunError::Refused(_));
+        let is_the_hosts_doing = host.draining.is_cancelled() || matches!(error, RunError::Refused(_));
         if let Some(lease) = run.lease.take() {
             lease.release(if is_the_hosts_doing { Release::Postponed } else { Release::Failed }).await;
         }
-        if host.stopping.is_cancelled() {
+        if host.draining.is_cancelled() {
             error = Refusal::Draining.into();
         }
         self.give_back(cell, error);
@@ -199,7 +206,7 @@ impl<O> Runner<O> {
 impl<O> Run<O> {
     fn next_commit(&mut self, snapshot: &Snapshot, state: RunState, output: Vec<u8>) -> Commit {
         let step = Step { records: take(&mut self.unsaved), output };
-        Commit { servers: self.servers.clone(), ..snapshot.to_commit(state, step) }
+        Commit { needs: self.needs.clone(), ..snapshot.to_commit(state, step) }
     }
 
     fn running_snapshot(&self, driver: &Driver<O>, cell: CellId) -> Snapshot {
@@ -270,14 +277,14 @@ impl<O> Run<O> {
 
     async fn commit_end(&mut self, driver: &mut Driver<O>, mut ending: Ending) -> Result<(), Refusal> {
         let output = take(&mut ending.output);
-        let output = heavy::run(output.bytes(), || self.output.add(output));
+        let mut output = heavy::run(output.bytes(), || self.output.add(output));
         let mut snapshot = Snapshot::new(&self.output, ending.usage);
         snapshot.note_output(&self.output);
         snapshot.store = ending.store.export();
         if self.lease.as_ref().is_some_and(|lease| lease.is_named) {
             snapshot.note_all_calls(&ending.calls);
         }
-        let (mut result, mut writes) = (ending.result.clone(), ending.writes.take());
+        let (mut result, mut writes) = (ending.result.clone(), ending.writes.clone());
         loop {
             let state = snapshot.note_end(&result);
             let step = Step { records: Vec::new(), output: output.clone() };
@@ -287,6 +294,12 @@ impl<O> Run<O> {
                 ..snapshot.to_commit(state, step)
             });
             match self.commit(driver, commit).await {
+                Err(Refusal::StoreChanged(keys)) if has_writes => {
+                    // Messages that are joined read as one.
+                    output.extend(self.output.add([overwritten(&keys)].into_iter().collect()));
+                    snapshot.note_output(&self.output);
+                    writes = ending.writes.take().map(StoreWrites::regardless);
+                }
                 Err(refusal @ (Refusal::StoreFull(_) | Refusal::Exhausted(_))) if has_writes => {
                     let failure = not_stored(&refusal, &ending);
                     driver.session.fail_after_all(ending.cell, &failure);

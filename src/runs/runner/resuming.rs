@@ -6,7 +6,9 @@ use std::{
     time::{Duration, Instant},
 };
 
+use cellhost_catalog::Route;
 use cellhost_frames::since_1970;
+use uuid::Uuid;
 
 use super::{
     Runner,
@@ -14,11 +16,12 @@ use super::{
 };
 use crate::{
     admission::{Acceptance, AskedLimits, JOURNAL_BYTES, Refusal, catalogs},
-    calls::{CellId, Execution},
+    calls::{Answer, Call, CellId, Execution},
     ledger::{Release, SessionKey},
     plumbing::heavy,
     runs::{
         claim::{Claim, Continue},
+        needs::Needs,
         output::{RunOutput, StepOutput, View},
         plan,
         records::{self, Opened},
@@ -28,6 +31,11 @@ use crate::{
     telemetry::Parent,
     upstreams::Toolbox,
 };
+
+const OUT_OF_REACH: Refusal = Refusal::OutOfOrder(
+    "the approved call's server is not on this host, not in this session's mcp_servers, or not allowed to this caller; \
+     the call still waits for an approval",
+);
 
 impl<O> Runner<O> {
     /// Begins to replay a run. `execute` has only what the request decides, and the run has the rest.
@@ -57,7 +65,7 @@ impl<O> Runner<O> {
         run.output.spent = spent;
         run.skip(&journal, weight);
         run.latest_pause = journal.pause.unwrap_or_else(|| Pause { at: since_1970(), was_suspended: false });
-        run.note_servers(&host, &plan);
+        run.needs = Needs::of(&plan, &host, caller.name()).to_json();
         let limits = plan.limits.grant(&host.limits)?;
         if AskedLimits::from(&limits) != plan.limits {
             run.writer.note_lowered_limits((&limits).into());
@@ -143,12 +151,21 @@ impl<O> Runner<O> {
         run.has_output = true;
         run.steps = claim.lease.steps;
         run.lease = Some(claim.lease);
-        if !claim.run.servers.is_empty() {
-            run.servers = claim.run.servers;
+        if !claim.run.needs.is_empty() {
+            run.needs = claim.run.needs;
         }
         run.update_charge();
         self.leased.push(cell);
         self.driver.session.enter_ledger(cell);
+    }
+
+    /// An approval that could only end in a rejection would be used up for nothing.
+    fn check_reach(&self, answers: &[(Uuid, Answer)]) -> Result<(), Refusal> {
+        let approved = answers.iter().filter(|(_, answer)| matches!(answer, Answer::Approve { .. }));
+        let mut calls = approved.filter_map(|(invocation, _)| self.driver.session.open_call(*invocation));
+        let gate = &self.driver.dispatcher.gate;
+        let is_out_of_reach = |call: &Call| call.tool.route == Route::Upstream && gate.upstream_of(call).is_none();
+        if calls.any(is_out_of_reach) { Err(OUT_OF_REACH) } else { Ok(()) }
     }
 
     /// Gives a cell that is at its pause again the answers of its request.
@@ -160,6 +177,7 @@ impl<O> Runner<O> {
         let (mut answers, _charge) = answers.into_parts();
         let session = &self.driver.session;
         let admitted = session.sift_answers(cell, &mut answers, pause).and_then(|ignored| {
+            self.check_reach(&answers)?;
             let has_slot = session.holds_slot(cell);
             Ok((ignored, if has_slot { Default::default() } else { self.driver.host.admit_cell(session.caller())? }))
         });

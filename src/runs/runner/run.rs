@@ -1,9 +1,6 @@
 //! What a runner knows of one cell that has a journal.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    time::Instant,
-};
+use std::{collections::BTreeSet, time::Instant};
 
 use cellhost_catalog::Route;
 use cellhost_frames::{Limit, since_1970};
@@ -13,10 +10,10 @@ use uuid::Uuid;
 use crate::{
     admission::{Acceptance, AskedLimits, JOURNAL_BYTES, Refusal, SharedCatalog},
     calls::{Answer, CellId},
-    host::{Driver, Host},
+    host::Driver,
     ledger::{Lease, Position},
     plumbing::heavy,
-    runs::{error::RunError, output::RunOutput, plan::Plan, records::JournalWriter},
+    runs::{error::RunError, needs::Needs, output::RunOutput, plan::Plan, records::JournalWriter},
     session::{CutOff, Execute, Journal, Pause, PausePolicy, Session, SessionOptions, Store, TokenBudget},
     telemetry::Parent,
 };
@@ -40,8 +37,8 @@ pub struct Run<O> {
     pub saved_results: BTreeSet<u64>,
     /// Whether a stream had been handed the open calls at the latest commit.
     pub has_stream: bool,
-    /// What a host needs in order to carry the run on: JSON with the digest of each server by its name.
-    pub servers: String,
+    /// [`Needs`], as the ledger keeps them.
+    pub needs: String,
     pub output: RunOutput,
     /// Some of the cell's output has gone into `output`, so its outcome must be taken from there.
     pub has_output: bool,
@@ -127,7 +124,7 @@ impl<O> Run<O> {
             latest_recorded_call: 0,
             saved_results: BTreeSet::new(),
             has_stream: false,
-            servers: String::new(),
+            needs: String::new(),
             output: RunOutput::new(options.rules, budget, options.limits.output_bytes),
             has_output: false,
             intent: None,
@@ -155,11 +152,6 @@ impl<O> Run<O> {
         self.charge.set(self.memory_bytes());
     }
 
-    pub fn note_servers(&mut self, host: &Host, plan: &Plan) {
-        let digests = plan.servers().into_iter().map(|name| (name, host.upstreams.digest_of(name).unwrap_or_default()));
-        self.servers = serde_json::to_string(&digests.collect::<BTreeMap<_, _>>()).unwrap_or_default();
-    }
-
     /// Takes the output that the ledger does not have yet, and returns it as the ledger keeps it.
     pub fn take_output(&mut self, session: &mut Session<O>, cell: CellId) -> Vec<u8> {
         let output = session.take_unrecorded_output(cell);
@@ -177,7 +169,7 @@ impl<O> Run<O> {
         if let Some(beginning) = self.beginning.take() {
             heavy::run(beginning.bytes(), || {
                 let plan = beginning.into_plan(self.output.run_budget);
-                self.note_servers(&driver.host, &plan);
+                self.needs = Needs::of(&plan, &driver.host, driver.session.caller().name()).to_json();
                 self.writer.note_plan(&plan, journal);
             });
         }

@@ -49,10 +49,11 @@ impl<O> Session<O> {
         }
         let is_decision = call.state == CallState::Asking || call.tool.route == Route::Upstream;
         match answer {
-            Answer::Result(CallResult::Failed(error)) if is_decision => {
+            Answer::Result(CallResult::Failed(error)) | Answer::Rejection(error) if is_decision => {
                 self.end_call(now, invocation, CallEnding::Declined, error.into_declined().into())?;
             }
             Answer::Result(result) => self.settle(now, invocation, result)?,
+            Answer::Rejection(error) => self.settle(now, invocation, error.into())?,
             Answer::Approve { rest_of_cell } => {
                 if rest_of_cell {
                     self.approve_rest(&call.clone());

@@ -5,7 +5,7 @@ use std::{
     time::Instant,
 };
 
-use cellhost_frames::Limit;
+use cellhost_frames::{Content, Limit};
 use cellhost_sandbox::{Failure, FailureKind};
 
 use super::Session;
@@ -36,6 +36,12 @@ pub enum Ended {
 impl<O> Session<O> {
     pub fn handle_end(&mut self, now: Instant, id: CellId, ended: Ended) {
         self.stop_script(now, id);
+        // A run whose cell was stopped may still go on.
+        let is_cut_short = matches!(&ended, Ended::Aborted(failure) if failure.kind != FailureKind::Stopped);
+        let has_written = self.running(id).is_some_and(|script| script.store.has_written() && !script.is_replaying());
+        if is_cut_short && has_written && self.settings.rules.are_own() {
+            self.add_note(id, "The script was cut short, so what it had passed to store() was not kept.");
+        }
         let Some(mut ending) = self.ending_of(id) else { return };
         let Some(cell) = self.cells.get_mut(&id) else { return };
         let placeholder = Phase::Finished { result: Ok(()), at: now, calls: Vec::new() };
@@ -46,8 +52,12 @@ impl<O> Session<O> {
             (Ended::Aborted(failure), _) => Err(failure),
             (Ended::Finished(_), _) if ending.was_replaying => Err(diverged("it ended")),
             (Ended::Finished(result), Some(session)) => {
-                let entries = Some(store.writes()).filter(|entries| !entries.is_empty());
-                ending.writes = entries.map(|entries| StoreWrites { session, entries, most_bytes: limits.store_bytes });
+                ending.writes = store.has_written().then(|| StoreWrites {
+                    session,
+                    entries: store.writes(),
+                    loaded: store.loads_overwritten(),
+                    most_bytes: limits.store_bytes,
+                });
                 result
             }
             (Ended::Finished(result), None) => {
@@ -85,11 +95,22 @@ impl<O> Session<O> {
         }
         for event in &mut self.events {
             if let Event::Outcome(_, outcome) = event
-                && outcome.execution.as_ref().is_some_and(|execution| execution.cell == id)
+                && outcome.is_of(id)
                 && let State::Finished { result, .. } = &mut outcome.state
             {
                 *result = Err(failure.clone());
             }
+        }
+    }
+
+    /// Adds a note to the output of such a cell.
+    pub fn note_after_all(&mut self, id: CellId, note: Content) {
+        let queued = self.events.iter_mut().rev().find_map(|event| match event {
+            Event::Outcome(_, outcome) if outcome.is_of(id) => Some(&mut outcome.output),
+            _ => None,
+        });
+        if let Some(output) = self.cells.get_mut(&id).map(|cell| &mut cell.output).or(queued) {
+            output.append(note);
         }
     }
 

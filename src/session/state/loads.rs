@@ -41,7 +41,7 @@ impl<O> Session<O> {
         if is_first && matches!(stored, Stored::NoSession) {
             let note = format!(
                 "load({}) gave undefined, because nothing is stored in this session. It is new, or its store has \
-                 expired or been deleted.",
+                 expired, was deleted or is on a host with another ledger or working folder.",
                 quote(&key)
             );
             self.add_note(id, &note);

@@ -57,6 +57,13 @@ impl<O> Session<O> {
         script.in_ledger.as_ref().is_some_and(|in_ledger| in_ledger.has_news || !in_ledger.withheld.is_empty())
     }
 
+    /// Whether a call to an upstream would leave after the next commit.
+    pub fn withholds_upstream_call(&self, id: CellId) -> bool {
+        let withheld =
+            self.running(id).and_then(|script| script.in_ledger.as_ref()).map(|in_ledger| &in_ledger.withheld);
+        withheld.into_iter().flatten().filter_map(|invocation| self.open_call(*invocation)).any(Call::is_with_upstream)
+    }
+
     /// The ledger has the whole journal, so the calls that waited for that can leave.
     pub fn note_committed(&mut self, id: CellId) {
         let Some(in_ledger) = self.script(id).and_then(|script| script.in_ledger.as_mut()) else { return };

@@ -13,12 +13,12 @@ use uuid::Uuid;
 use super::Session;
 use crate::{
     admission::{Refusal, Slot},
-    calls::{Answer, CallEnding, CallState, CellId, Judge},
+    calls::{Answer, Approval, Call, CallEnding, CallState, CellId, Judge},
     ledger::Position,
     session::{
         events::Action,
         journal::{Journal, Step},
-        recorder::PauseState,
+        recorder::{PauseState, Repeated},
     },
     telemetry::{Parent, Subject, Watch},
 };
@@ -82,12 +82,11 @@ impl<O> Session<O> {
             if later.contains(invocation) || (open.is_none() && !known.contains(invocation)) {
                 return Err(Refusal::UnknownCall(index));
             }
-            let is_taken = match open.filter(|open| !moved_on.contains(&open.promise)) {
-                Some(open) => {
-                    open.call.takes(answer).map_err(|refusal| refusal.within(format_args!("results[{index}]")))?
-                }
-                None => false,
+            let is_taken = match open {
+                Some(open) => counts_for(&open.call, answer, pause.map(|_| moved_on.contains(&open.promise))),
+                None => Ok(false),
             };
+            let is_taken = is_taken.map_err(|refusal| refusal.within(format_args!("results[{index}]")))?;
             counts.push(is_taken && answered.insert(*invocation));
         }
         let mut counts = counts.into_iter();
@@ -199,10 +198,29 @@ impl<O> Session<O> {
         for invocation in self.calls_where(id, |_| true) {
             let Some(open) = self.invocations.remove(invocation) else { continue };
             let recorder = self.cells.get(&id).and_then(|cell| cell.recorder());
-            if let Some(repeated) = recorder.and_then(|recorder| recorder.replayed(open.promise, open.call.state)) {
-                self.restore_call(id, open, &repeated);
+            match recorder.and_then(|recorder| recorder.replayed(open.promise, open.call.state)) {
+                // The call keeps an approval from before the sequel.
+                Some(Repeated { is_open: true, release: None, .. }) => self.invocations.insert(open),
+                Some(repeated) => self.restore_call(id, open, &repeated),
+                None => {}
             }
         }
         self.start_wall_time(now, id);
+    }
+}
+
+/// Whether an answer counts for a call that is open. With a handle, `has_moved_on` says whether the call has been decided
+/// since that pause.
+fn counts_for(call: &Call, answer: &Answer, has_moved_on: Option<bool>) -> Result<bool, Refusal> {
+    let is_approved_own = call.is_with_caller() && call.approval == Approval::Given;
+    match (answer, has_moved_on) {
+        (Answer::Result(_), Some(true)) => Ok(call.is_with_caller()),
+        (_, Some(true)) => Ok(false),
+        (Answer::Rejection(_), None) if is_approved_own => Err(Refusal::invalid(
+            "error",
+            "cannot decline a call that has been approved; if its tool has failed, set delivery to CALL_STATUS_FAILED, \
+             or send the latest continuation",
+        )),
+        _ => call.takes(answer),
     }
 }

@@ -106,10 +106,13 @@ export class AbortController {
 /** @type {(tool: number, input: unknown, signal: unknown) => Promise<unknown>} */
 export function callWithSignal(tool, input, signal) {
   if (!(signal instanceof AbortSignal)) throw new TypeError("The option `signal` must be an AbortSignal");
-  if (signal.aborted) return Promise.reject(signal.reason);
   let number = 0;
-  const result = call(tool, input, (opened) => void (number = opened));
   const cancel = () => abortCall(number, signal.reason);
+  if (signal.aborted) {
+    cancel();
+    return Promise.reject(signal.reason);
+  }
+  const result = call(tool, input, (opened) => void (number = opened));
   signal.addEventListener("abort", cancel);
   return result.finally(() => signal.removeEventListener("abort", cancel));
 }

@@ -55,12 +55,24 @@ fn refusal(tool: usize, input: Option<&str>) -> Option<String> {
         .or_else(|| cell::with(|cell| cell.calls.refuse_if_spent()).map(spent))
 }
 
+/// The number 0 stands for a call that was never opened.
 fn abort<'js>(ctx: Ctx<'js>, call: u64, reason: Value<'js>) -> Result<()> {
+    if call == 0 {
+        return describe_abort(&ctx, &reason, Delivery::NotSent);
+    }
     let Some(open) = cell::with(|cell| cell.calls.remove(call)) else { return Ok(()) };
     if open.is_sent {
         channel::send(&Report::Cancel { call });
     }
-    open.reject.restore(&ctx)?.call((reason,))
+    let described = describe_abort(&ctx, &reason, if open.is_sent { Delivery::Unknown } else { Delivery::NotSent });
+    open.reject.restore(&ctx)?.call::<_, ()>((reason,)).and(described)
+}
+
+fn describe_abort<'js>(ctx: &Ctx<'js>, reason: &Value<'js>, delivery: Delivery) -> Result<()> {
+    if reason.is_object() && cell::with(|cell| cell.rules.show_delivery()) {
+        roots::prelude(ctx, "describeAbort")?.call::<_, ()>((reason, delivery.name()))?;
+    }
+    Ok(())
 }
 
 /// Sends the waiting calls that there is room for. It runs after the script's microtasks, so that aborting a batch
