@@ -9,7 +9,7 @@ mod output;
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use cellhost_frames::{Content, Detail};
-use output::{Overflow, OutputBuffer};
+use output::{OutputBuffer, Overflow};
 
 /// Room for the host's own remarks on what it cut.
 const NOTICE_BYTES: usize = 400;

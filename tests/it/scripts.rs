@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use cellhost::client::{CallStatus, Content, Limits, Resume, Script, ScriptResult, State, Tool, ToolFailure};
+use cellhost::client::{CallStatus, Content, Limits, Resume, Run, Script, ScriptResult, State, Tool, ToolFailure};
 use futures_util::future::join_all;
 use serde_json::json;
 use tokio::sync::{Barrier, mpsc};
@@ -23,7 +23,6 @@ use crate::{
         v1::{self, session_request::Request},
     },
 };
-use cellhost::client::Run;
 
 /// A tool that returns its input, and the number of times that it has run.
 fn counted(name: &str) -> (Tool, Arc<AtomicUsize>) {
