@@ -15,7 +15,7 @@ use std::time::Instant;
 use cellhost::client::{Describe, Execute, Observation, Resume, Run, State, Tool};
 use serde_json::json;
 use support::{
-    Files, Server,
+    Files, PARK, Server,
     mcp::FakeMcp,
     said,
     web::{FakeWeb, json_response},
@@ -106,10 +106,8 @@ async fn suspend() {
     let server = Server::start(&[]).await;
     let page = Tool::new("page", |_| async { Ok((0..1300).map(|_| uuid::Uuid::new_v4().to_string()).collect()) });
     let session = server.client().await.session().tool(page).open().await.unwrap();
-    let (source, began) = (
-        "for (let n = 0; n < 200; n++) await tools.page(n); yield_control(); await new Promise(() => {})",
-        Instant::now(),
-    );
+    let (source, began) =
+        (format!("for (let n = 0; n < 200; n++) await tools.page(n); yield_control(); {PARK}"), Instant::now());
     let mut cell =
         session.execute(Execute::new(source).suspendable().observation(Observation::default())).await.unwrap();
     assert_eq!(cell.wait().await.unwrap().state, State::Yielded);
