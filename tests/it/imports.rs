@@ -1,15 +1,15 @@
 //! What earlier releases stored or gave their callers to keep.
 
 use base64::{Engine, engine::general_purpose::STANDARD};
-use cellhost::client::{Client, Progress, Resume, RunState, Script, State, Tool};
+use cellhost::client::{Client, Progress, Resume, Run, RunState, Script, State, Tool};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
 use crate::{
     approvals::ECHOES,
     mcp::{host_of, listing},
-    runs::{assert_reason, calls},
-    support::{BINARY, Files, Server, assert_has, mcp::FakeMcp},
+    runs::{answer, assert_reason, calls},
+    support::{BINARY, Files, Server, assert_has, cellhost, finish, mcp::FakeMcp},
 };
 
 /// Each holds a cell that was suspended for an approval, after a result, a failure and an earlier approval.
@@ -181,6 +181,21 @@ async fn a_version_1_ledger_gives_its_runs_back() {
     let server = host_of(&fake, &["--ledger", &ledger, "--ask=writes"]).await;
     finish_waiting_run(&server.client().await).await;
     check_version_1_ledger(&files.write("second", include_bytes!("../fixtures/ledger-v1-ended.sqlite"))).await;
+}
+
+/// Its rows expire in a hundred years.
+#[tokio::test]
+async fn a_version_2_ledger_has_its_pause_its_session_and_its_lasting_approval() {
+    let (files, handle) = (Files::new(), Fixture::of(include_str!("../fixtures/handle-v1.json")));
+    let ledger = files.write("ledger", include_bytes!("../fixtures/ledger-v2.sqlite"));
+    let server = Server::start(&["--ledger", &ledger]).await;
+    let client = server.client().await;
+    let approved = client.resume(handle.approval()).await.unwrap();
+    assert_eq!(client.resume(answer(&approved, "refunded")).await.unwrap().outcome.text(), "refunded");
+    let stored = client.run(Run::new("text([load('amount'), load('paid')])").session_id("ann")).await.unwrap();
+    assert_eq!(stored.outcome.text(), r#"[80,"refunded"]"#);
+    assert_eq!(client.get_run("ended").await.unwrap().outcome.text(), "stored");
+    assert_has(finish(cellhost().args(["approvals", "--ledger", &ledger]), "").await.1, "fake/echo");
 }
 
 async fn finish_waiting_run(client: &Client) {
