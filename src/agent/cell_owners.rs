@@ -41,7 +41,7 @@ pub struct CellOwner {
     has_cells_here: AtomicBool,
 }
 
-/// Keeps a owner findable.
+/// Keeps an owner findable.
 pub(super) struct Ticket {
     id: Uuid,
     pub owner: Arc<CellOwner>,

@@ -14,7 +14,7 @@ use super::{
 use crate::{
     admission::Caller,
     plumbing::{heavy, json},
-    upstreams::{Toolbox, Upstream, UpstreamCall, UpstreamEvent, config::ClientChoice},
+    upstreams::{Toolbox, Upstream, UpstreamCall, UpstreamEvent},
 };
 
 const INPUT_TREE_BYTES: usize = 1 << 30;
@@ -99,7 +99,7 @@ impl Gate {
             return Err(("outcome_unknown", CallError::cut_off("the host stopped after it had sent this call")));
         }
         let upstream = upstream.ok_or_else(|| ("not_granted", CallError::new(Delivery::NotSent, NOT_GRANTED)))?;
-        match upstream.missing_credential() {
+        match upstream.view().missing_credential() {
             Some(_) if self.waits_for_credentials => return Ok(Verdict::Defer),
             Some(name) => {
                 let reason = format_args!("it needs the credential {name:?}, which the request did not bring");
@@ -121,10 +121,8 @@ impl Gate {
         is_read_only: bool,
     ) -> Result<Option<(Arc<str>, Effect)>, Objection> {
         let (rules, caller) = (&self.policy.rules, self.caller.name());
-        let fallback = match upstream.spec().guard.choice_for(&call.tool.name) {
-            Some(ClientChoice::AskIfItWrites) if is_read_only => None,
-            Some(ClientChoice::Ask | ClientChoice::AskIfItWrites) => Some((CLIENTS_FILE, Effect::Ask)),
-            Some(ClientChoice::Approve) => Some((CLIENTS_FILE, Effect::Allow)),
+        let fallback = match upstream.view().spec.guard.asks_about(&call.tool.name, is_read_only) {
+            Some(asks) => Some((CLIENTS_FILE, if asks { Effect::Ask } else { Effect::Allow })),
             None => (self.asks_about_writes && !is_read_only).then_some((DEFAULT, Effect::Ask)),
         };
         let asks = matches!(fallback, Some((_, Effect::Ask)));

@@ -15,7 +15,7 @@ use crate::{
     server::{Address, AppServer, Config},
     upstreams::{
         Credentials, ToolFilter,
-        config::{ClientChoice, Grant, Guard, UpstreamsConfig},
+        config::{Grant, Guard, UpstreamsConfig},
     },
 };
 
@@ -80,10 +80,14 @@ pub async fn main((address, config): (Address, Config)) -> anyhow::Result<ExitCo
     for name in mcp_servers {
         let toolbox = host.toolbox(&Caller::default(), &Credentials::default(), std::slice::from_ref(&name))?;
         for upstream in toolbox.iter().flat_map(crate::upstreams::Toolbox::upstreams) {
-            match (upstream.connect(true).await, upstream.missing_credential()) {
-                (Ok(()), _) => {
-                    print_fates(&name, &upstream.spec().guard, &upstream.listed().borrow().offered, &granted, &rules)
-                }
+            match (upstream.connect(true).await, upstream.view().missing_credential()) {
+                (Ok(()), _) => print_fates(
+                    &name,
+                    &upstream.view().spec.guard,
+                    &upstream.listed().borrow().offered,
+                    &granted,
+                    &rules,
+                ),
                 (Err(_), Some(credential)) => {
                     println!("mcp          {name}: not tried, since each caller brings the credential {credential:?}")
                 }
@@ -170,11 +174,12 @@ fn describe_fate(rules: &Rules, guard: &Guard, caller: &str, tool: &Definition) 
         let condition = rule.when.as_ref().map(|when| format!(" when {when}")).unwrap_or_default();
         format!("{effect}{condition} ({})", rule.name)
     });
-    let fallback = match (guard.choice_for(&tool.tool.name), tool.marks().read_only) {
-        (Some(ClientChoice::Ask), _) | (Some(ClientChoice::AskIfItWrites), false) => "ask (the client's config)",
-        (Some(ClientChoice::Approve), _) => "allow (the client's config)",
-        (_, true) => "allow",
-        (None, false) => "allow, but ask in an MCP client",
+    let is_read_only = tool.marks().read_only;
+    let fallback = match guard.asks_about(&tool.tool.name, is_read_only) {
+        Some(true) => "ask (the client's config)",
+        Some(false) => "allow (the client's config)",
+        None if is_read_only => "allow",
+        None => "allow, but ask in an MCP client",
     };
     let otherwise = affecting.last().is_none_or(|rule| rule.when.is_some()).then(|| fallback.into());
     steps.chain(otherwise).collect::<Vec<_>>().join(", else ")

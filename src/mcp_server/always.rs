@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use crate::{
-    calls::{Call, CallState, Gate},
+    calls::{Call, CallState, CellId, Gate},
     host::Driver,
     ledger::LastingApproval,
 };
@@ -17,12 +17,12 @@ pub async fn covers<O>(driver: &mut Driver<O>, call: &Call) -> bool {
     }
 }
 
-pub async fn remember<O>(driver: &mut Driver<O>, calls: &[Call]) {
+pub async fn remember<O>(driver: &mut Driver<O>, cell: CellId, calls: &[Call]) {
     let approvals: HashSet<_> = calls.iter().filter_map(|call| approval_of(&driver.dispatcher.gate, call)).collect();
-    for (approval, call) in approvals.into_iter().zip(calls) {
+    for approval in approvals {
         if let Err(refusal) = driver.host.ledger.approve(&approval).await {
             let note = format!("The user chose to allow a tool always, but will be asked again: {}.", refusal.cause());
-            return driver.session.add_note(call.execution.cell, &note);
+            return driver.session.add_note(cell, &note);
         }
     }
 }
@@ -31,7 +31,7 @@ fn approval_of(gate: &Gate, call: &Call) -> Option<LastingApproval> {
     let upstream = gate.upstream_of(call)?;
     Some(LastingApproval {
         caller: gate.caller.name().into(),
-        server: upstream.spec().digest(),
+        server: upstream.view().spec.digest(),
         tool: call.tool.name.clone(),
         server_name: upstream.name().into(),
     })

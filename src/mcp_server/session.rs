@@ -252,7 +252,7 @@ impl Task {
         let asking = self.asking.get_mut(&named.cell).ok_or(NOT_OPEN)?;
         asking.asked.take_if(|(asked, _)| asked == token).ok_or(NOT_OPEN)?;
         let decision = asking.waiting.pop_front().ok_or(NOT_OPEN)?.answer(result);
-        always::remember(&mut self.driver, &decision.always).await;
+        always::remember(&mut self.driver, named.cell, &decision.always).await;
         for (call, answer) in decision.answers {
             // The script may have withdrawn the call meanwhile.
             _ = self.driver.answer(call, answer);

@@ -23,7 +23,7 @@ impl Toolbox {
         let connected = join_all(self.0.iter().map(|(upstream, is_required)| upstream.connect(*is_required))).await;
         let failed = self.0.iter().zip(connected).filter_map(|((upstream, is_required), connected)| {
             let (failure, name) = (connected.err()?, upstream.name().to_owned());
-            Some(match upstream.missing_credential() {
+            Some(match upstream.view().missing_credential() {
                 _ if !is_required => Ok(name),
                 Some(credential) => Err(Refusal::MissingCredential(name, credential.into())),
                 None => Err(Refusal::McpUnavailable(name, failure.for_callers().into())),
@@ -45,7 +45,7 @@ impl Toolbox {
     /// `None` if the caller may not use the tool on this host.
     pub fn upstream_of(&self, tool: &Tool) -> Option<Arc<dyn Upstream>> {
         let (upstream, _) = self.0.iter().find(|(upstream, _)| tool.namespace.as_deref() == Some(upstream.name()))?;
-        upstream.allows(&tool.name).then(|| upstream.clone())
+        upstream.view().allows(&tool.name).then(|| upstream.clone())
     }
 
     /// The tools that the caller is offered now.

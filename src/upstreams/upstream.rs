@@ -11,13 +11,17 @@ use serde_json::Value;
 use tokio::sync::{mpsc, oneshot, watch};
 use uuid::Uuid;
 
-use super::config::Spec;
+use super::view::View;
 use crate::admission::SharedCatalog;
 
 /// One provider of tools, such as an MCP server, as one caller with one set of credentials sees it.
 pub trait Upstream: Send + Sync {
+    fn view(&self) -> &View;
+
     /// The namespace of its tools.
-    fn name(&self) -> &str;
+    fn name(&self) -> &str {
+        &self.view().server
+    }
 
     /// Makes the upstream ready and lists its tools. If it failed before and is not needed, the new attempt is
     /// started but not waited for, since it may hang each time.
@@ -28,14 +32,6 @@ pub trait Upstream: Send + Sync {
 
     /// What the upstream offers, now and whenever that changes.
     fn listed(&self) -> watch::Receiver<Arc<Listed>>;
-
-    /// Its entry in the config.
-    fn spec(&self) -> &Spec;
-
-    fn allows(&self, tool: &str) -> bool;
-
-    /// The name of a credential that the upstream's calls need, and that its request did not bring.
-    fn missing_credential(&self) -> Option<&str>;
 
     /// The tool's marks in the present list. `None` if it is not listed.
     fn marks(&self, tool: &str) -> Option<Marks> {

@@ -25,6 +25,7 @@ impl View {
         self.spec.guard.admits(tool) && self.grants.iter().any(|grant| grant.covers(&self.server, tool))
     }
 
+    /// The name of a credential that the upstream's calls need, and that its request did not bring.
     pub fn missing_credential(&self) -> Option<&str> {
         self.headers.as_ref().err().map(String::as_str)
     }

@@ -106,7 +106,7 @@ impl CodeMode {
         Self { host, cell_owners, sessions: Sessions::default(), started: SystemTime::now() }
     }
 
-    fn patron_of<T>(&self, request: &Request<T>) -> Option<Arc<CellOwner>> {
+    fn owner_of<T>(&self, request: &Request<T>) -> Option<Arc<CellOwner>> {
         self.cell_owners.find(request.metadata().get("traceparent")?.to_str().ok()?)
     }
 
@@ -125,7 +125,7 @@ impl CodeModeHost for CodeMode {
         &self,
         request: Request<pb::OpenSessionRequest>,
     ) -> Result<Response<Self::OpenSessionStream>, Status> {
-        let (owner, (caller, _), request) = (self.patron_of(&request), origin(&request), request.into_inner());
+        let (owner, (caller, _), request) = (self.owner_of(&request), origin(&request), request.into_inner());
         if owner.is_none() {
             self.cell_owners.sessions_without_ticket.send_replace(());
         }
@@ -154,7 +154,7 @@ impl CodeModeHost for CodeMode {
 
     async fn execute(&self, request: Request<pb::ExecuteRequest>) -> Result<Response<Self::ExecuteStream>, Status> {
         use pb::execute_event::Event;
-        let (arrived, owner, (caller, parent)) = (Instant::now(), self.patron_of(&request), origin(&request));
+        let (arrived, owner, (caller, parent)) = (Instant::now(), self.owner_of(&request), origin(&request));
         let request = request.into_inner();
         let session = self.find(&request.session_id)?;
         let origin = (session.payer.clone().unwrap_or(caller), parent);

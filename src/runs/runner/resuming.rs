@@ -65,7 +65,11 @@ impl<O> Runner<O> {
         run.output.spent = spent;
         run.skip(&journal, weight);
         run.latest_pause = journal.pause.unwrap_or_else(|| Pause { at: since_1970(), was_suspended: false });
-        run.needs = Needs::of(&plan, &host, caller.name()).to_json();
+        run.needs.clone_from(&claim.run.needs);
+        if run.needs.is_empty() {
+            // The run is from an earlier release.
+            run.needs = Needs::of(&plan, &host, caller.name()).to_json();
+        }
         let limits = plan.limits.grant(&host.limits)?;
         if AskedLimits::from(&limits) != plan.limits {
             run.writer.note_lowered_limits((&limits).into());
@@ -151,9 +155,6 @@ impl<O> Runner<O> {
         run.has_output = true;
         run.steps = claim.lease.steps;
         run.lease = Some(claim.lease);
-        if !claim.run.needs.is_empty() {
-            run.needs = claim.run.needs;
-        }
         run.update_charge();
         self.leased.push(cell);
         self.driver.session.enter_ledger(cell);

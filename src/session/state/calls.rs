@@ -163,14 +163,14 @@ impl<O> Session<O> {
         let call = &mut open.call;
         call.state = if repeated.state == CallState::Queued { CallState::Deferred } else { repeated.state };
         call.marks.ask |= call.tool.route == Route::Caller && (call.state == CallState::Asking);
-        call.approval = Approval::Possible;
-        if let Some(release) = repeated.release.filter(|release| release.is_approved) {
-            call.approval = Approval::Given;
-            if release.rest_of_cell {
-                self.approve_rest(call);
-            }
-        } else if self.running(id).is_some_and(|script| script.has_approved(&call.tool, call.sequence)) {
-            call.approval = if call.state == CallState::Sent { Approval::Given } else { Approval::Possible };
+        let approval = repeated.release.filter(|release| release.is_approved);
+        let is_covered = call.state == CallState::Sent
+            && self.running(id).is_some_and(|script| script.has_approved(&call.tool, call.sequence));
+        // A cell that catches up has only the later part of its journal replayed, so an earlier approval stays.
+        let is_approved = call.approval == Approval::Given || approval.is_some() || is_covered;
+        call.approval = if is_approved { Approval::Given } else { Approval::Possible };
+        if approval.is_some_and(|approval| approval.rest_of_cell) {
+            self.approve_rest(call);
         }
         if repeated.is_open {
             if let Some(script) = self.script(id) {

@@ -18,7 +18,7 @@ use crate::{
     session::{
         events::Action,
         journal::{Journal, Step},
-        recorder::{PauseState, Repeated},
+        recorder::PauseState,
     },
     telemetry::{Parent, Subject, Watch},
 };
@@ -198,11 +198,8 @@ impl<O> Session<O> {
         for invocation in self.calls_where(id, |_| true) {
             let Some(open) = self.invocations.remove(invocation) else { continue };
             let recorder = self.cells.get(&id).and_then(|cell| cell.recorder());
-            match recorder.and_then(|recorder| recorder.replayed(open.promise, open.call.state)) {
-                // The call keeps an approval from before the sequel.
-                Some(Repeated { is_open: true, release: None, .. }) => self.invocations.insert(open),
-                Some(repeated) => self.restore_call(id, open, &repeated),
-                None => {}
+            if let Some(repeated) = recorder.and_then(|recorder| recorder.replayed(open.promise, open.call.state)) {
+                self.restore_call(id, open, &repeated);
             }
         }
         self.start_wall_time(now, id);

@@ -23,7 +23,7 @@ pub struct FileLists {
 
 /// What a client's file says about approvals for a tool.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum ClientChoice {
+enum ClientChoice {
     Ask,
     AskIfItWrites,
     Approve,
@@ -89,8 +89,17 @@ impl Guard {
         Ok(guard)
     }
 
+    /// Whether the client's file wants a call to this tool asked about. `None` if it leaves that open.
+    pub fn asks_about(&self, tool: &str, is_read_only: bool) -> Option<bool> {
+        match self.choice_for(tool)? {
+            ClientChoice::Ask => Some(true),
+            ClientChoice::AskIfItWrites => (!is_read_only).then_some(true),
+            ClientChoice::Approve => Some(false),
+        }
+    }
+
     /// As in Claude Code, a file's list of tools to ask about comes before its list of approved ones.
-    pub fn choice_for(&self, tool: &str) -> Option<ClientChoice> {
+    fn choice_for(&self, tool: &str) -> Option<ClientChoice> {
         let has_tool = |list: &[String]| list.iter().any(|pattern| names_tool(pattern, tool));
         if has_tool(&self.of_file.asked) {
             return Some(ClientChoice::Ask);

@@ -18,12 +18,7 @@ use std::{
 use sha2::{Digest, Sha256};
 use url::Url;
 
-pub use self::{
-    client_file::read_client_files,
-    entry::Entry,
-    grant::Grant,
-    guard::{ClientChoice, Guard},
-};
+pub use self::{client_file::read_client_files, entry::Entry, grant::Grant, guard::Guard};
 use super::{credentials::Headers, oauth::OAuthOptions};
 
 /// Asks for every server that the caller may use.

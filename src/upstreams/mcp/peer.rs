@@ -280,8 +280,8 @@ async fn keep_list_fresh(
 }
 
 impl Upstream for Peer {
-    fn name(&self) -> &str {
-        &self.view.server
+    fn view(&self) -> &View {
+        &self.view
     }
 
     fn connect(&self, is_needed: bool) -> BoxFuture<'_, Result<(), Unavailable>> {
@@ -308,18 +308,6 @@ impl Upstream for Peer {
 
     fn listed(&self) -> watch::Receiver<Arc<Listed>> {
         self.listed.subscribe()
-    }
-
-    fn spec(&self) -> &crate::upstreams::config::Spec {
-        &self.view.spec
-    }
-
-    fn allows(&self, tool: &str) -> bool {
-        self.view.allows(tool)
-    }
-
-    fn missing_credential(&self) -> Option<&str> {
-        self.view.missing_credential()
     }
 
     fn connection_id(&self) -> Option<ConnectionId> {

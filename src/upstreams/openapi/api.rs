@@ -145,8 +145,8 @@ fn unknown(problem: String) -> CallError {
 }
 
 impl Upstream for ApiUpstream {
-    fn name(&self) -> &str {
-        &self.view.server
+    fn view(&self) -> &View {
+        &self.view
     }
 
     fn connect(&self, is_needed: bool) -> BoxFuture<'_, Result<(), Unavailable>> {
@@ -170,18 +170,6 @@ impl Upstream for ApiUpstream {
 
     fn listed(&self) -> watch::Receiver<Arc<Listed>> {
         self.listed.subscribe()
-    }
-
-    fn spec(&self) -> &crate::upstreams::config::Spec {
-        &self.view.spec
-    }
-
-    fn allows(&self, tool: &str) -> bool {
-        self.view.allows(tool)
-    }
-
-    fn missing_credential(&self) -> Option<&str> {
-        self.view.missing_credential()
     }
 
     fn call<'a>(&'a self, call: UpstreamCall<'a>) -> BoxFuture<'a, CallResult> {
