@@ -2,7 +2,7 @@
 
 import { openai } from "@ai-sdk/openai";
 import { generateText, stepCountIs, tool, type ModelMessage, type ToolApprovalResponse } from "ai";
-import { codeMode } from "cellhost/ai";
+import { codeMode, type ExecInput } from "cellhost/ai";
 
 import { confirm } from "./confirm.ts";
 import { refund, stock } from "./shop.ts";
@@ -16,9 +16,8 @@ for (;;) {
   const result = await generateText({ model, messages, stopWhen: stepCountIs(10), ...settings });
   const answers: ToolApprovalResponse[] = [];
   for (const request of result.content.filter((part) => part.type === "tool-approval-request")) {
-    let approved = true;
-    for (const call of await tools.exec.pending(request.toolCall.toolCallId))
-      approved &&= await confirm(call.name, call.input);
+    const { call } = request.toolCall.input as ExecInput;
+    const approved = await confirm(call?.name, call?.input);
     answers.push({ type: "tool-approval-response", approvalId: request.approvalId, approved });
   }
   if (answers.length === 0) {

@@ -97,19 +97,6 @@ def package() -> Runs:
     return lambda: code.run(TRIVIAL).text, lambda: code.run(CALLS).text
 
 
-def package_pydantic() -> Runs:
-    """A tool whose signature needs pydantic."""
-    import datetime
-
-    from cellhost import CodeMode
-
-    def add(n: int, on: datetime.date | None = None) -> int:
-        return n + 1
-
-    code = CodeMode([add])
-    return lambda: code.run(TRIVIAL).text, lambda: code.run(CALLS).text
-
-
 def package_async() -> Runs:
     import asyncio
 

@@ -17,7 +17,7 @@ from pathlib import Path
 ROUNDS = 15
 CLOCK = {(): "perf_counter", ("--cpu",): "process_time"}[tuple(sys.argv[1:])]
 HERE = Path(__file__).parent
-CONTENDERS = ["stubs", "package", "package_pydantic", "stubs_async", "package_async", "monty"]
+CONTENDERS = ["stubs", "package", "stubs_async", "package_async", "monty"]
 
 with tempfile.TemporaryDirectory() as stubs:
     protoc = [sys.executable, "-m", "grpc_tools.protoc", f"-I{HERE.parents[1] / 'proto'}"]

@@ -47,9 +47,13 @@ def complete(request: Json) -> Json:
     step = next_step(request["messages"])
     message: Json = {"role": "assistant", "content": step.get("say")}
     if "say" not in step:
-        message["tool_calls"] = [{"id": uuid.uuid4().hex, "type": "function", "function": function_call(step)}]
-    choice = {"index": 0, "message": message, "finish_reason": "stop" if "say" in step else "tool_calls"}
-    return {"id": uuid.uuid4().hex, "object": "chat.completion", "created": 1, "model": "mock", "choices": [choice]}
+        # As some providers do, it numbers the calls of a conversation, so those of two users have the same ids.
+        number = sum(item["role"] == "tool" for item in request["messages"])
+        call = {"index": 0, "id": f"call_{number}", "type": "function", "function": function_call(step)}
+        message["tool_calls"] = [call]
+    choice = {"index": 0, "delta" if request.get("stream") else "message": message, "finish_reason": "stop" if "say" in step else "tool_calls"}
+    kind = "chat.completion.chunk" if request.get("stream") else "chat.completion"
+    return {"id": uuid.uuid4().hex, "object": kind, "created": 1, "model": "mock", "choices": [choice]}
 
 
 def respond(request: Json) -> list[Json]:
@@ -82,7 +86,9 @@ def respond(request: Json) -> list[Json]:
 class Handler(BaseHTTPRequestHandler):
     def do_POST(self) -> None:
         request = json.loads(self.rfile.read(int(self.headers["content-length"])))
-        if self.path == "/v1/chat/completions":
+        if self.path == "/v1/chat/completions" and request.get("stream"):
+            self.reply("text/event-stream", f"data: {json.dumps(complete(request))}\n\ndata: [DONE]\n\n")
+        elif self.path == "/v1/chat/completions":
             self.reply("application/json", json.dumps(complete(request)))
         elif self.path != "/v1/responses":
             self.send_error(404)

@@ -25,6 +25,8 @@ pub struct Call {
     pub rule: Option<Arc<str>>,
     /// The caller may have been told of the call in this state before.
     pub is_repeated: bool,
+    /// The caller had a further question about the approved call, which no earlier approval answers.
+    pub asks_again: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,6 +52,7 @@ impl Call {
             approval: Approval::Impossible,
             rule: None,
             is_repeated: false,
+            asks_again: false,
         }
     }
 
@@ -93,16 +96,14 @@ impl Call {
     /// that the call could never take is refused.
     pub fn takes(&self, answer: &Answer) -> Result<bool, Refusal> {
         let is_approved = self.approval == Approval::Given;
-        let is_decision =
-            matches!(answer, Answer::Approve { .. } | Answer::Rejection(_) | Answer::Result(CallResult::Failed(_)));
+        let is_decision = !matches!(answer, Answer::Ask | Answer::Result(CallResult::Json(_) | CallResult::McpJson(_)));
         let problem = match (self.state, self.tool.route, answer) {
             (CallState::Asking, ..) if is_decision => return Ok(true),
             (CallState::Asking, _, Answer::Ask) => return Ok(false),
             (CallState::Asking, ..) => "names a call that needs approve, or error to decline it",
 
-            (_, Route::Caller, Answer::Result(_) | Answer::Rejection(_)) => return Ok(true),
-            (_, Route::Caller, Answer::Ask) if !is_approved => return Ok(true),
-            (_, Route::Caller, Answer::Approve { .. }) if is_approved => return Ok(false),
+            (_, Route::Caller, Answer::Result(_) | Answer::Rejection(_) | Answer::Ask) => return Ok(true),
+            (_, Route::Caller, Answer::Approve { .. } | Answer::DeclineRest(_)) if is_approved => return Ok(false),
             (_, Route::Caller, _) => "names a call to the caller's own tool, which needs a result",
 
             (_, Route::Upstream, _) if is_decision && is_approved => return Ok(false),
@@ -146,6 +147,8 @@ pub enum Answer {
     Result(CallResult),
     /// The same as such an error, but nothing says that it comes from a tool that has run. It may be a late "no".
     Rejection(CallError),
+    /// Declines the call, and the cell's later calls to the same tool that would need an approval.
+    DeclineRest(CallError),
     Approve {
         rest_of_cell: bool,
     },
@@ -157,7 +160,7 @@ impl Answer {
     pub fn bytes(&self) -> usize {
         match self {
             Self::Result(result) => result.bytes(),
-            Self::Rejection(error) => error.bytes(),
+            Self::Rejection(error) | Self::DeclineRest(error) => error.bytes(),
             Self::Approve { .. } | Self::Ask => 0,
         }
     }

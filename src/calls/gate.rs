@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use cellhost_catalog::Route;
+use cellhost_catalog::{Definition, Route};
 use cellhost_frames::{CallError, CallResult, Delivery, Limit, Marks};
 
 use super::{
@@ -81,6 +81,16 @@ impl Gate {
             self.note(call, |entry| Entry { event, outcome, rule: ruling.rule.as_deref(), ..entry });
         }
         Ruling { verdict: decided.unwrap_or_else(|(_, error)| Verdict::Refuse(error)), ..ruling }
+    }
+
+    /// Whether a rule or its server's entry makes some calls of an upstream's tool wait for an approval.
+    pub fn may_ask(policy: &CallPolicy, caller: &Caller, toolbox: Option<&Toolbox>, listed: &Definition) -> bool {
+        let rules = policy.rules.affecting(caller.name(), listed);
+        let is_settled = rules.last().is_some_and(|rule| rule.when.is_none());
+        let upstream = toolbox.and_then(|toolbox| toolbox.upstream_of(&listed.tool)).filter(|_| !is_settled);
+        let by_entry = upstream
+            .and_then(|upstream| upstream.view().spec.guard.asks_about(&listed.tool.name, listed.marks().read_only));
+        by_entry == Some(true) || rules.iter().any(|rule| rule.then == Effect::Ask)
     }
 
     /// Whether the user may approve an asking call's tool for good. A rule that picks tools to ask about is obeyed.

@@ -16,6 +16,7 @@ mod logging;
 mod login;
 mod mcp;
 mod mcp_settings;
+mod private_host;
 mod remote;
 mod rule_settings;
 mod run;
@@ -28,6 +29,7 @@ mod variables;
 
 use std::{
     env,
+    ffi::OsString,
     io::{self, IsTerminal},
     path::PathBuf,
     process::ExitCode,
@@ -107,7 +109,21 @@ fn dispatch() -> anyhow::Result<ExitCode> {
         return init::main();
     }
 
-    let (cli, file) = parse()?;
+    let (command_line, _socket_folder, config_folder) = match &arguments[..] {
+        [first, parent, flags @ ..] if first == private_host::ARGUMENT => {
+            let host = private_host::prepare(parent, flags)?;
+            (host.command_line, Some(host.socket_folder), Some(host.config_folder))
+        }
+        _ => (env::args_os().collect(), None, None),
+    };
+    let (cli, file) = match parse(&command_line).map_err(anyhow::Error::downcast::<clap::Error>) {
+        Ok(parsed) => parsed,
+        // This is returned, and not left to clap's own exit, so that a private host's folders are removed.
+        Err(Ok(usage)) => {
+            return Ok(usage.print().map(|()| ExitCode::from(usage.exit_code() as u8)).unwrap_or(ExitCode::FAILURE));
+        }
+        Err(Err(error)) => return Err(error),
+    };
     let (operations, default_level) = match &cli.command {
         Some(Command::Serve(args)) => (Some(&args.server.operations), "info"),
         None => (Some(&cli.code_mode_host.server.operations), "warn"),
@@ -131,7 +147,11 @@ fn dispatch() -> anyhow::Result<ExitCode> {
         let _file_too_large = signal(SignalKind::from_raw(rustix::process::Signal::XFSZ.as_raw()))?;
         match cli.command {
             None => serve::main(cli.code_mode_host.into_config(file.quotas_by_caller)?).await,
-            Some(Command::Serve(args)) => serve::main(args.into_config(file)?).await,
+            Some(Command::Serve(args)) => {
+                let config = args.into_config(file)?;
+                drop(config_folder);
+                serve::main(config).await
+            }
             Some(Command::Doctor(args)) => doctor::main(args.into_config(file)?).await,
             Some(Command::Mcp(args)) => mcp::main(*args, file).await,
             Some(Command::Login(args)) => login::main(*args, file).await,
@@ -152,8 +172,8 @@ fn dispatch() -> anyhow::Result<ExitCode> {
 }
 
 /// With a config file, the command line is parsed again, with the file's values as defaults.
-fn parse() -> anyhow::Result<(Cli, ConfigFile)> {
-    let (mut matches, mut file) = (Cli::command().get_matches(), ConfigFile::default());
+fn parse(command_line: &[OsString]) -> anyhow::Result<(Cli, ConfigFile)> {
+    let (mut matches, mut file) = (Cli::command().try_get_matches_from(command_line)?, ConfigFile::default());
     let (name, given) = matches.subcommand().unwrap_or(("", &matches));
     if let Ok(Some(path)) = given.try_get_one::<PathBuf>("config") {
         let mut command = Cli::command();
@@ -165,7 +185,7 @@ fn parse() -> anyhow::Result<(Cli, ConfigFile)> {
         } else {
             command.mut_subcommand(name, |command| file.apply(command))
         };
-        matches = command.get_matches();
+        matches = command.try_get_matches_from(command_line)?;
     }
     Ok((Cli::from_arg_matches(&matches)?, file))
 }

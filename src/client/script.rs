@@ -136,7 +136,7 @@ impl Drop for Running<'_> {
 
 impl ScriptResult {
     fn from_wire(result: pb::ScriptResult) -> Result<Self, Error> {
-        let pb::ScriptResult { outcome, text, calls, continuation, ignored_results } = result;
+        let pb::ScriptResult { outcome, text, calls, continuation, ignored_results, .. } = result;
         let mut outcome = outcome.unwrap_or_default();
         let asking = std::mem::take(&mut outcome.pending_calls).into_iter().map(PendingCall::from_wire).collect();
         let calls = calls.into_iter().map(|record| {

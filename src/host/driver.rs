@@ -215,7 +215,7 @@ impl<O> Driver<O> {
         let assignment =
             Assignment { limits: CellLimits::from(&limits), meter, inputs, measures_memory: reports_memory };
         let used = self.used.take().map(|used| used.worker);
-        let streams_output = self.session.mode(cell) == Some(RunMode::ToEnd { streams_output: true });
+        let streams_output = self.session.mode(cell).is_some_and(RunMode::streams_output);
         let sink = self.reports.sink(cell, streams_output);
         self.tasks.insert(cell, CellTask::spawn(self.host.clone(), sink, used, (sender, assignment)));
         self.send(cell, Input::Run(job));

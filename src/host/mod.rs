@@ -195,11 +195,13 @@ impl Host {
         catalog: SharedCatalog,
         rules: ScriptRules,
         max_tokens: Option<u64>,
+        remarks: Vec<String>,
     ) -> Result<Description, Refusal> {
         let trees =
             catalog.own_schemas().map(|schemas| json::tree_bytes(&schemas.input) + json::tree_bytes(&schemas.output));
         let reserved = self.reserve_for_schemas(caller, heavy::run(catalog.bytes(), || trees.max().unwrap_or(0)))?;
-        let described = heavy::queued(move || (Description::of(&catalog, rules, max_tokens), reserved).0).await;
+        let described =
+            heavy::queued(move || (Description::of(&catalog, rules, max_tokens, &remarks), reserved).0).await;
         // The runtime only cancels such work when it shuts down.
         Ok(described.map_err(|_| Refusal::Draining)??)
     }

@@ -121,8 +121,10 @@ impl McpClientSession {
         let only_reads = !catalog.is_empty()
             && catalog.absent_servers().is_empty()
             && catalog.own_schemas().all(|schemas| schemas.marks.read_only);
-        let description =
-            self.host.describe(&self.caller, catalog, self.options.rules, self.options.description_tokens).await?;
+        let description = self
+            .host
+            .describe(&self.caller, catalog, self.options.rules, self.options.description_tokens, Vec::new())
+            .await?;
         Ok(ListToolsResult::with_all_items(command::tools(description.text, only_reads, meta.takes_session)))
     }
 

@@ -29,7 +29,7 @@ use crate::{
 
 impl FrontOptions {
     pub fn check(self) -> Result<(), Refusal> {
-        Ok(Description::of(&Catalog::default(), self.rules, self.description_tokens).map(drop)?)
+        Ok(Description::of(&Catalog::default(), self.rules, self.description_tokens, &[]).map(drop)?)
     }
 }
 

@@ -1,11 +1,9 @@
 //! An outcome as the result of an MCP call, in words for a model.
 
-use base64::{Engine, engine::general_purpose::STANDARD};
 use cellhost_frames::Content;
-use percent_encoding::percent_decode_str;
 use rmcp::model::{CallToolResult, ContentBlock};
 
-use crate::session::{Outcome, State};
+use crate::session::{Outcome, State, media};
 
 /// `cell` is the id by which the model knows the script.
 pub fn of_outcome(Outcome { state, output, budget, .. }: Outcome, cell: &str) -> CallToolResult {
@@ -37,17 +35,8 @@ pub fn of_problem(problem: String) -> CallToolResult {
 fn block(item: Content) -> ContentBlock {
     let media = match item {
         Content::Text(text) | Content::Note(text) => return ContentBlock::text(text),
-        Content::Image { url, .. } => parts(&url).map(|(data, kind)| ContentBlock::image(data, kind)),
-        Content::Audio { url } => parts(&url).map(|(data, kind)| ContentBlock::audio(data, kind)),
+        Content::Image { url, .. } => media::parts(&url).map(|(data, kind)| ContentBlock::image(data, kind)),
+        Content::Audio { url } => media::parts(&url).map(|(data, kind)| ContentBlock::audio(data, kind)),
     };
-    // Replace a malformed block with text, because a client would refuse the whole result over it.
-    media.unwrap_or_else(|| ContentBlock::text("[left out: a data: URL that is malformed]"))
-}
-
-/// The data in base64, and the MIME type.
-fn parts(url: &str) -> Option<(String, String)> {
-    let (header, data) = url.split_once(':')?.1.split_once(',')?;
-    let bytes =
-        if header.ends_with(";base64") { STANDARD.decode(data).ok()? } else { percent_decode_str(data).collect() };
-    Some((STANDARD.encode(bytes), header.split(';').next()?.into()))
+    media.unwrap_or_else(|| ContentBlock::text(media::MALFORMED))
 }

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use cellhost_frames::CallError;
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
@@ -23,6 +24,8 @@ pub(super) const DELETED: Refusal =
 #[derive(Default)]
 pub struct Answers {
     pub answers: Vec<(Uuid, Answer)>,
+    /// Declines the other calls of the request's pause.
+    pub decline_others: Option<CallError>,
     pub budget: Option<TokenBudget>,
     pub holds_timers: bool,
     pub waits_for_credentials: bool,

@@ -87,7 +87,7 @@ impl Runs {
         let latest = Snapshot::of(run)?;
         let mut output = latest.empty_output(self.host.limits.session.output_bytes);
         output.restore(self.outputs(&Caller::default(), run, 0).await?);
-        let mut last = Snapshot::new(&output, latest.usage());
+        let mut last = Snapshot { session_id: latest.session_id.clone(), ..Snapshot::new(&output, latest.usage()) };
         last.note_output(&output);
         let state = last.note_end(&Err(Failure::new(FailureKind::Stopped, format!("{reason}{}", latest.calls_made))));
         lease.commit(&last.to_commit(state, Step::default())).await

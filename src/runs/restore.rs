@@ -12,14 +12,14 @@ use super::{
     claim::{Answers, Claim, Claimed, Continue, DELETED},
     output::{StepOutput, View},
     records::{self, LAST_BLOCK, Opened},
-    snapshot::damaged,
+    snapshot::{Snapshot, damaged},
 };
 use crate::{
     admission::{Caller, JOURNAL_BYTES, Refusal},
     host::Host,
-    ledger,
+    ledger::{self, Handle},
     plumbing::heavy,
-    session::{Outcome, State},
+    session::{Execute, Outcome, RunMode, State},
 };
 
 /// A run whose lease is held, and the request that is to move it on.
@@ -47,9 +47,17 @@ impl Runs {
         caller: &Caller,
         continuation: Vec<u8>,
         given: Answers,
-        shows_all: bool,
+        execute: &Execute,
     ) -> Result<Reopened, Refusal> {
+        // What an earlier release handed out is of no session.
+        let session = execute.named_session.as_ref().filter(|_| Handle::is_in(&continuation));
         let (run, pause) = self.find_paused(caller, continuation).await?;
+        if let Some(session) = session
+            && Snapshot::of(&run)?.session_id != session.name
+        {
+            return Err(Refusal::UnknownPause("it is of another session_id"));
+        }
+        let shows_all = execute.mode != RunMode::Observed;
         let request = Continue { given, pause: Some(pause), shows_all, is_passive: false };
         match self.claim(caller, run, &request, &CancellationToken::new()).await? {
             Claimed::Leased(claim) => Ok(Reopened::Restored(Box::new(self.restore(caller, claim, request).await?))),

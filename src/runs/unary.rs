@@ -31,7 +31,7 @@ use crate::{
     upstreams::{Credentials, SessionCatalog, Toolbox},
 };
 
-const TO_END: RunMode = RunMode::ToEnd { streams_output: false };
+const TO_END: RunMode = RunMode::ToEnd { streamed_items: 0 };
 
 /// Who asks for a step of a run.
 #[derive(Default)]

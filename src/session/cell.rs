@@ -50,6 +50,7 @@ pub enum Phase {
         result: Result<(), Failure>,
         at: Instant,
         calls: Vec<CallRecord>,
+        stored: Vec<(Arc<str>, Arc<str>)>,
     },
 }
 
@@ -63,6 +64,8 @@ pub struct Script {
     pub most_calls: Option<usize>,
     /// The tools that are approved for the rest of the cell, each with the sequence number from which that holds.
     pub approved: Vec<(Arc<Tool>, u64)>,
+    /// The tools that are declined for the rest of the cell.
+    pub declined: Vec<Arc<Tool>>,
     /// When the script's timers were stopped for an approval. The process learns of that when they start again.
     pub held_since: Option<Instant>,
     /// The number of results and wake-ups sent to the process.
@@ -137,6 +140,12 @@ impl Script {
         self.approved.iter().any(|(approved, from)| **approved == *tool && *from < sequence)
     }
 
+    pub fn decline(&mut self, tool: Arc<Tool>) {
+        if !self.declined.contains(&tool) {
+            self.declined.push(tool);
+        }
+    }
+
     /// Whether the script cannot continue without an answer to a call.
     pub fn is_blocked(&self) -> bool {
         self.is_idle() && (self.next_timer.is_none() || self.held_since.is_some())
@@ -198,8 +207,9 @@ impl<O> Cell<O> {
         outcome.budget = budget;
         outcome.duration = span[1].saturating_duration_since(span[0]);
         outcome.usage = self.usage();
-        if let Phase::Finished { calls, .. } = &self.phase {
+        if let Phase::Finished { calls, stored, .. } = &self.phase {
             outcome.calls.clone_from(calls);
+            outcome.stored.clone_from(stored);
         }
         outcome
     }

@@ -43,7 +43,16 @@ pub enum RunMode {
     #[default]
     Observed,
     /// One observation, which lasts until the cell ends or pauses. The wall time limit applies.
-    ToEnd { streams_output: bool },
+    ToEnd {
+        /// How many more items of output are sent on as they are printed.
+        streamed_items: u64,
+    },
+}
+
+impl RunMode {
+    pub fn streams_output(self) -> bool {
+        matches!(self, Self::ToEnd { streamed_items: 1.. })
+    }
 }
 
 /// How a cell keeps its journal.
@@ -171,8 +180,17 @@ pub struct Outcome {
     pub handle: Option<String>,
     /// For a cell that runs to its end, all the calls that it has made.
     pub calls: Vec<CallRecord>,
+    /// For a cell that runs to its end, what it has added to a store that has no name.
+    pub stored: Vec<(Arc<str>, Arc<str>)>,
     /// For a cell that was resumed, the calls whose answers came too late.
     pub ignored: Vec<Uuid>,
+}
+
+impl Execute {
+    /// Empty unless the cell is in a named session.
+    pub fn session_id(&self) -> String {
+        self.named_session.as_ref().map(|session| session.name.clone()).unwrap_or_default()
+    }
 }
 
 impl Outcome {
@@ -181,8 +199,8 @@ impl Outcome {
     }
 
     pub fn new(execution: Option<Arc<Execution>>, state: State) -> Box<Self> {
-        let (output, budget, duration, usage, next_timer, handle, calls, ignored) = Default::default();
-        Box::new(Self { execution, state, output, budget, duration, usage, next_timer, handle, calls, ignored })
+        let (output, budget, duration, usage, next_timer, handle, calls, stored, ignored) = Default::default();
+        Box::new(Self { execution, state, output, budget, duration, usage, next_timer, handle, calls, stored, ignored })
     }
 
     pub fn open_calls(&self) -> &[Call] {
@@ -191,7 +209,8 @@ impl Outcome {
 
     /// About what the outcome takes in memory.
     pub fn bytes(&self) -> usize {
-        self.output.bytes() + self.open_calls().iter().map(Call::input_bytes).sum::<usize>()
+        let stored: usize = self.stored.iter().map(|(key, json)| key.len() + json.len()).sum();
+        self.output.bytes() + stored + self.open_calls().iter().map(Call::input_bytes).sum::<usize>()
     }
 }
 

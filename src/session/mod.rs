@@ -9,6 +9,7 @@ mod deadlines;
 mod events;
 mod invocations;
 mod journal;
+pub mod media;
 #[cfg(test)]
 mod memory_tests;
 mod model_text;

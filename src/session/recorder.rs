@@ -64,13 +64,14 @@ pub struct Replay {
     calls_seen: usize,
     steps_sent: usize,
     settled: HashSet<u64>,
-    /// The latest release of each call.
-    released: HashMap<u64, Release>,
+    /// The releases of each call, in order.
+    released: HashMap<u64, Vec<Release>>,
 }
 
 impl Replay {
     fn of(journal: &Journal) -> Self {
-        let released = journal.releases.iter().map(|release| (release.call, *release)).collect();
+        let mut released = HashMap::<_, Vec<_>>::new();
+        journal.releases.iter().for_each(|release| released.entry(release.call).or_default().push(*release));
         let settled = journal.steps.iter().filter_map(|step| match step {
             Step::Settle { call, .. } => Some(*call),
             Step::Wake { .. } | Step::Hold { .. } => None,
@@ -83,7 +84,10 @@ impl Replay {
 pub struct Repeated {
     pub state: CallState,
     pub is_open: bool,
-    pub release: Option<Release>,
+    pub was_approved: bool,
+    /// Its answer also covered the later calls to its tool.
+    pub approves_rest: bool,
+    pub declines_rest: bool,
 }
 
 impl Recorder {
@@ -118,9 +122,16 @@ impl Recorder {
     /// During a replay, what became of a call that was in this state.
     pub fn replayed(&self, call: u64, state: CallState) -> Option<Repeated> {
         let PauseState::Replaying(replay) = &self.state else { return None };
-        let release = replay.released.get(&call).copied().filter(|_| state != CallState::Refused);
-        let state = release.map_or(state, |release| release.state);
-        Some(Repeated { state, is_open: state != CallState::Refused && !replay.settled.contains(&call), release })
+        let releases =
+            replay.released.get(&call).filter(|_| state != CallState::Refused).map_or(&[][..], Vec::as_slice);
+        let state = releases.last().map_or(state, |release| release.state);
+        Some(Repeated {
+            state,
+            is_open: state != CallState::Refused && !replay.settled.contains(&call),
+            was_approved: releases.iter().any(|release| release.is_approved),
+            approves_rest: releases.iter().any(|release| release.rest_of_cell && release.is_approved),
+            declines_rest: releases.iter().any(|release| release.rest_of_cell && !release.is_approved),
+        })
     }
 
     pub fn recording(&self) -> Box<Recording> {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use cellhost_catalog::{Definition, Tool, identifier};
 use futures_util::future::join_all;
 
+use super::config::Kind;
 use super::upstream::Upstream;
 use crate::admission::Refusal;
 
@@ -30,6 +31,16 @@ impl Toolbox {
             })
         });
         failed.collect()
+    }
+
+    /// Takes out the MCP servers that cannot list their tools for want of a credential, and returns their names.
+    pub fn take_unlisted(&mut self) -> Vec<String> {
+        let (unlisted, others): (Vec<_>, Vec<_>) = self.0.iter().cloned().partition(|(upstream, _)| {
+            let view = upstream.view();
+            view.missing_credential().is_some() && !matches!(view.spec.kind, Kind::Api(..))
+        });
+        self.0 = others.into();
+        unlisted.iter().map(|(upstream, _)| upstream.name().into()).collect()
     }
 
     /// Waits for the upstreams that are still starting and whose tools a script names.

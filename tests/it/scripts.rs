@@ -86,6 +86,22 @@ async fn a_tool_can_ask_about_one_call_and_be_approved_for_the_rest_of_the_scrip
 }
 
 #[tokio::test]
+async fn a_named_session_sees_no_other_sessions_pause_even_after_its_end() {
+    let server = Server::start(&[]).await;
+    let client = server.client().await;
+    let open = async |name: &str| client.session().session_id(name).tool(counted("pay").0.ask()).open().await.unwrap();
+    let (ann, bob, nameless) = (open("ann").await, open("bob").await, open("").await);
+    for owner in [&ann, &nameless] {
+        let paused = owner.run(Script::new("text(await tools.pay('secret'))")).await.unwrap();
+        let (resume, id) = answering(&paused);
+        let approval = || Script::resume(resume.clone().approve(id));
+        assert_has(bob.run(approval()).await.unwrap_err(), "another session_id");
+        assert_eq!(owner.run(approval()).await.unwrap().text, "secret");
+        assert_has(bob.run(approval()).await.unwrap_err(), "another session_id");
+    }
+}
+
+#[tokio::test]
 async fn a_call_whose_stream_ends_first_is_unknown_and_is_not_made_again() {
     let server = Server::start(&[]).await;
     let (began, mut has_begun) = mpsc::channel(2);

@@ -16,6 +16,7 @@ const ANY_TOOL: &str = "declare const tools: Record<string, (input?: unknown) =>
 const BRIEF: &str = "\nThese declarations are shortened. Print describeTool(name) for all that is known of a tool.\n";
 
 const TROUBLE_BYTES: usize = 400;
+const REMARK_BYTES: usize = 600;
 const DEFAULT_TOKENS: u64 = 10_000;
 /// No model has room for more, and it bounds the work of a request.
 const MOST_TOKENS: u64 = 2_000_000;
@@ -55,7 +56,13 @@ pub struct Description {
 }
 
 impl Description {
-    pub fn of(catalog: &Catalog, rules: ScriptRules, max_tokens: Option<u64>) -> Result<Self, BudgetTooSmall> {
+    /// Each of the `remarks` is a sentence that follows the rules.
+    pub fn of(
+        catalog: &Catalog,
+        rules: ScriptRules,
+        max_tokens: Option<u64>,
+        remarks: &[String],
+    ) -> Result<Self, BudgetTooSmall> {
         let tokens = max_tokens.unwrap_or(DEFAULT_TOKENS).min(MOST_TOKENS);
         if tokens < LEAST_TOKENS {
             return Err(BudgetTooSmall);
@@ -65,7 +72,9 @@ impl Description {
         let spare = bytes - LEAST_TOKENS as usize * BYTES_PER_TOKEN;
         let troubles: String =
             catalog.absent_servers().into_iter().map(|(_, sentence)| format!("- {sentence}\n")).collect();
-        let rules = format!("{}{}", wording.rules, abridge(troubles, TROUBLE_BYTES, "…"));
+        let remarks: String = remarks.iter().map(|sentence| format!("- {sentence}\n")).collect();
+        let remarks = abridge(remarks, (spare / 4).clamp(TROUBLE_BYTES / 2, REMARK_BYTES), "…");
+        let rules = format!("{}{}{remarks}", wording.rules, abridge(troubles, TROUBLE_BYTES, "…"));
         let instructions = instructions(catalog, spare / 4);
         let mut description = Self::within(catalog, wording, &rules, bytes - instructions.len());
         description.text += &instructions;

@@ -2,14 +2,14 @@
 
 import { randomUUID } from "node:crypto";
 
-import type { DescMessage, MessageInitShape, MessageShape } from "@bufbuild/protobuf";
+import type { DescMessage, DescMethodUnary, MessageInitShape, MessageShape } from "@bufbuild/protobuf";
 import type { StandardSchemaV1 } from "@standard-schema/spec";
 
-import { Connection, type Method } from "./connection.js";
+import { Connection } from "./connection.js";
 import * as api from "./generated/cellhost/v1/agent_service_pb.js";
 import { checkNames, HOST_OPTIONS, type HostOptions } from "./options.js";
 import { enumOf, plain, type Plain } from "./plain.js";
-import { Toolbox } from "./toolbox.js";
+import { define, toolboxOf } from "./toolbox.js";
 import { schemaJson, type Tools } from "./tools.js";
 import { Answers, type OnApproval } from "./turn-answers.js";
 import { TurnStream, type Origin } from "./turn-stream.js";
@@ -85,13 +85,15 @@ const TURN_OPTIONS = [
 /** Runs turns on Codex. Give it `codex`, the path of that program, or the `server` of a host that has one. */
 export class AgentClient<Schemas = unknown> {
   readonly #connection: Connection;
-  readonly #toolbox: Toolbox;
+  readonly #tools: Tools;
+  readonly #definitions;
   readonly #credentials?: Record<string, string>;
 
   constructor(options: AgentOptions<Schemas> = {}) {
     checkNames(options, ["tools", "codex", ...HOST_OPTIONS]);
     const { codex, hostArgs } = options;
-    this.#toolbox = new Toolbox(options.tools as Tools | undefined);
+    this.#tools = (options.tools ?? {}) as Tools;
+    this.#definitions = define(this.#tools);
     this.#connection = new Connection({
       ...options,
       hostArgs: codex ? ["--codex", codex, ...(hostArgs ?? [])] : hostArgs,
@@ -112,7 +114,6 @@ export class AgentClient<Schemas = unknown> {
     checkNames(options, [...WATCH_OPTIONS, ...TURN_OPTIONS]);
     const { conversation, images, replaceAll, reasoningSummaries, settings = {} } = options;
     checkNames(settings, Object.keys(api.TurnSettingsSchema.field));
-    const toolbox = this.#tools(options);
     const request = {
       ...{ prompt, conversation, images, replaceAll, reasoningSummaries },
       // With these two, the turn survives a broken connection, and the request is safe to repeat.
@@ -124,14 +125,14 @@ export class AgentClient<Schemas = unknown> {
         sandbox: enumOf(api.SandboxModeSchema, settings.sandbox),
         approvals: enumOf(api.ApprovalPolicySchema, settings.approvals),
       },
-      tools: toolbox.definitions,
+      tools: options.tools ? define(options.tools) : this.#definitions,
       outputSchemaJson: schemaJson(options.output, "output"),
       ifBusy: enumOf(api.IfBusySchema, options.ifBusy),
       ifChanged: enumOf(api.IfChangedSchema, options.ifChanged),
       credentials: this.#credentials,
       canApprove: options.canApprove ?? Boolean(options.onApproval),
     };
-    return this.#follow({ request }, toolbox, options, !options.detach);
+    return this.#follow({ request }, options, !options.detach);
   }
 
   /** Follows a running or recent turn from the event after that number, and answers its open calls. */
@@ -140,31 +141,17 @@ export class AgentClient<Schemas = unknown> {
     options: WatchOptions<Schema> & { after?: number } = {},
   ): Promise<Turn<OutputOf<Schema>>> {
     checkNames(options, ["after", ...WATCH_OPTIONS]);
-    return this.#follow({ turnId, after: options.after ?? 0 }, this.#tools(options), options, false);
+    return this.#follow({ turnId, after: options.after ?? 0 }, options, false);
   }
 
-  #tools({ tools }: WatchOptions<unknown>): Toolbox {
-    return tools ? new Toolbox(tools) : this.#toolbox;
-  }
-
-  #follow<Output>(
-    origin: Origin,
-    toolbox: Toolbox,
-    { output, onApproval, signal }: WatchOptions<unknown>,
-    isOurs: boolean,
-  ) {
+  #follow<Output>(origin: Origin, { tools, output, onApproval, signal }: WatchOptions<unknown>, isOurs: boolean) {
     const stream = new TurnStream(this.#connection, origin);
-    return new Turn<Output>({
-      stream,
-      answers: new Answers(stream, toolbox, onApproval),
-      output,
-      isOurs,
-      signal,
-    }).begin();
+    const answers = new Answers(stream, toolboxOf(tools ?? this.#tools), onApproval);
+    return new Turn<Output>({ stream, answers, output, isOurs, signal }).begin();
   }
 
   async #call<I extends DescMessage, O extends DescMessage>(
-    method: Method<I, O>,
+    method: DescMethodUnary<I, O>,
     request: MessageInitShape<I>,
   ): Promise<Plain<MessageShape<O>>> {
     return plain(method.output, await this.#connection.call(method, request));

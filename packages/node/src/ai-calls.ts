@@ -5,8 +5,9 @@ import type { TelemetryOptions, Tool, ToolExecutionEndEvent, ToolExecutionOption
 import type { ToolApprovalConfiguration, ToolExecutionStartEvent, TimeoutConfiguration } from "ai";
 import { createTelemetryDispatcher, mergeAbortSignals, mergeCallbacks, resolveToolApproval } from "ai/internal";
 
-import { Declined } from "./errors.js";
-import type { Invocation } from "./tools.js";
+import { Declined, ForTheProgram } from "./errors.js";
+import type { Definition } from "./toolbox.js";
+import { isStandard, schemaJson, type Invocation } from "./tools.js";
 
 /** What the SDK gives `exec`. Its context is that of each inner tool, by name. */
 export type Outer = ToolExecutionOptions<Record<string, unknown> | undefined>;
@@ -23,6 +24,21 @@ export interface Policy {
   callId(messages: Outer["messages"]): string;
 }
 
+export async function define(name: string, tool: Tool): Promise<Definition> {
+  if (!tool.execute) throw new TypeError(`the tool ${name} has no execute function, so give it to the model directly`);
+  // The SDK's own conversion is meant for a model, and can be stricter than the schema is.
+  const isConvertible = isStandard(tool.inputSchema) && tool.inputSchema["~standard"].jsonSchema;
+  return {
+    name,
+    description: typeof tool.description === "string" ? tool.description : undefined,
+    inputSchemaJson: schemaJson(
+      isConvertible ? tool.inputSchema : await asSchema(tool.inputSchema).jsonSchema,
+      "input",
+    ),
+    outputSchemaJson: schemaJson(tool.outputSchema && (await asSchema(tool.outputSchema).jsonSchema), "output"),
+  };
+}
+
 export class InnerTool {
   readonly #tool: Tool;
 
@@ -30,12 +46,13 @@ export class InnerTool {
     private readonly name: string,
     private readonly tools: ToolSet,
     private readonly outer: Outer,
-    private readonly policy?: Policy,
+    private readonly policy: Policy,
+    private readonly onProgress: (progress: { toolCallId: string; toolName: string; output: unknown }) => void,
   ) {
     this.#tool = tools[name] as Tool;
   }
 
-  async needsApproval(value: unknown, { invocationId }: Invocation): Promise<boolean> {
+  async ask(value: unknown, { invocationId }: Invocation): Promise<boolean> {
     return this.#consult(await this.#toolCall(value, invocationId));
   }
 
@@ -44,13 +61,17 @@ export class InnerTool {
     // The policy may have come to deny the call while it waited.
     if (approved) await this.#consult(toolCall);
     const { messages, experimental_sandbox } = this.outer;
-    const context = await checked(this.#tool.contextSchema, this.outer.context?.[this.name]);
+    const context = await checked(this.#tool.contextSchema, this.outer.context?.[this.name]).catch(raise);
     const abortSignal = mergeAbortSignals(signal, this.#timeoutMs());
     const options = { toolCallId: invocationId, messages, abortSignal, context, experimental_sandbox };
-    await this.#tool.onInputStart?.(options);
-    await this.#tool.onInputAvailable?.({ ...options, input: toolCall.input });
-    const execute = async () => lastValue(await this.#tool.execute?.(toolCall.input, options));
-    if (!this.policy) return execute();
+    try {
+      await this.#tool.onInputStart?.(options);
+      await this.#tool.onInputAvailable?.({ ...options, input: toolCall.input });
+    } catch (error) {
+      raise(error);
+    }
+    const onValue = (output: unknown) => this.onProgress({ toolCallId: invocationId, toolName: this.name, output });
+    const execute = async () => lastValue(await this.#tool.execute?.(toolCall.input, options), onValue);
     const event = { callId: this.policy.callId(messages), toolCall, messages, toolContext: context };
     return observed(this.policy, event as ToolExecutionStartEvent, execute);
   }
@@ -65,19 +86,24 @@ export class InnerTool {
     const { type, reason } = await resolveToolApproval({
       tools: this.tools,
       toolCall,
-      toolApproval: this.policy?.toolApproval,
+      toolApproval: this.policy.toolApproval,
       messages: this.outer.messages,
       toolsContext: this.outer.context ?? {},
-      runtimeContext: this.policy?.runtimeContext,
-    });
+      runtimeContext: this.policy.runtimeContext,
+    }).catch(raise);
     if (type === "denied") throw new Declined(reason);
     return type === "user-approval";
   }
 
   #timeoutMs(): number | undefined {
-    const timeout = this.policy?.timeout;
+    const timeout = this.policy.timeout;
     return typeof timeout === "object" ? (timeout.tools?.[`${this.name}Ms`] ?? timeout.toolMs) : undefined;
   }
+}
+
+/** Outside a tool's `execute`, the SDK throws an error to the program, and does not show it to the model. */
+function raise(cause: unknown): never {
+  throw new ForTheProgram("the script was stopped by an error in the program", { cause });
 }
 
 async function observed(policy: Policy, start: ToolExecutionStartEvent, execute: () => Promise<unknown>) {
@@ -117,10 +143,10 @@ async function observed(policy: Policy, start: ToolExecutionStartEvent, execute:
 }
 
 /** A generator's last value is its result. */
-async function lastValue(output: unknown): Promise<unknown> {
+async function lastValue(output: unknown, onValue: (value: unknown) => void): Promise<unknown> {
   if (!(Symbol.asyncIterator in Object(output))) return output;
   let last: unknown;
-  for await (last of output as AsyncIterable<unknown>);
+  for await (last of output as AsyncIterable<unknown>) onValue(last);
   return last;
 }
 

@@ -1,13 +1,15 @@
 // The SDK shows a tool none of a generation's settings, so those that should cover a script's calls pass through here.
 
+import { wrapLanguageModel } from "ai";
 import type { GenerateTextStepStartEvent, GenericToolApprovalFunction, ModelMessage, PrepareStepFunction } from "ai";
 import type { TelemetryOptions, TimeoutConfiguration, ToolApprovalConfiguration, ToolSet } from "ai";
 import type { ToolExecutionEndEvent, ToolExecutionStartEvent } from "ai";
-import { resolveToolApproval } from "ai/internal";
+import { resolveLanguageModel, resolveToolApproval } from "ai/internal";
 
 import type { Outer, Policy } from "./ai-calls.js";
-import type { Scripts } from "./ai-scripts.js";
-import { askingModel, explainDenials } from "./ai-steps.js";
+import { execute, UNSEEN_POLICY, type Adapter } from "./ai-scripts.js";
+import { aroundTheModel, conversationOf, modelThatCalls, nextCalls, type ExecInput } from "./ai-steps.js";
+import { CellhostError, ForTheProgram, warn } from "./errors.js";
 import { checkNames } from "./options.js";
 
 type Context = Record<string, unknown>;
@@ -28,51 +30,61 @@ export interface Settings<Inner extends ToolSet, Direct extends ToolSet, Runtime
 
 const NAMES = ["tools", "toolApproval", "telemetry", "timeout", "onToolExecutionStart", "onToolExecutionEnd"];
 
-export function settingsFor(
-  scripts: Scripts,
-  exec: ToolSet[string],
-  given: Settings<ToolSet, ToolSet, Context>,
-): object {
+export function settingsFor(adapter: Adapter, exec: object, given: Settings<ToolSet, ToolSet, Context>): object {
   checkNames(given, [...NAMES, "onStepStart", "prepareStep"]);
-  // If a toolApproval of the user's replaces the one below, `exec` finds that nobody has asked it, and refuses.
-  const tools = { ...given.tools, exec: { ...exec, needsApproval: false } as ToolSet[string] };
-  checkApprovalNames(given.toolApproval, { ...scripts.tools, ...tools });
   // The SDK makes a new array of messages for each step, and gives that array to the step's callbacks and tools.
   const callIds = new WeakMap<ModelMessage[], string>();
-  const policy = { ...given, callId: (messages) => callIds.get(messages) ?? "" } as Policy;
+  // By the input of each call of `exec`. One is missing if a toolApproval of the user's has replaced the one below.
+  const policies = new WeakMap<ExecInput, Policy>();
+
+  function run(input: ExecInput, outer: Outer) {
+    const policy = policies.get(input);
+    if (!policy) throw (warn(UNSEEN_POLICY), new CellhostError(UNSEEN_POLICY));
+    return execute(adapter, input, outer, policy);
+  }
+
+  const tools = { ...given.tools, exec: { ...exec, execute: run } as ToolSet[string] };
+  checkApprovalNames(given.toolApproval, { ...adapter.tools, ...tools });
+  const asking = Object.keys(adapter.tools).filter((name) => mayAsk(adapter.tools, name, given.toolApproval));
 
   const toolApproval: GenericToolApprovalFunction<ToolSet, Context, Context> = async (question) => {
-    const { toolCall, messages, toolsContext, runtimeContext } = question;
     const status = await resolveToolApproval({ ...question, toolApproval: given.toolApproval });
-    if (toolCall.toolName !== "exec" || status.type === "denied") return status;
-    const { source } = toolCall.input as { source: string };
-    const outer = { toolCallId: toolCall.toolCallId, messages, context: toolsContext.exec } as Outer;
-    const asksFirst = status.type === "user-approval";
-    const asks = await scripts.needsApproval(source, outer, { ...policy, runtimeContext }, asksFirst);
-    return asks ? { type: "user-approval", reason: asksFirst ? status.reason : undefined } : undefined;
+    if (question.toolCall.toolName !== "exec" || status.type === "denied") return status;
+    const input = question.toolCall.input as ExecInput;
+    const callId = (messages: ModelMessage[]) => callIds.get(messages) ?? "";
+    policies.set(input, { ...given, callId, runtimeContext: question.runtimeContext } as Policy);
+    if (input.call) return "user-approval";
+    return input.answers ? undefined : status;
   };
 
   const prepareStep: PrepareStepFunction<ToolSet, Context> = async (step) => {
-    const messages = await explainDenials(step.messages, scripts.pauses);
-    const prepared = await given.prepareStep?.({ ...step, messages });
-    const model = await askingModel(step.messages, scripts.pauses);
-    const asking = model && ({ model, toolChoice: "auto", activeTools: ["exec"] } as const);
-    return { ...prepared, messages: prepared?.messages ?? messages, ...asking };
+    for (const part of step.steps.at(-1)?.content ?? []) {
+      if (part.type === "tool-error" && part.error instanceof ForTheProgram) throw part.error.cause;
+    }
+    const prepared = await given.prepareStep?.(step);
+    const calls = nextCalls(step.messages, Boolean(adapter.options.pauses));
+    if (calls.length) return { ...prepared, model: modelThatCalls(calls), toolChoice: "auto", activeTools: ["exec"] };
+    const { description } = await adapter.runner.describe(asking);
+    const middleware = aroundTheModel(conversationOf([...step.initialMessages, ...step.responseMessages]), description);
+    return {
+      ...prepared,
+      model: wrapLanguageModel({ model: resolveLanguageModel(prepared?.model ?? step.model), middleware }),
+    };
   };
 
   function noting<Event extends { callId: string; messages: ModelMessage[] }>(callback?: Callback<Event>) {
     return (event: Event) => (callIds.set(event.messages, event.callId), callback?.(event));
   }
 
-  const onStepStart = noting(given.onStepStart);
-  return {
-    ...given,
-    tools,
-    toolApproval,
-    prepareStep,
-    onStepStart,
-    onToolExecutionStart: noting(given.onToolExecutionStart),
-  };
+  const [onStepStart, onToolExecutionStart] = [noting(given.onStepStart), noting(given.onToolExecutionStart)];
+  return { ...given, tools, toolApproval, prepareStep, onStepStart, onToolExecutionStart };
+}
+
+function mayAsk(tools: ToolSet, name: string, toolApproval: unknown): boolean {
+  if (typeof toolApproval === "function") return true;
+  const status = (toolApproval as Record<string, { type?: string } | string> | undefined)?.[name];
+  if (status === undefined) return Boolean(tools[name]?.needsApproval);
+  return typeof status === "function" || (typeof status === "string" ? status : status.type) === "user-approval";
 }
 
 function checkApprovalNames(toolApproval: unknown, tools: ToolSet): void {

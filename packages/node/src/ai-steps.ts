@@ -1,40 +1,87 @@
-// Prepares a step of the SDK's loop for what happened to scripts before it: a denial, or a further pause.
+// Puts a paused script's calls to the user, in steps of the SDK's loop that do not use the model.
+//
+// When `exec` returns a pause, the next step has one question for each waiting call: a call of `exec` that needs an
+// approval. The step after the answers has a call that resumes the script. So all state is in the messages, and each
+// question has an id of its own. The model is shown none of this, but only its own call with the script's last result.
 
-import { generateId, simulateReadableStream } from "ai";
-import type { LanguageModel, ModelMessage, ToolContent } from "ai";
+import { randomUUID } from "node:crypto";
 
-import { deniedCalls, toolParts } from "./ai-messages.js";
-import { awaitsAsking, type PauseStore } from "./ai-pauses.js";
-import { continuing } from "./ai-scripts.js";
+import { simulateReadableStream } from "ai";
+import type { LanguageModel, LanguageModelMiddleware, ModelMessage } from "ai";
 
-/** The SDK answers a denied call itself, as if nothing had run. This adds what had run. */
-export async function explainDenials(messages: ModelMessage[], pauses: PauseStore): Promise<ModelMessage[]> {
-  const denials = new Map<string, string>();
-  for (const id of deniedCalls(messages)) denials.set(id, await pauses.deny({ messages, toolCallId: id }));
+import { parseLeniently, type Call, type Paused } from "./result.js";
+import type { Decision } from "./script.js";
 
-  function explain(part: ToolContent[number]): ToolContent[number] {
-    const denial = part.type === "tool-result" && denials.get(part.toolCallId);
-    if (!denial) return part;
-    const extend = (text = "The call was denied.") => (text.endsWith(denial) ? text : `${text}\n${denial}`);
-    const { output } = part;
-    if (output.type === "execution-denied") return { ...part, output: { ...output, reason: extend(output.reason) } };
-    // A denial has this form once it has been through the messages of a UI.
-    return output.type === "error-text" ? { ...part, output: { ...output, value: extend(output.value) } } : part;
-  }
+/** As the `reason` of an approval or a denial, or its end, it covers the script's later calls to the same tool. */
+export const REST_OF_SCRIPT = "for the rest of the script";
 
-  return messages.map((each) => (each.role === "tool" ? { ...each, content: each.content.map(explain) } : each));
+/** The input of `exec`. The model writes only `source`. */
+export interface ExecInput {
+  source: string;
+  conversation?: string;
+  /** In a step of the adapter, the id of the model's call that began the script. */
+  script?: string;
+  token?: string;
+  /** In a request for an approval, the script's call that waits for it. */
+  call?: Call;
+  answers?: Decision[];
 }
 
-/** If scripts have paused again, a stand-in for the model that calls `exec` for them, so that the SDK asks the user. */
-export async function askingModel(messages: ModelMessage[], pauses: PauseStore): Promise<LanguageModel | undefined> {
-  const content: { type: "tool-call"; toolCallId: string; toolName: string; input: string }[] = [];
-  for (const part of toolParts(messages.slice(-1))) {
-    const pause = part.type === "tool-result" && part.toolName === "exec" && (await pauses.find(part.toolCallId));
-    if (!pause || !awaitsAsking(pause)) continue;
-    const input = JSON.stringify({ source: continuing(part.toolCallId) });
-    content.push({ type: "tool-call", toolCallId: `call_${generateId()}`, toolName: "exec", input });
+type Prompt = Parameters<NonNullable<LanguageModelMiddleware["transformParams"]>>[0]["params"]["prompt"];
+type Part = { type: string; toolName?: string; input?: unknown };
+
+const partsOf = (messages: ModelMessage[]) =>
+  messages.flatMap(({ content }) => (typeof content === "string" ? [] : [...content]));
+
+const inputOf = (part?: Part) =>
+  part?.type === "tool-call" && part.toolName === "exec" ? (Object(part.input) as ExecInput) : undefined;
+
+export function conversationOf(messages: ModelMessage[]): string {
+  const inputs = partsOf(messages).map(inputOf);
+  return inputs.findLast((input) => input?.conversation)?.conversation ?? randomUUID();
+}
+
+/** What the results of the latest step call for. */
+export function nextCalls(messages: ModelMessage[], hasEarlierPauses: boolean): ExecInput[] {
+  const parts = partsOf(messages.slice(messages.findLastIndex(({ role }) => role === "assistant")));
+  const calls = new Map(parts.flatMap((part) => (part.type === "tool-call" ? [[part.toolCallId, part]] : [])));
+  const asked = new Map(
+    parts.flatMap((part) => (part.type === "tool-approval-request" ? [[part.toolCallId, part]] : [])),
+  );
+  const said = new Map(
+    parts.flatMap((part) => (part.type === "tool-approval-response" ? [[part.approvalId, part]] : [])),
+  );
+  const questions: ExecInput[] = [];
+  const resumptions = new Map<string | undefined, ExecInput>();
+  for (const { toolCallId, output } of parts.filter((part) => part.type === "tool-result")) {
+    const given = inputOf(calls.get(toolCallId));
+    if (!given) continue;
+    const { call, ...about } = given;
+    const response = said.get(asked.get(toolCallId)?.approvalId ?? "");
+    const pause = output.type === "text" && (output.providerOptions?.cellhost as unknown as Paused & ExecInput);
+    if (call) {
+      const approved = Boolean(response?.approved) && (output.type === "text" || output.type === "json");
+      const reason = response?.approved === approved ? response.reason : undefined;
+      const resumption = resumptions.get(about.token) ?? { ...about, answers: [] };
+      resumption.answers?.push({ id: call.id, approved, reason, restOfScript: reason?.endsWith(REST_OF_SCRIPT) });
+      resumptions.set(about.token, resumption);
+    } else if (pause) {
+      const { token, conversation } = pause;
+      const script = about.script ?? toolCallId;
+      questions.push(...pause.calls.map((waiting) => ({ source: "", conversation, script, token, call: waiting })));
+    } else if (hasEarlierPauses && !about.conversation && response?.approved === false) {
+      questions.push({ source: `// continue ${toolCallId}`, conversation: "earlier", script: toolCallId, answers: [] });
+    }
   }
-  if (content.length === 0) return undefined;
+  return [...questions, ...resumptions.values()];
+}
+
+/** A stand-in for the model, which makes these calls of `exec`. */
+export function modelThatCalls(inputs: ExecInput[]): LanguageModel {
+  const content = inputs.map((input) => {
+    const toolCallId = `call_${randomUUID().replaceAll("-", "")}`;
+    return { type: "tool-call", toolCallId, toolName: "exec", input: JSON.stringify(input) } as const;
+  });
   const ending = {
     finishReason: { unified: "tool-calls", raw: undefined },
     usage: {
@@ -46,10 +93,58 @@ export async function askingModel(messages: ModelMessage[], pauses: PauseStore):
   return {
     specificationVersion: "v4",
     provider: "cellhost",
-    modelId: "continue",
+    modelId: "approvals",
     // It reads no files, so the SDK need not download any.
     supportedUrls: { "*/*": [/^/] },
     doGenerate: async () => ({ content, ...ending, warnings: [] }),
-    doStream: async () => ({ stream: simulateReadableStream({ chunks }) }),
+    doStream: async () => ({
+      stream: simulateReadableStream({ chunks, initialDelayInMs: null, chunkDelayInMs: null }),
+    }),
   };
+}
+
+/** Keeps the adapter's steps from the real model, and adds the conversation's id to each of its calls of `exec`. */
+export function aroundTheModel(conversation: string, description: string): LanguageModelMiddleware {
+  function mark<Given extends Part>(part: Given): Given {
+    if (!inputOf(part)) return part;
+    const { source } = Object(parseLeniently(part.input as string)) as ExecInput;
+    return { ...part, input: JSON.stringify({ source, conversation }) };
+  }
+
+  return {
+    transformParams: async ({ params }) => {
+      const tools = params.tools?.map((tool) => (tool.name === "exec" ? { ...tool, description } : tool));
+      return { ...params, tools, prompt: fold(params.prompt) };
+    },
+    wrapGenerate: async ({ doGenerate }) => {
+      const result = await doGenerate();
+      return { ...result, content: result.content.map(mark) };
+    },
+    wrapStream: async ({ doStream }) => {
+      const result = await doStream();
+      const marking = new TransformStream({ transform: (part: Part, next) => next.enqueue(mark(part)) });
+      return { ...result, stream: result.stream.pipeThrough(marking) };
+    },
+  };
+}
+
+/** The prompt without the adapter's steps, and with each script's last result as that of the model's call. */
+function fold(prompt: Prompt): Prompt {
+  const results = new Map<string | undefined, { output?: unknown }>();
+  const steps = new Map<string | undefined, ExecInput>();
+
+  function keep(part: Part & { toolCallId?: string; output?: unknown }): object[] {
+    const [given, step] = [inputOf(part), steps.get(part.toolCallId)];
+    if (given && results.has(given.script)) steps.set(part.toolCallId, given);
+    else if (part.type !== "tool-result") return [given ? { ...part, input: { source: given.source } } : part];
+    else if (step?.answers) Object.assign(results.get(step.script) ?? {}, { output: part.output });
+    else if (!step) return [results.set(part.toolCallId, { ...part }).get(part.toolCallId) as object];
+    return [];
+  }
+
+  return prompt.flatMap((message) => {
+    if (message.role !== "assistant" && message.role !== "tool") return [message];
+    const content = message.content.flatMap(keep);
+    return content.length ? [{ ...message, content } as Prompt[number]] : [];
+  });
 }

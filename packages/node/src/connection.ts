@@ -1,104 +1,68 @@
-// The way to a host: a channel with its credentials, and the private host behind it if there is one.
+// The way to a host: a link with its credentials, and the private host behind it if there is one.
 
 import { readFileSync } from "node:fs";
-import type { Socket } from "node:net";
+import * as net from "node:net";
 import { setTimeout as sleep } from "node:timers/promises";
+import * as tls from "node:tls";
 
-import { create, fromBinary, toBinary } from "@bufbuild/protobuf";
-import type { DescMessage, DescMethod, MessageInitShape, MessageShape } from "@bufbuild/protobuf";
-import * as grpc from "@grpc/grpc-js";
+import type { DescMessage, DescMethodUnary, DescService, MessageInitShape, MessageShape } from "@bufbuild/protobuf";
+import { createClient, type Client, type Interceptor, type Transport } from "@connectrpc/connect";
+import { createGrpcTransport, Http2SessionManager } from "@connectrpc/connect-node";
 
-import { CellhostError, hostError, type HostError } from "./errors.js";
-import { ErrorInfoSchema, StatusSchema } from "./generated/status_pb.js";
+import { CellhostError, typed } from "./errors.js";
 import { PrivateHost } from "./host.js";
-import type { HostOptions, Tls } from "./options.js";
-
-export type Method<I extends DescMessage, O extends DescMessage> = DescMethod & { input: I; output: O };
+import type { HostOptions } from "./options.js";
 
 const TLS_NEEDS_HTTPS = "tls needs a server whose URL starts with https://";
+/** The default of 64 KiB would make a large message wait for many round trips. */
+const WINDOW_BYTES = 4 << 20;
 
-const CHANNEL_OPTIONS = {
-  "grpc.max_receive_message_length": -1,
-  "grpc.keepalive_time_ms": 30_000,
-  "grpc.initial_reconnect_backoff_ms": 100,
-  "grpc.max_reconnect_backoff_ms": 2_000,
-  "grpc.use_local_subchannel_pool": 1,
-  // Neither is of use here, and both cost time for every message.
-  "grpc.enable_channelz": 0,
-  "grpc.enable_retries": 0,
-};
+/** A client that the program has dropped must not keep its host. */
+const dropped = new FinalizationRegistry<Link>((link) => void link.close());
 
 /** Connects on first use, and again after a private host has died. */
 export class Connection {
   readonly mcpServers: string[];
-  readonly #options: HostOptions;
-  readonly #metadata = new grpc.Metadata();
-  readonly #sockets = new Set<Socket>();
-  readonly #keepAlive = setInterval(() => {}, 2 ** 30).unref();
-  #holds = 0;
-  #link?: { client: grpc.Client; host?: PrivateHost };
+  #link?: Link;
   #isClosed = false;
 
-  constructor(options: HostOptions) {
-    this.#options = options;
+  constructor(private readonly options: HostOptions) {
     this.mcpServers = serverNames(options);
-    if (options.tls && !options.server) throw new TypeError(TLS_NEEDS_HTTPS);
-    for (const [name, value] of Object.entries(options.headers ?? {})) this.#metadata.set(name, value);
-    if (options.token) this.#metadata.set("authorization", `Bearer ${options.token.trim()}`);
+    if (options.tls && !/^(https|grpcs):/.test(options.server ?? "")) throw new TypeError(TLS_NEEDS_HTTPS);
   }
 
-  /** Keeps the program running during the work. An open session alone does not, so a program need not close it. */
+  /** Keeps the program running during the work. An open stream alone does not, so a program need not close it. */
   async during<T>(work: () => Promise<T>): Promise<T> {
-    if (this.#holds++ === 0) this.#keepAlive.ref();
+    // The timer also keeps this object from being collected.
+    const keepAlive = setInterval(() => this, 2 ** 30);
     try {
       return await work();
     } finally {
-      if (--this.#holds === 0) for (const handle of [this.#keepAlive, ...this.#sockets]) handle.unref();
+      clearInterval(keepAlive);
     }
   }
 
   call<I extends DescMessage, O extends DescMessage>(
-    method: Method<I, O>,
+    method: DescMethodUnary<I, O>,
     request: MessageInitShape<I>,
   ): Promise<MessageShape<O>> {
     return this.during(async () => {
-      const client = await this.#client();
-      return new Promise((resolve, reject) => {
-        client.makeUnaryRequest(
-          path(method),
-          encoder(method),
-          decoder(method),
-          request,
-          this.#metadata,
-          (error, reply) => (reply ? resolve(reply) : reject(typed(error))),
-        );
-      });
+      const reply = (await this.#transport()).unary(method, undefined, undefined, undefined, request);
+      return (await reply.catch((error: unknown) => Promise.reject(typed(error)))).message;
     });
   }
 
-  async follow<I extends DescMessage, O extends DescMessage>(method: Method<I, O>, request: MessageInitShape<I>) {
-    const client = await this.#client();
-    return client.makeServerStreamRequest(path(method), encoder(method), decoder(method), request, this.#metadata);
+  async client<Service extends DescService>(service: Service): Promise<Client<Service>> {
+    return createClient(service, await this.#transport());
   }
 
-  /** The caller writes encoded messages, because it has to know their sizes. */
-  async converse<I extends DescMessage, O extends DescMessage>(method: Method<I, O>) {
-    const client = await this.#client();
-    return client.makeBidiStreamRequest(path(method), (bytes: Buffer) => bytes, decoder(method), this.#metadata);
-  }
-
-  async #client(): Promise<grpc.Client> {
+  #transport(): Promise<Transport> {
     if (this.#isClosed) throw new CellhostError("this client has been closed");
     if (!this.#link || this.#link.host?.isRunning === false) {
-      this.#link?.client.close();
-      const { server, tls } = this.#options;
-      const host = server ? undefined : new PrivateHost(this.#options);
-      const [target, credentials] = route(host?.url ?? server ?? "", tls);
-      this.#link = { host, client: new grpc.Client(target, watched(credentials, this.#sockets), CHANNEL_OPTIONS) };
+      dropped.unregister(this);
+      dropped.register(this, (this.#link = new Link(this.options)), this);
     }
-    const { client, host } = this.#link;
-    await host?.ready;
-    return client;
+    return this.#link.transport;
   }
 
   /** Call it when the connection has broken, so that the next request does not find a host that is still dying. */
@@ -108,53 +72,60 @@ export class Connection {
 
   async close(): Promise<void> {
     this.#isClosed = true;
-    this.#link?.client.close();
-    // Closing a client lets its calls go on.
-    for (const socket of this.#sockets) socket.destroy();
-    await this.#link?.host?.stop();
-    clearInterval(this.#keepAlive);
+    await this.#link?.close();
   }
 }
 
-const path = (method: DescMethod) => `/${method.parent.typeName}/${method.name}`;
+class Link {
+  readonly host?: PrivateHost;
+  readonly transport: Promise<Transport>;
+  #sessions?: Http2SessionManager;
 
-export function encoder<I extends DescMessage>({ input }: { input: I }) {
-  return (request: MessageInitShape<I>) => {
-    const bytes = toBinary(input, create(input, request));
-    return Buffer.from(bytes.buffer, bytes.byteOffset, bytes.length);
-  };
-}
-
-function decoder<O extends DescMessage>({ output }: { output: O }) {
-  return (bytes: Buffer) => fromBinary(output, bytes);
-}
-
-function route(url: string, tls?: Tls): [string, grpc.ChannelCredentials] {
-  const [, scheme = "http", address = ""] = /^(?:([\w+]+):\/\/)?(.*?)\/?$/.exec(url) ?? [];
-  if (scheme === "https" || scheme === "grpcs") {
-    const [ca, key, cert] = [tls?.ca, tls?.key, tls?.cert].map((file) => (file ? readFileSync(file) : null));
-    return [address, grpc.credentials.createSsl(ca, key, cert)];
+  constructor({ server, tls, token, headers, ...rest }: HostOptions) {
+    this.host = server ? undefined : new PrivateHost(rest);
+    const url = this.host?.url ?? Promise.resolve(server ?? "");
+    this.transport = url.then((known) => this.#open(known, { tls, token, headers }));
   }
-  if (tls) throw new TypeError(TLS_NEEDS_HTTPS);
-  if (scheme === "grpc+unix" || scheme === "unix") return [`unix:${address}`, grpc.credentials.createInsecure()];
-  if (scheme === "http" || scheme === "grpc") return [address, grpc.credentials.createInsecure()];
-  throw new TypeError(`server must start with http://, https://, grpc:// or grpc+unix://, and is "${url}"`);
-}
 
-/** Credentials that collect the channel's sockets. They are the one place where grpc-js shows a socket. */
-function watched(credentials: grpc.ChannelCredentials, sockets: Set<Socket>): grpc.ChannelCredentials {
-  const wrapper = Object.create(credentials) as grpc.ChannelCredentials;
-  wrapper._createSecureConnector = (...args) => {
-    const connector = credentials._createSecureConnector(...args);
-    const connect = connector.connect.bind(connector);
-    connector.connect = async (plain) => {
-      const connected = await connect(plain);
-      sockets.add(connected.socket.once("close", () => sockets.delete(connected.socket)));
-      return connected;
+  #open(url: string, options: HostOptions): Transport {
+    const [baseUrl, dial] = route(url, options.tls);
+    const headers = new Headers(options.headers);
+    if (options.token) headers.set("authorization", `Bearer ${options.token.trim()}`);
+    const withHeaders: Interceptor = (next) => (request) => {
+      headers.forEach((value, name) => request.header.set(name, value));
+      return next(request);
     };
-    return connector;
-  };
-  return wrapper;
+    // Only `during` keeps the program running, so the socket ignores the requests to do that.
+    const createConnection = () => Object.assign(dial().setNoDelay().unref(), { ref: () => {} });
+    const settings = { initialWindowSize: WINDOW_BYTES };
+    this.#sessions = new Http2SessionManager(baseUrl, { pingIntervalMs: 30_000 }, { createConnection, settings });
+    return createGrpcTransport({
+      baseUrl,
+      sessionManager: this.#sessions,
+      acceptCompression: [],
+      interceptors: [withHeaders],
+    });
+  }
+
+  async close(): Promise<void> {
+    this.#sessions?.abort();
+    await this.host?.stop();
+  }
+}
+
+/** The base of each request's URL, and how to get a socket for it. */
+function route(url: string, files: HostOptions["tls"]): [string, () => net.Socket] {
+  const [, scheme = "http", address = ""] = /^(?:([\w+]+):\/\/)?(.*?)\/?$/.exec(url) ?? [];
+  if (scheme === "grpc+unix" || scheme === "unix") return ["http://localhost", () => net.connect(address)];
+  const parsed = new URL(`any://${address}`);
+  const [host, port] = [parsed.hostname.replace(/^\[|]$/g, ""), Number(parsed.port || 443)];
+  if (scheme === "http" || scheme === "grpc") return [`http://${address}`, () => net.connect(port, host)];
+  if (scheme !== "https" && scheme !== "grpcs") {
+    throw new TypeError(`server must start with http://, https://, grpc:// or grpc+unix://, and is "${url}"`);
+  }
+  const [ca, key, cert] = [files?.ca, files?.key, files?.cert].map((file) => file && readFileSync(file));
+  const servername = net.isIP(host) ? undefined : host;
+  return [`https://${address}`, () => tls.connect({ host, port, servername, ca, key, cert, ALPNProtocols: ["h2"] })];
 }
 
 function serverNames({ server, mcpServers = [], rules, ledger, hostArgs }: HostOptions): string[] {
@@ -169,22 +140,4 @@ function serverNames({ server, mcpServers = [], rules, ledger, hostArgs }: HostO
     throw new TypeError("a private host needs the definitions of mcpServers, as an object or the path of a JSON file");
   }
   return areNames ? mcpServers : typeof mcpServers === "string" ? ["*"] : Object.keys(mcpServers);
-}
-
-/** The package's error for one of grpc-js's. */
-export function typed(error: unknown): HostError {
-  const { code, details, message, metadata } = error as grpc.ServiceError;
-  let info = create(ErrorInfoSchema);
-  try {
-    const status = fromBinary(StatusSchema, metadata.get("grpc-status-details-bin")[0] as Buffer);
-    const detail = status.details.find(({ typeUrl }) => typeUrl.endsWith("/google.rpc.ErrorInfo"));
-    if (detail) info = fromBinary(ErrorInfoSchema, detail.value);
-  } catch {
-    // There are no details. The code and the message still say what happened.
-  }
-  return refusal({ ...info, code, message: details || message });
-}
-
-export function refusal(refused: { code: number; message: string; reason: string; metadata: Record<string, string> }) {
-  return hostError(refused.message, grpc.status[refused.code] ?? "UNKNOWN", refused.reason, refused.metadata);
 }

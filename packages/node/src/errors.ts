@@ -1,3 +1,8 @@
+import { fromBinary } from "@bufbuild/protobuf";
+import { Code, ConnectError } from "@connectrpc/connect";
+
+import { ErrorInfoSchema } from "./generated/status_pb.js";
+
 /** The base of the package's errors. */
 export class CellhostError extends Error {
   override readonly name = this.constructor.name;
@@ -24,7 +29,7 @@ export class InvalidRequest extends HostError {}
 /** The token or certificate is missing or wrong, or does not allow this. */
 export class NotAllowed extends HostError {}
 
-/** The host has no such turn or conversation. */
+/** The host has no such pause, call, turn or conversation. */
 export class NotFound extends HostError {}
 
 /** A limit was reached. `metadata.limit` names it. */
@@ -83,24 +88,35 @@ const BY_CODE: Record<string, typeof HostError> = {
   UNAVAILABLE: Unavailable,
 };
 
-export function hostError(
-  message: string,
-  code: string,
-  reason = "",
-  metadata: Record<string, string> = {},
-): HostError {
+export function refusal(refused: { code: number; message: string; reason: string; metadata: Record<string, string> }) {
+  const { message, reason, metadata } = refused;
+  const code = (Code[refused.code] ?? "Unknown")
+    .replace(/\B[A-Z]/g, "_$&")
+    .toUpperCase()
+    .replace("CANCELED", "CANCELLED");
   let Kind = BY_CODE[code] ?? HostError;
   if (reason === "LIMIT_EXCEEDED") Kind = LimitExceeded;
   // The host gives a reason with every status of its own, so this one comes from the transport.
-  if (!reason && ["UNAVAILABLE", "CANCELLED", "INTERNAL", "UNKNOWN"].includes(code)) Kind = ConnectionLost;
+  if (!reason && ["UNAVAILABLE", "ABORTED", "CANCELLED", "INTERNAL", "UNKNOWN"].includes(code)) Kind = ConnectionLost;
   return new Kind(message, code, reason, metadata);
+}
+
+/** The package's error for one of the transport's. */
+export function typed(error: unknown): HostError {
+  const failure = ConnectError.from(error);
+  const detail = failure.details.find((each) => "type" in each && each.type === "google.rpc.ErrorInfo");
+  const info = detail && fromBinary(ErrorInfoSchema, detail.value as Uint8Array);
+  return refusal({ reason: "", metadata: {}, ...info, code: failure.code, message: failure.rawMessage });
 }
 
 export function warn(message: string): void {
   process.emitWarning(message, "CellhostWarning");
 }
 
-export const NOT_CALLED = "the tool was not called, because the approval was declined";
+/** From an adapter: it ends the run, and its cause is thrown to the program. */
+export class ForTheProgram extends Error {}
+
+const NOT_CALLED = "the tool was not called, because the approval was declined";
 
 /** An adapter did not run the tool, because a person or a policy said no. */
 export class Declined extends Error {

@@ -1,25 +1,32 @@
-// A private host: `cellhost serve` as a child process, on a socket that only this user can reach.
+// A private host: a child process, on a socket that only this user can reach.
 
-import { spawn, type ChildProcessByStdio } from "node:child_process";
-import { existsSync, mkdtempSync, rmSync, writeFileSync } from "node:fs";
+import { spawn, type ChildProcessWithoutNullStreams } from "node:child_process";
+import { existsSync } from "node:fs";
+import { createRequire } from "node:module";
 import type { Socket } from "node:net";
-import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { createInterface } from "node:readline";
-import type { Readable } from "node:stream";
 import { fileURLToPath } from "node:url";
 import { debuglog } from "node:util";
 
 import { StartError, warn } from "./errors.js";
-import type { HostOptions, Rule } from "./options.js";
+import type { HostOptions } from "./options.js";
 
 const START_MS = 60_000;
 const STOP_MS = 5_000;
 const debug = debuglog("cellhost");
 
 export function findBinary(): string {
-  const packed = fileURLToPath(new URL(`../bin/${process.platform}-${process.arch}/cellhost`, import.meta.url));
-  if (process.env.CELLHOST_BINARY || existsSync(packed)) return process.env.CELLHOST_BINARY || packed;
+  if (process.env.CELLHOST_BINARY) return process.env.CELLHOST_BINARY;
+  // This code may be in a bundle, and one for CommonJS has no `import.meta`.
+  const here = import.meta.url ? fileURLToPath(import.meta.url) : __filename;
+  const byName = (createRequire(here).resolve.paths("cellhost") ?? []).map((folder) => join(folder, "cellhost"));
+  const packages = [join(here, "../.."), ...byName].filter((folder) => existsSync(join(folder, "dist/generated/cellhost")));
+  if (!packages[0]) {
+    throw new StartError("This bundle cannot find node_modules/cellhost, so set CELLHOST_BINARY to the binary's path.");
+  }
+  const packed = join(packages[0], `bin/${process.platform}-${process.arch}/cellhost`);
+  if (existsSync(packed)) return packed;
   throw new StartError(
     "This package has no cellhost binary for your system, so start the container with " +
       '`docker compose -f deploy/compose.yaml up` and pass server: "http://127.0.0.1:50051" and its token.',
@@ -27,56 +34,40 @@ export function findBinary(): string {
 }
 
 export class PrivateHost {
-  readonly url: string;
-  readonly ready: Promise<void>;
-  /** Resolves when the process has ended and its folder is gone. */
+  readonly url: Promise<string>;
   readonly ended: Promise<void>;
   isRunning = true;
-  readonly #child: ChildProcessByStdio<null, Readable, Readable>;
+  readonly #child: ChildProcessWithoutNullStreams;
   readonly #lastLines: string[] = [];
 
-  constructor(options: HostOptions) {
-    const binary = findBinary();
-    // A socket's whole path must fit in 108 bytes, and should need no escapes in a URL.
-    const folder = mkdtempSync(join(/^[\w/.-]{1,70}$/.test(tmpdir()) ? tmpdir() : "/tmp", "cellhost-"));
-    this.url = `grpc+unix://${folder}/socket`;
-    const args = ["serve", "--listen", this.url, "--parent-pid", String(process.pid), ...(options.hostArgs ?? [])];
-    if (typeof options.mcpServers === "string") args.push("--mcp-config", options.mcpServers);
-    const files = Object.entries(configuration(options)).map(([flag, text]) => {
-      const file = join(folder, flag);
-      writeFileSync(file, text);
-      args.push(`--${flag}`, file);
-      return file;
-    });
+  constructor({ mcpServers, rules, ledger, hostArgs = [] }: HostOptions) {
     // Those variables are meant for a shared host, and would give this one its ports and tokens.
     const env = Object.fromEntries(Object.entries(process.env).filter(([name]) => !name.startsWith("CELLHOST_")));
     env.CELLHOST_LOG = "warn";
     // A URL may hold a password, and every user can read a command line.
-    if (options.ledger) env.CELLHOST_LEDGER = options.ledger;
+    if (ledger) env.CELLHOST_LEDGER = ledger;
     // Detached, because Ctrl-C is for the program, which may catch it and go on.
-    this.#child = spawn(binary, args, { env, detached: true, stdio: ["ignore", "pipe", "pipe"] });
+    this.#child = spawn(findBinary(), ["private-host", String(process.pid), ...hostArgs], { env, detached: true });
+    this.#child.stdin.on("error", (error) => this.#log(error.message)).end(JSON.stringify({ mcpServers, rules }));
     createInterface(this.#child.stderr).on("line", (line) => this.#log(line));
     this.ended = new Promise<void>((resolve) => {
       this.#child.on("exit", () => resolve()).on("error", (error) => resolve(this.#log(error.message)));
-    }).then(() => {
-      this.isRunning = false;
-      rmSync(folder, { recursive: true, force: true });
-    });
-    // The files may hold secrets, and the host removes the folder at its end only if nothing else is in it.
-    this.ready = this.#awaitReady().then(() => files.forEach((file) => rmSync(file, { force: true })));
+    }).then(() => void (this.isRunning = false));
+    this.url = this.#awaitUrl();
   }
 
-  async #awaitReady(): Promise<void> {
+  async #awaitUrl(): Promise<string> {
     const child = this.#child;
     const watchdog = setTimeout(() => child.kill("SIGKILL"), START_MS);
-    const isReady = await new Promise((resolve) => {
-      child.stdout.once("data", () => resolve(true));
-      child.once("close", () => resolve(false));
+    const url = await new Promise<string>((resolve) => {
+      createInterface(child.stdout).once("line", resolve);
+      child.once("close", () => resolve(""));
     });
     clearTimeout(watchdog);
-    if (!isReady) throw new StartError(["the host did not start", ...this.#lastLines].join("\n"));
+    if (!url) throw new StartError(["the host did not start", ...this.#lastLines].join("\n"));
     // An idle host does not keep the program running. It ends by itself when the program does.
     for (const handle of [child, child.stdout as Socket, child.stderr as Socket]) handle.unref();
+    return url;
   }
 
   #log(line: string): void {
@@ -92,20 +83,4 @@ export class PrivateHost {
     await this.ended;
     clearTimeout(watchdog);
   }
-}
-
-/** The contents of the host's files, by the flag that names each. */
-function configuration({ mcpServers, rules }: HostOptions): Record<string, string> {
-  const hasDefinitions = typeof mcpServers === "object" && !Array.isArray(mcpServers);
-  return {
-    ...(hasDefinitions && { "mcp-config": JSON.stringify({ mcpServers }) }),
-    ...(rules?.length && { config: rules.map(toml).join("") }),
-  };
-}
-
-function toml(rule: Rule): string {
-  // A JSON string is a TOML string, except that TOML wants this one character escaped too.
-  const quote = (value: unknown) => JSON.stringify(value).replaceAll("\x7f", "\\u007f");
-  const given = Object.entries(rule).filter(([, value]) => value !== undefined);
-  return `[[rules]]\n${given.map(([key, value]) => `${quote(key)} = ${quote(value)}\n`).join("")}`;
 }

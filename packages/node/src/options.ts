@@ -55,6 +55,10 @@ export interface Options extends HostOptions {
 }
 
 export interface RunOptions {
+  /** Names a store in the ledger, which the script gets in place of the client's. */
+  session?: string;
+  /** Added to the client's, for this request. */
+  credentials?: Record<string, string>;
   /** Aborting it stops the script and aborts the signals of its tools. */
   signal?: AbortSignal;
   /** Gets each printed item as it comes. If it returns a promise, the next item waits for that. */

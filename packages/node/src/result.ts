@@ -1,4 +1,5 @@
-import type { ScriptError } from "./errors.js";
+import { ScriptError } from "./errors.js";
+import { CellErrorKind, type Content, type ScriptResult } from "./generated/cellhost/v1/cell_service_pb.js";
 
 /** A tool call that a script made. */
 export interface Call {
@@ -11,7 +12,7 @@ export interface Call {
 /** An image or a sound from a script. */
 export interface Media {
   kind: "image" | "audio";
-  /** A data: URL. */
+  /** A data: URL in base64. */
   url: string;
   mediaType: string;
   data: Uint8Array;
@@ -19,29 +20,52 @@ export interface Media {
 
 /** A script that waits for approvals. */
 export interface Paused {
-  /** The script's whole state, which any process can resume. Keep it where the script's user cannot change it. */
+  /** Names the pause in the ledger. Whoever has it can answer the pause. */
   token: string;
   calls: Call[];
 }
 
 export class Result {
   /** What the script has printed, including what it printed before a pause. */
-  text = "";
+  text: string;
   error?: ScriptError;
-  images: Media[] = [];
-  audio: Media[] = [];
-  /** The calls that the script made or went on with during this `run` or `resume`. */
-  calls: Call[] = [];
+  images: Media[];
+  audio: Media[];
+  calls: Call[];
   paused?: Paused;
+  readonly #forModel: string;
+
+  /** @internal */
+  constructor({ outcome, text, calls, continuation }: ScriptResult) {
+    const items = outcome?.content.map(itemOf) ?? [];
+    const media = items.filter((item) => typeof item !== "string");
+    this.text = items.filter((item) => typeof item === "string").join("\n");
+    this.images = media.filter(({ kind }) => kind === "image");
+    this.audio = media.filter(({ kind }) => kind === "audio");
+    this.calls = calls.flatMap(({ call }) => (call ? callOf(call) : []));
+    this.#forModel = text;
+    if (continuation.length) {
+      this.paused = { token: Buffer.from(continuation).toString(), calls: outcome?.pendingCalls.map(callOf) ?? [] };
+    } else if (outcome?.error) {
+      this.error = new ScriptError(
+        outcome.error.message,
+        CellErrorKind[outcome.error.kind]?.toLowerCase() ?? "unknown",
+      );
+    }
+  }
 
   /** What a model should read: the text, and the error if there is one. */
   toString(): string {
-    let remark =
-      this.text || this.images.length || this.audio.length ? "" : "The script ended without printing anything.";
-    if (this.paused) remark = "The script is waiting for an approval.";
-    if (this.error) remark = `Script error:\n${this.error.message}`;
-    return [this.text, remark].filter(Boolean).join("\n");
+    return this.#forModel;
   }
+}
+
+export function itemOf(content?: Content): string | Media {
+  const item = content?.item;
+  if (item?.case !== "image" && item?.case !== "audio") return item?.value ?? "";
+  const { url } = item.value;
+  const [mediaType = "", data = ""] = url.slice("data:".length).split(";base64,");
+  return { kind: item.case, url, mediaType, data: Buffer.from(data, "base64") };
 }
 
 export function callOf(call: { invocationId: string; namespace: string; name: string; inputJson?: string }): Call {

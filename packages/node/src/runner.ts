@@ -1,116 +1,116 @@
-// Runs scripts that share a store, on a session that it opens again when it must.
+// Gives each script a stream, and keeps the store of those that have no session.
 
 import { fromJson } from "@bufbuild/protobuf";
 
-import { Cell, type Resumption } from "./cell.js";
-import type { Connection } from "./connection.js";
-import { ConnectionLost, InvalidRequest, warn } from "./errors.js";
+import { Connection } from "./connection.js";
+import { ConnectionLost, Unavailable } from "./errors.js";
 import { CellService, LimitsSchema } from "./generated/cellhost/v1/cell_service_pb.js";
-import type { Limits, Options, RunOptions } from "./options.js";
-import type { Result } from "./result.js";
-import { Session } from "./session.js";
-import { decodeToken } from "./token.js";
-import type { Toolbox } from "./toolbox.js";
+import type { Options } from "./options.js";
+import { Result } from "./result.js";
+import { Script, type Order } from "./script.js";
+import { Stream } from "./stream.js";
+import { encode, type Definition } from "./toolbox.js";
 import type { JsonSchema } from "./tools.js";
 
-export async function describe(connection: Connection, toolbox: Toolbox, options: Options) {
-  const { description, inputSchemaJson } = await connection.call(CellService.method.describeTools, {
-    tools: toolbox.definitions,
-    mcpServers: connection.mcpServers,
-    maxTokens: options.maxDescriptionTokens === undefined ? undefined : BigInt(options.maxDescriptionTokens),
-    credentials: options.credentials,
-  });
-  return { description, inputSchema: JSON.parse(inputSchemaJson) as JsonSchema };
-}
+const MOST_IDLE_STREAMS = 8;
 
-export function resumption(
-  token: string,
-  approve: readonly string[],
-  reason = "the call was not approved",
-): Resumption {
-  const decoded = decodeToken(token);
-  const unknown = [...approve].find((id) => !decoded.asked.includes(id));
-  if (unknown !== undefined) {
-    const message = `approve takes a list of the ids in paused.calls, and ${JSON.stringify(unknown)} is not one`;
-    throw new InvalidRequest(message, "INVALID_ARGUMENT", "UNKNOWN_ID");
-  }
-  return { token: decoded, approve: new Set(approve), reason };
-}
+const big = (count?: number) => (count === undefined ? undefined : BigInt(count));
+
+type Description = { key: string; description: string; inputSchema: JsonSchema };
 
 export class Runner {
-  /** JSON by key, as of the last script that may have changed it. */
-  store: Record<string, string>;
-  readonly #connection: Connection;
-  readonly #options: Options;
+  readonly connection: Connection;
+  /** JSON by key. */
+  readonly store: Map<string, string>;
+  readonly #firstStore: Record<string, string>;
   readonly #limits;
-  #session?: Session;
-  #opening?: Promise<Session>;
+  #storeVersion = 0;
+  #described?: Description;
+  /** A stream that is used again spares the host a new process. Each is kept with what it was opened for. */
+  readonly #idle: { key: string; stream: Stream }[] = [];
 
-  constructor(connection: Connection, options: Options) {
-    this.#connection = connection;
-    this.#options = options;
+  constructor(
+    private readonly definitions: Definition[],
+    private readonly options: Options,
+  ) {
+    this.connection = new Connection(options);
     this.#limits = fromJson(LimitsSchema, JSON.parse(JSON.stringify(options.limits ?? {})) as Record<string, number>);
-    this.store = Object.fromEntries(
-      Object.entries(options.store ?? {}).map(([key, value]) => [key, JSON.stringify(value)]),
+    this.store = new Map(Object.entries(options.store ?? {}).map(([key, value]) => [key, encode(value)]));
+    this.#firstStore = Object.fromEntries(this.store);
+  }
+
+  /** The first description. If the host cannot give it, the connection is closed. */
+  start(askingTools: string[]) {
+    return this.describe(askingTools).catch((error: unknown) =>
+      this.connection.close().then(() => Promise.reject(error)),
     );
   }
 
-  /** Every toolbox that a runner gets must have the same definitions. */
-  run(script: string | Resumption, toolbox: Toolbox, options: RunOptions): Promise<Result> {
-    const hasServers = this.#connection.mcpServers.length > 0;
-    const maxOutputTokens = this.#options.maxOutputTokens ?? 10_000;
-    const order = { ...options, script, toolbox, mayPause: toolbox.mayAsk || hasServers, maxOutputTokens };
-    return this.#connection.during(async () => {
-      for (let isRetry = false; ; isRetry = true) {
-        const cell = new Cell(await this.open(toolbox), order);
-        try {
-          return await cell.run();
-        } catch (error) {
-          // A session may have broken just before the run. Only MCP servers could have been called without our knowing.
-          if (isRetry || !(error instanceof ConnectionLost) || cell.cellId || hasServers) throw error;
-        } finally {
-          this.store = cell.store ?? this.store;
-        }
-      }
+  async describe(askingTools: string[]): Promise<Description> {
+    const key = JSON.stringify(askingTools);
+    if (this.#described?.key === key) return this.#described;
+    const { description, inputSchemaJson } = await this.connection.call(CellService.method.describeTools, {
+      tools: this.definitions,
+      askingTools,
+      mcpServers: this.connection.mcpServers,
+      maxTokens: big(this.options.maxDescriptionTokens),
+      credentials: this.options.credentials,
+      credentialsComeLater: true,
     });
+    return (this.#described = { key, description, inputSchema: JSON.parse(inputSchemaJson) as JsonSchema });
   }
 
-  async open(toolbox: Toolbox): Promise<Session> {
-    if (this.#session?.isUsable) return this.#session;
-    this.#opening ??= this.#connection.during(() => this.#openNew(toolbox)).finally(() => (this.#opening = undefined));
-    return this.#opening;
+  run(given: Order): Promise<Result> {
+    const asked = { streamOutput: Boolean(given.onOutput), returnStored: true };
+    const request = { ...given.request, ...asked, maxOutputTokens: big(this.options.maxOutputTokens) };
+    return this.connection.during(() => this.#run({ ...given, request }));
   }
 
-  async #openNew(toolbox: Toolbox): Promise<Session> {
-    this.rest();
-    const open = () =>
-      Session.open(this.#connection, {
-        tools: toolbox.definitions,
-        limits: this.#limits,
-        store: this.store,
-        failStalledCells: true,
-        mcpServers: this.#connection.mcpServers,
-        canApprove: true,
-        credentials: this.#options.credentials,
-      });
-    const session = await open().catch(async (error: unknown) => {
+  async #run(order: Order, mayReuse = true): Promise<Result> {
+    const [version, key] = [this.#storeVersion, this.#key(order)];
+    const place = this.#idle.findLastIndex((idle) => mayReuse && idle.key === key && idle.stream.isOpen);
+    const idle = place < 0 ? undefined : this.#idle.splice(place, 1)[0]?.stream;
+    const stream = idle ?? (await this.#open(order));
+    const script = new Script(stream, order);
+    try {
+      const result = await script.run();
+      const isUpToDate = order.session || version === this.#storeVersion;
+      const stored = Object.entries(result.stored);
+      for (const [name, json] of stored) this.store.set(name, json);
+      if (stored.length) this.#storeVersion++;
+      if (!isUpToDate) stream.close();
+      else if (this.#idle.push({ key: this.#key(order), stream }) > MOST_IDLE_STREAMS)
+        this.#idle.shift()?.stream.close();
+      return new Result(result);
+    } catch (error) {
+      // A stream may break while it is idle. A script could then have run unnoticed, but not called our tools.
+      const hasEffects = (order.session && this.options.server) || this.connection.mcpServers.length;
+      const mayHaveActed = error instanceof ConnectionLost && hasEffects && !order.request.continuation;
+      if (!idle || !(error instanceof Unavailable) || script.hasBegun || mayHaveActed) throw error;
+      return this.#run(order, false);
+    }
+  }
+
+  #key({ session, credentials }: Order): string {
+    return JSON.stringify([session ?? this.#storeVersion, credentials]);
+  }
+
+  async #open({ session, credentials, store }: Order): Promise<Stream> {
+    if (session === "") throw new TypeError("a session's name must not be empty");
+    const request = {
+      tools: this.definitions,
+      limits: this.#limits,
+      store: session ? { ...this.#firstStore, ...store } : Object.fromEntries(this.store),
+      sessionId: session,
+      mcpServers: this.connection.mcpServers,
+      canApprove: true,
+      credentials: { ...this.options.credentials, ...credentials },
+    };
+    const open = async () => new Stream(await this.connection.client(CellService)).open(request);
+    return open().catch(async (error: unknown) => {
       if (!(error instanceof ConnectionLost)) throw error;
-      await this.#connection.awaitRestart();
+      await this.connection.awaitRestart();
       return open();
     });
-    for (const [name, asked] of Object.entries(this.#options.limits ?? {})) {
-      const granted = Number(session.opened.limits?.[name as keyof Limits]);
-      if (granted < asked) warn(`the host lowered the limit ${name} from ${asked} to ${granted}`);
-    }
-    for (const name of session.opened.unavailableMcpServers) {
-      warn(`the MCP server ${name} cannot be reached, so its tools are missing`);
-    }
-    return (this.#session = session);
-  }
-
-  /** Gives the session up once its scripts have ended. The next script opens another, with the same store. */
-  rest(): void {
-    this.#session?.retire();
-    this.#session = undefined;
   }
 }

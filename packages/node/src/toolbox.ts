@@ -2,8 +2,10 @@
 
 import { inspect } from "node:util";
 
-import { Declined, ToolError } from "./errors.js";
-import { CallStatus, type ToolCall } from "./generated/cellhost/v1/cell_service_pb.js";
+import type { MessageInitShape } from "@bufbuild/protobuf";
+
+import { Declined, ForTheProgram, ToolError } from "./errors.js";
+import { CallStatus, type ToolCall, type ToolSchema } from "./generated/cellhost/v1/cell_service_pb.js";
 import { checkNames } from "./options.js";
 import { schemaJson, validate, type Invocation, type Tool, type Tools } from "./tools.js";
 
@@ -13,52 +15,53 @@ const FIELDS = ["description", "inputSchema", "outputSchema", "execute", "ask", 
 /** The fields of a ToolResult. */
 export interface Answer {
   invocationId: string;
-  result: { case: "outputJson" | "error"; value: string } | { case: "approve" | "ask"; value: object };
+  result: { case: "outputJson" | "error"; value: string } | { case: "ask"; value: object };
   errorJson?: string;
   delivery?: CallStatus;
 }
 
-export class Toolbox {
-  readonly byName: Map<string, Tool>;
-  readonly definitions;
-  readonly mayAsk: boolean;
+export type Definition = MessageInitShape<typeof ToolSchema>;
 
-  constructor(tools: Tools = {}) {
-    this.byName = new Map(Object.entries(tools));
-    this.mayAsk = Object.values(tools).some(({ ask }) => ask);
-    this.definitions = Object.entries(tools).map(([name, tool]) => {
-      if (typeof tool.execute !== "function") throw new TypeError(`the tool ${name} has no execute function`);
-      if ("needsApproval" in tool) throw new TypeError(`the tool ${name} has needsApproval; use ask, or cellhost/ai`);
-      // An instance of a class has fields for its own use.
-      if (tool.constructor === Object) checkNames(tool, FIELDS);
-      const { description, readOnly, destructive } = tool;
-      const schemas = {
-        inputSchemaJson: schemaJson(tool.inputSchema, "input"),
-        outputSchemaJson: schemaJson(tool.outputSchema, "output"),
-      };
-      return { name, description, readOnly, destructive, ...schemas };
-    });
-  }
+export interface Toolbox {
+  find(name: string): Tool | undefined;
 }
 
-/** Never rejects. It resolves to "ask", with nothing done, if the call needs an approval that it does not have. */
-export async function carryOut(tool: Tool, call: ToolCall, invocation: Invocation): Promise<Answer | "ask"> {
+export const toolboxOf = (tools: Tools): Toolbox => ({
+  find: (name) => (Object.hasOwn(tools, name) ? tools[name] : undefined),
+});
+
+export function define(tools: Tools): Definition[] {
+  return Object.entries(tools).map(([name, tool]) => {
+    if (typeof tool.execute !== "function") throw new TypeError(`the tool ${name} has no execute function`);
+    if ("needsApproval" in tool) throw new TypeError(`the tool ${name} has needsApproval; use ask, or cellhost/ai`);
+    // An instance of a class has fields for its own use.
+    if (tool.constructor === Object) checkNames(tool, FIELDS);
+    const { description, readOnly, destructive } = tool;
+    const inputSchemaJson = schemaJson(tool.inputSchema, "input");
+    const outputSchemaJson = schemaJson(tool.outputSchema, "output");
+    return { name, description, readOnly, destructive, inputSchemaJson, outputSchemaJson };
+  });
+}
+
+/** The answer is `ask`, with nothing done, if the call needs an approval that it does not have. */
+export async function carryOut(tool: Tool, call: ToolCall, invocation: Invocation): Promise<Answer> {
   const { invocationId } = invocation;
   try {
     const input = await validate(tool.inputSchema, JSON.parse(call.inputJson || "{}"), "input");
     if (!invocation.approved && (typeof tool.ask === "function" ? await tool.ask(input, invocation) : tool.ask)) {
-      return "ask";
+      return { invocationId, result: { case: "ask", value: {} } };
     }
     invocation.signal.throwIfAborted();
     return { invocationId, result: { case: "outputJson", value: encode(await tool.execute(input, invocation)) } };
   } catch (error) {
+    if (error instanceof ForTheProgram) throw error;
     if (error instanceof Declined) return notSent(invocationId, error.message);
     const answer = rejection(invocationId, error instanceof Error ? error.message : error);
     return error instanceof ToolError ? withProperties(answer, error.properties) : answer;
   }
 }
 
-function encode(output: unknown): string {
+export function encode(output: unknown): string {
   try {
     return JSON.stringify(output, keepContents) ?? "null";
   } catch (error) {

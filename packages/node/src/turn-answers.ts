@@ -34,13 +34,13 @@ export class Answers {
 
   takeCall(call: ToolCall): void {
     const { invocationId, name } = call;
-    const tool = this.toolbox.byName.get(name);
+    const tool = this.toolbox.find(name);
     // A call of a tool that is not here is left to whoever else follows the turn.
     if (!tool || call.closed || call.answeredByHost) return;
     this.#work(invocationId, async (signal) => {
       let answer = await carryOut(tool, call, { invocationId, signal, approved: false });
       if (
-        answer === "ask" &&
+        answer.result.case === "ask" &&
         (await this.#ask({ id: invocationId, kind: "tool_call", tool: name, input: callOf(call).input }))
       ) {
         answer = await carryOut(tool, call, { invocationId, signal, approved: true });
@@ -48,7 +48,8 @@ export class Answers {
       const declined = this.onApproval
         ? "the call was not approved"
         : "the call needs an approval, and there is nobody to ask";
-      if (!signal.aborted) await this.#complete(answer === "ask" ? rejection(invocationId, declined) : answer);
+      if (!signal.aborted)
+        await this.#complete(answer.result.case === "ask" ? rejection(invocationId, declined) : answer);
     });
   }
 

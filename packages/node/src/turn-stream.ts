@@ -2,10 +2,10 @@
 
 import { setTimeout as sleep } from "node:timers/promises";
 
-import type { DescMessage, MessageInitShape } from "@bufbuild/protobuf";
+import type { DescMessage, DescMethodUnary, MessageInitShape } from "@bufbuild/protobuf";
 
-import { typed, type Connection, type Method } from "./connection.js";
-import { ConnectionLost, NotFound, TurnError, Unavailable } from "./errors.js";
+import type { Connection } from "./connection.js";
+import { ConnectionLost, NotFound, TurnError, typed, Unavailable } from "./errors.js";
 import { AgentService } from "./generated/cellhost/v1/agent_service_pb.js";
 import type { RunTurnRequestSchema, RunTurnResponse } from "./generated/cellhost/v1/agent_service_pb.js";
 
@@ -17,11 +17,10 @@ export class TurnStream {
   turnId = "";
   readonly #request?: MessageInitShape<typeof RunTurnRequestSchema>;
   #sequence = 0n;
-  #call?: { cancel(): void };
+  readonly #closing = new AbortController();
   #responses?: AsyncIterator<RunTurnResponse>;
   #hasConnected = false;
   #needsHistory = false;
-  #isClosed = false;
 
   constructor(
     readonly connection: Connection,
@@ -46,14 +45,13 @@ export class TurnStream {
 
   async #receive(): Promise<RunTurnResponse> {
     const responses = (this.#responses ??= await this.#open());
-    if (this.#isClosed) this.#call?.cancel();
     const next = await responses.next().catch((error: unknown) => typed(error));
     if (!(next instanceof Error) && !next.done) {
       this.#hasConnected = true;
       return next.value;
     }
     this.#responses = undefined;
-    if (this.#isClosed) throw new TurnError("the turn is no longer followed", "canceled");
+    if (this.#closing.signal.aborted) throw new TurnError("the turn is no longer followed", "canceled");
     // Only a conversation remembers a request's id. Without one, repeating the request would run it again.
     if (next instanceof NotFound && this.turnId && this.#request?.conversation && !this.#needsHistory) {
       this.#needsHistory = true;
@@ -65,18 +63,19 @@ export class TurnStream {
   }
 
   async #open(): Promise<AsyncIterator<RunTurnResponse>> {
-    const { runTurn, watchTurn } = AgentService.method;
+    const [client, { signal }] = [await this.connection.client(AgentService), this.#closing];
     const call =
       this.#request && (!this.turnId || this.#needsHistory)
-        ? await this.connection.follow(runTurn, this.#request)
-        : await this.connection.follow(watchTurn, { turnId: this.turnId, afterSequence: this.#sequence });
-    // A cancelled call ends with an error, when nobody may be reading.
-    this.#call = call.on("error", () => {});
+        ? client.runTurn(this.#request, { signal })
+        : client.watchTurn({ turnId: this.turnId, afterSequence: this.#sequence }, { signal });
     return call[Symbol.asyncIterator]();
   }
 
   /** Makes a request that is safe to repeat. */
-  async send<I extends DescMessage>(method: Method<I, DescMessage>, request: MessageInitShape<I>): Promise<void> {
+  async send<I extends DescMessage>(
+    method: DescMethodUnary<I, DescMessage>,
+    request: MessageInitShape<I>,
+  ): Promise<void> {
     await this.#persist(() => this.connection.call(method, request));
   }
 
@@ -88,8 +87,8 @@ export class TurnStream {
         } catch (error) {
           giveUp ??= performance.now() + RECONNECT_MS;
           // A host that has never answered is more likely a wrong address, which should fail at once.
-          if (!(error instanceof Unavailable) || !this.#hasConnected || this.#isClosed || performance.now() > giveUp)
-            throw error;
+          const isHopeless = !this.#hasConnected || this.#closing.signal.aborted || performance.now() > giveUp;
+          if (!(error instanceof Unavailable) || isHopeless) throw error;
         }
         await sleep(pause);
       }
@@ -97,7 +96,6 @@ export class TurnStream {
   }
 
   close(): void {
-    this.#isClosed = true;
-    this.#call?.cancel();
+    this.#closing.abort();
   }
 }

@@ -14,16 +14,15 @@ const settings = tools.exec.settings({
   timeout: { tools: { refundMs: 1000 } },
 });
 await generateText({ ...call, ...settings });
-await generateText({ ...call, tools: await codeMode() });
+await generateText({ ...call, ...(await codeMode()).exec.settings() });
 streamText({ ...call, ...settings });
 new ToolLoopAgent({ model: "mock", ...tools.exec.settings({ tools: { direct: refund } }) });
-// @ts-expect-error Outside `settings`, this entry would have no effect.
+// @ts-expect-error Outside `settings`, there is no such tool.
 await generateText({ ...call, tools, toolApproval: { refund: "denied" } });
 // @ts-expect-error There is no such tool.
 tools.exec.settings({ toolApproval: { repay: "denied" } });
 
 const personal = await codeMode({ refund, whoami });
-await generateText({ ...call, tools: personal, toolsContext: { exec: { whoami: { user: "ann" } } } });
 await generateText({ ...call, ...personal.exec.settings(), toolsContext: { exec: { whoami: { user: "ann" } } } });
 // @ts-expect-error The context of whoami is missing.
-await generateText({ ...call, tools: personal });
+await generateText({ ...call, ...personal.exec.settings() });

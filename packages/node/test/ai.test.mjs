@@ -7,7 +7,7 @@ import { MockLanguageModelV4 } from "ai/test";
 import { codeMode } from "cellhost/ai";
 import { z } from "zod";
 
-import { PIXEL, SHOW_IMAGE } from "./support.mjs";
+import { latch, PIXEL, SHOW_IMAGE } from "./support.mjs";
 
 let ids = 0;
 
@@ -72,53 +72,8 @@ for (const generate of [generateText, streamText]) {
     const messages = await converse({ model, messages: go, toolsContext, ...settings });
     const [text, image] = parts(messages, "tool-result")[1].output.value;
     assert.deepEqual([text.text, image.data.data, done, hooked], ["3", PIXEL, ["ann: cable"], [3]]);
-    const other = await converse({ model: writes("text(load('n'))"), tools, messages: go });
-    assert.equal(parts(other, "tool-result")[0].output.value, "undefined");
-  });
-
-  test(`${generate.name}: approvals are the SDK's own, and outlive the process`, async () => {
-    const [done, pauses] = [[], new Map()];
-    const source =
-      "text(await tools.stock({item: 'a'})); await tools.refund({amount: 1}); text(await tools.refund({amount: 2}))";
-    let messages = await converse({
-      model: writes(source),
-      tools: await codeMode(shop(done), { pauses }),
-      messages: go,
-    });
-    const marker = `// continue call${ids}`;
-    for (const amount of [1, 2]) {
-      const tools = await codeMode(shop(done), { pauses });
-      const { approvalId, toolCallId } = parts(messages, "tool-approval-request").at(-1);
-      assert.deepEqual(
-        (await tools.exec.pending(toolCallId)).map(({ input }) => input),
-        [{ amount }],
-      );
-      messages.push({ role: "tool", content: [{ type: "tool-approval-response", approvalId, approved: true }] });
-      messages = await converse({ model: amount === 1 ? writes(marker) : writes(), tools, messages });
-    }
-    const [first, second] = parts(messages, "tool-result").map(({ output }) => output.value);
-    assert.ok(first.includes(marker));
-    assert.deepEqual([second, done, pauses.size], ["3\nrefunded", ["a", 1, 2], 0]);
-  });
-
-  test(`${generate.name}: a denied or replayed approval runs nothing`, async () => {
-    const done = [];
-    const tools = await codeMode(shop(done));
-    const asking = await converse({
-      model: writes("await tools.stock({item: 'a'}); await tools.refund({amount: 1})"),
-      tools,
-      messages: go,
-    });
-    const [{ approvalId }] = parts(asking, "tool-approval-request");
-    for (const [approved, expected] of [
-      [false, ["a"]],
-      [true, ["a", 1]],
-      [true, ["a", 1]],
-    ]) {
-      const answer = { role: "tool", content: [{ type: "tool-approval-response", approvalId, approved }] };
-      await converse({ model: writes(), tools, messages: [...asking, answer] });
-      assert.deepEqual(done, expected);
-    }
+    const other = await converse({ model: writes("text(load('n'))"), ...settings, messages: go });
+    assert.match(parts(other, "tool-result")[0].output.value, /^undefined/);
   });
 
   const answered = (messages, approved) => {
@@ -144,7 +99,7 @@ for (const generate of [generateText, streamText]) {
       let messages = await converse({ ...options, messages: go });
       assert.deepEqual(done, [1]);
       messages = await converse({ ...options, messages: answered(messages, true) });
-      const [{ input }] = await exec.pending(parts(messages, "tool-approval-request").at(-1).toolCallId);
+      const { input } = parts(messages, "tool-call").at(-1).input.call;
       assert.deepEqual([input, done, promptsOf(model).length], [{ amount: 3 }, [1, 2], 1]);
       // The limit is lowered while the last call waits.
       messages = await converse({ ...options, runtimeContext: { most: 2 }, messages: answered(messages, true) });
@@ -158,35 +113,6 @@ for (const generate of [generateText, streamText]) {
       );
     });
   }
-
-  test(`${generate.name}: an approval sent twice at once runs once, and is not reported as never carried out`, async () => {
-    const done = [];
-    const options = { model: writes("await tools.refund({amount: 1})"), tools: await codeMode(shop(done)) };
-    const asking = await converse({ ...options, messages: go });
-    const both = await Promise.all([1, 2].map(() => converse({ ...options, messages: answered(asking, true) })));
-    const [lost, refunded] = both.map(lastOutput).sort();
-    assert.match(lost, /nothing was run now.*sent before/);
-    assert.deepEqual([refunded, done], ["refunded", [1]]);
-  });
-
-  test(`${generate.name}: an answer does not reach another conversation's script with the same id`, async () => {
-    const done = [];
-    const settings = (await codeMode(shop(done))).exec.settings();
-    const ask = (content) => {
-      const model = writes("await tools.refund({amount: 1})");
-      return converse({ model, ...settings, messages: [{ role: "user", content }] });
-    };
-    const ann = await ask("I am Ann");
-    const warned = once(process, "warning");
-    ids--;
-    const bob = await ask("I am Bob");
-    for (const approved of [true, false])
-      await converse({ model: writes(), ...settings, messages: answered(ann, approved) });
-    assert.deepEqual(done, []);
-    await converse({ model: writes(), ...settings, messages: answered(bob, true) });
-    assert.deepEqual(done, [1]);
-    assert.match((await warned)[0].message, /two paused scripts/);
-  });
 
   test(`${generate.name}: toolApproval can ask about exec itself, before its script begins`, async () => {
     const done = [];
@@ -202,6 +128,7 @@ for (const generate of [generateText, streamText]) {
     const tools = await codeMode(shop(done, false));
     for (const options of [
       { tools, toolApproval: ({ toolCall }) => (toolCall.toolName === "refund" ? "denied" : undefined) },
+      { tools, toolApproval: { refund: "user-approval" } },
       { ...tools.exec.settings(), toolApproval: { refund: "denied" } },
     ]) {
       const warned = once(process, "warning");
@@ -236,32 +163,27 @@ for (const generate of [generateText, streamText]) {
     ]);
   });
 
-  const twoCalls = "text(await tools.stock({item: 'a'})); await tools.refund({amount: 1})";
-  const listing = /not made:\nrefund\({"amount":1}\)\n.*not repeat them:\nstock\({"item":"a"}\)\nIt had printed:\n3$/;
-
-  test(`${generate.name}: with settings, a denial tells the model what the script had done`, async () => {
-    const done = [];
-    const options = { model: writes(twoCalls, "1"), ...(await codeMode(shop(done))).exec.settings() };
-    const asking = await converse({ ...options, messages: go });
-    assert.equal(lastOutput(await converse({ ...options, messages: answered(asking, false) })), "1");
-    const [, first, second] = promptsOf(options.model).map((prompt) => parts(prompt, "tool-result")[0]?.output.reason);
-    assert.match(first, listing);
-    await converse({ ...options, messages: answered(asking, true) });
-    assert.deepEqual([second, done], [first, ["a"]]);
-  });
-
-  test(`${generate.name}: without settings, the next script after a denial gets that news in place of running`, async () => {
-    const done = [];
-    const options = { model: writes(twoCalls, twoCalls, "1"), tools: await codeMode(shop(done)) };
-    const messages = await converse({
-      ...options,
-      messages: answered(await converse({ ...options, messages: go }), false),
-    });
-    const [, refused, next] = parts(messages, "tool-result").map(({ output }) => output.value);
-    assert.match(refused, listing);
-    assert.deepEqual([next, done], ["1", ["a"]]);
+  test(`${generate.name}: an error that the SDK would throw is thrown, and not shown to the model`, async () => {
+    const refund = () => Promise.reject(new Error("postgres://user:secret@db"));
+    const model = writes("await tools.refund({amount: 1}).catch(text)");
+    const settings = (await codeMode(shop([]))).exec.settings({ toolApproval: { refund } });
+    const errors = [];
+    await converse({ model, messages: go, onError: ({ error }) => errors.push(error), ...settings }).catch((error) => errors.push(error));
+    assert.deepEqual([errors[0].message, promptsOf(model).length], ["postgres://user:secret@db", 1]);
   });
 }
+
+test("a generator's progress is streamed", async () => {
+  const seen = latch();
+  const execute = async function* () {
+    yield "halfway";
+    yield await seen.opened;
+  };
+  const { exec } = await codeMode({ slow: tool({ inputSchema: z.object({}), execute }) });
+  const result = streamText({ model: writes("await tools.slow({})"), prompt: "go", ...exec.settings() });
+  for await (const { output } of result.fullStream) if (output?.progress?.output === "halfway") seen.open("done");
+  assert.equal((await result.toolResults)[0].output.text, "done");
+});
 
 test("aborting the generation aborts a script's tools", async () => {
   const controller = new AbortController();
@@ -270,7 +192,7 @@ test("aborting the generation aborts a script's tools", async () => {
   const tools = await codeMode({ ...shop([]), hang: tool({ inputSchema: z.object({}), execute }) });
   const options = {
     model: writes("await tools.hang({})"),
-    tools,
+    ...tools.exec.settings(),
     prompt: "go",
     abortSignal: controller.signal,
     stopWhen: stepCountIs(9),

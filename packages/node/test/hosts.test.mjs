@@ -1,10 +1,11 @@
 import assert from "node:assert/strict";
-import { execFileSync, spawn } from "node:child_process";
+import { execFileSync, spawn, spawnSync } from "node:child_process";
 import { once } from "node:events";
-import { readdirSync, statSync, watch, writeFileSync } from "node:fs";
+import { copyFileSync, mkdtempSync, readdirSync, statSync, watch, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { test } from "node:test";
 
+import { buildSync } from "esbuild";
 import { CodeMode, ConnectionLost, NotAllowed, StartError } from "cellhost";
 
 import { firstLine, hostOf, peer, scratch, serve } from "./support.mjs";
@@ -72,3 +73,27 @@ test("a server with TLS takes a token or a certificate", async (t) => {
   await assert.rejects(CodeMode.start({ server, tls: { ca }, token: "b" }), { constructor: NotAllowed, reason: /\w/ });
   await assert.rejects(CodeMode.start({ server, token }), ConnectionLost);
 });
+
+test("a client that is dropped gives up its host", (t) => {
+  const folder = scratch(t);
+  const program = `import { CodeMode } from "cellhost";
+    import { readdirSync } from "node:fs";
+    await (async () => (await CodeMode.start()).run("1"))();
+    while (readdirSync(process.env.TMPDIR).length) await new Promise((done) => setTimeout(done, 10, gc()));`;
+  const options = { env: { ...process.env, TMPDIR: folder }, timeout: 30_000 };
+  assert.equal(spawnSync(process.execPath, ["--expose-gc", "--input-type=module", "--eval", program], options).status, 0);
+});
+
+for (const [format, name] of Object.entries({ esm: "app.mjs", cjs: "app.cjs" })) {
+  test(`a bundle for ${format} finds the binary, or names the setting that it needs`, (t) => {
+    const contents = `import { CodeMode } from "cellhost";
+      CodeMode.start().then((code) => code.run("6 * 7")).then(({ text }) => console.log(text));`;
+    const [outfile, moved] = [join(mkdtempSync("bundle-"), name), join(scratch(t), name)];
+    buildSync({ stdin: { contents, resolveDir: "." }, bundle: true, platform: "node", format, outfile });
+    copyFileSync(outfile, moved);
+    const run = (file, env) => spawnSync(process.execPath, [file], { encoding: "utf8", env });
+    const CELLHOST_BINARY = `node_modules/cellhost/bin/${process.platform}-${process.arch}/cellhost`;
+    assert.deepEqual([run(outfile).stdout, run(moved, { CELLHOST_BINARY }).stdout], ["42\n", "42\n"]);
+    assert.match(run(moved).stderr, /set CELLHOST_BINARY/);
+  });
+}

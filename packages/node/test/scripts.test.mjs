@@ -70,7 +70,7 @@ test("a script's failure is in the result", async (t) => {
   const code = await start(t, { limits: { wallTimeMs: 300 } });
   assert.equal((await code.run("(")).error.kind, "syntax");
   const late = await code.run("text('begun'); await new Promise(done => setTimeout(done, 1e6))");
-  assert.equal(String(late), "begun\nScript error:\nthe script exceeded its wall time limit of 300 ms");
+  assert.equal(String(late), "begun\nScript error:\nthe cell was stopped: it passed the wall time limit of 300ms");
   await assert.rejects(code.run(" ".repeat(70 << 20)), LimitExceeded);
   await assert.rejects(CodeMode.start({ rule: [] }), /unknown option "rule"/);
   assert.equal((await code.run("1")).text, "1");
@@ -112,7 +112,7 @@ test("another host resumes with some calls approved, and nothing runs twice", as
     constructor: InvalidRequest,
     reason: "BAD_CONTINUATION",
   });
-  await assert.rejects(code.resume(first.paused.token, { approve: ["other"] }), /list of the ids/);
+  await assert.rejects(code.resume(first.paused.token, { approve: ["other"] }), InvalidRequest);
   const { text } = await code.resume(first.paused.token, { approve: [ids(first)[1]], reason: "too much" });
   const declined = "the tool was not called, because the approval was declined: too much";
   assert.deepEqual([text, done, code.store], [`before\npaid\n${declined}\npaid`, [5, 30], { n: 1 }]);

@@ -29,7 +29,7 @@ export async function serve(...flags) {
 }
 
 export function hostOf(parent) {
-  return Number(execFileSync("pgrep", ["-n", "-P", String(parent), "-f", "parent-pid"]));
+  return Number(execFileSync("pgrep", ["-n", "-P", String(parent), "-f", "private-host"]));
 }
 
 export function billing(t) {

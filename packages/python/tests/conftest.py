@@ -28,7 +28,7 @@ def serving(*flags: str | Path, listen: str = "grpc://127.0.0.1:0") -> Iterator[
 
 def hosts_of(parent: int) -> list[int]:
     found = subprocess.run(
-        ["pgrep", "-P", str(parent), "-f", "parent-pid"], capture_output=True, text=True, check=False
+        ["pgrep", "-P", str(parent), "-f", "private-host"], capture_output=True, text=True, check=False
     )
     return [int(pid) for pid in found.stdout.split()]
 

@@ -66,14 +66,14 @@ def test_the_first_answer_stands_and_a_repeat_gets_where_the_script_is(tmp_path:
         stranger.resume(second)
 
 
-def test_a_token_of_an_earlier_release_is_resumed_once() -> None:
+def test_a_token_of_an_earlier_release_is_resumed_once(tmp_path: Path) -> None:
     fixture, paid = json.loads(Path(os.environ["PROJECT"], "package-token-v1.json").read_text()), []
 
     def refund(amount: int) -> str:
         paid.append(amount)
         return f"refunded {amount}"
 
-    with CodeMode([tool(refund, ask=True)]) as code:
+    with CodeMode([tool(refund, ask=True)], ledger=tmp_path / "ledger.db") as code:
         texts = [code.resume(fixture["token"], approve=[fixture["invocation_id"]]).text for _ in range(2)]
     assert (texts, paid) == ([fixture["text"]] * 2, [80])
 
@@ -139,10 +139,10 @@ def test_a_bad_token_or_id_is_refused_before_anything_runs() -> None:
     shop = Shop()
     with CodeMode(shop.tools) as code:
         token, ids = asked(code.run("await tools.refund({amount: 20})"))
-        for bad in ("", "nonsense", token[:-12]):
+        for bad in ("nonsense", token[:-12]):
             with pytest.raises(InvalidRequest) as caught:
                 code.resume(bad, approve=[ids[20]])
             assert caught.value.reason == "BAD_CONTINUATION"
-        with pytest.raises(InvalidRequest, match="list of the ids"):
+        with pytest.raises(TypeError, match="list of the ids"):
             code.resume(token, approve=ids[20])
     assert shop.done == []

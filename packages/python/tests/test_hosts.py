@@ -100,3 +100,35 @@ def test_a_server_with_tls_takes_a_token_or_a_certificate(tmp_path: Path) -> Non
         assert caught.value.code == "UNAUTHENTICATED" and caught.value.reason
         with pytest.raises(ConnectionLost):
             CodeMode(server=server, token="a" * 32).run("1")
+
+
+FORKING_MIDWAY = """
+import os, threading, cellhost
+
+begun, forked = threading.Event(), threading.Event()
+
+def hold() -> int:
+    begun.set()
+    return int(forked.wait())
+
+busy = cellhost.CodeMode([hold])
+thread = threading.Thread(target=lambda: print(busy.run("await tools.hold()"), flush=True))
+thread.start()
+begun.wait()
+if not os.fork():
+    print(cellhost.CodeMode([hold]).run("6 * 7"), flush=True)
+    os._exit(0)
+print(os.wait()[1], flush=True)
+forked.set()
+"""
+
+
+def test_a_child_that_is_forked_during_a_script_can_make_a_client() -> None:
+    assert subprocess.check_output([sys.executable, "-c", FORKING_MIDWAY], text=True).split() == ["42", "0", "1"]
+
+
+def test_a_proxy_does_not_capture_a_host_on_this_machine() -> None:
+    with serving() as url:
+        program = f"import cellhost; print(cellhost.CodeMode(server={url!r}).run('1'))"
+        environment = {"http_proxy": "http://127.0.0.1:1"}
+        assert subprocess.check_output([sys.executable, "-c", program], text=True, env=environment) == "1\n"

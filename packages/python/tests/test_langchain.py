@@ -1,13 +1,16 @@
 import asyncio
-from typing import Any
+import dataclasses
+import operator
+from typing import Annotated, Any
 
 import pytest
-from langchain.agents import create_agent
+from langchain.agents import AgentState, create_agent
 from langchain.agents.middleware import AgentMiddleware, HumanInTheLoopMiddleware, ToolCallLimitMiddleware
 from langchain.tools import ToolRuntime, tool
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.language_models.fake_chat_models import GenericFakeChatModel
 from langchain_core.messages import AIMessage, ToolMessage
+from langchain_core.tools import ToolException
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import Command, interrupt
 
@@ -29,9 +32,14 @@ class Model(GenericFakeChatModel):
 def stock(item: str, runtime: ToolRuntime[Any, Any]) -> int:
     """How many there are."""
     if item == "sofa":
-        raise ValueError("no sofas")
+        raise ToolException("no sofas")
+    if item == "bomb":
+        raise ValueError("postgres://user:secret@db")
     runtime.context["done"].append((item, runtime.state["messages"][0].text))
     return 3
+
+
+stock.handle_tool_error = True
 
 
 @tool
@@ -61,7 +69,7 @@ def test_the_runtime_and_the_callbacks_see_each_call_and_images_reach_the_model(
     source = "text(1 + await tools.stock({item: 'a'}), await tools.stock({item: 'sofa'}).catch(e => e.message));"
     source += SHOW_IMAGE
     text, image = run(is_async, source, {"messages": "go"}, done, callbacks=[Callbacks()])["messages"][-2].content
-    assert (text["text"], image["base64"]) == ("4 ValueError: no sofas", PIXEL)
+    assert (text["text"], image["base64"]) == ("4 no sofas", PIXEL)
     assert (done, started) == ([("a", "go")], ["exec", "stock", "stock"])
 
 
@@ -73,7 +81,13 @@ def test_approvals_are_interrupts_that_the_checkpointer_keeps(is_async: bool) ->
     state = run(is_async, source, {"messages": "go"}, done, saver, configurable=thread)
     for amount, decision in [(1, {"type": "approve"}), (2, {"type": "reject", "message": "enough"})]:
         assert state["__interrupt__"][0].value["action_requests"] == [{"name": "refund", "args": {"amount": amount}}]
-        state = run(amount == 1, None, Command(resume={"decisions": [decision]}), done, saver, configurable=thread)
+        answer: Any = {"decisions": [decision]}
+        if amount == 2:
+            # Only a thread's first interrupt cannot be taken for an earlier one.
+            with pytest.raises(CellhostError, match="could be meant for an earlier interrupt"):
+                run(is_async, None, Command(resume={"decisions": [{"type": "approve"}]}), done, saver, configurable=thread)
+            answer = {state["__interrupt__"][0].id: answer}
+        state = run(amount == 1, None, Command(resume=answer), done, saver, configurable=thread)
     declined = "the tool was not called, because the approval was declined: enough"
     assert (state["messages"][-2].content, done) == (f'["1","{declined}"]', [("a", "go"), 1])
 
@@ -90,6 +104,11 @@ def test_an_approval_sent_again_does_not_answer_the_next_interrupt(is_async: boo
             assert done == expected
 
 
+class State(AgentState[Any]):
+    cart: Annotated[list[str], operator.add]
+    count: int
+
+
 class Shop:
     """An agent with middleware, whose model runs one script."""
 
@@ -97,7 +116,8 @@ class Shop:
         calls = [{"name": "exec", "args": {"source": source}, "id": "1"}]
         model = Model(messages=iter([AIMessage("", tool_calls=calls), AIMessage("done")]))
         code = code_mode([stock, refund, *tools], **options)
-        self._agent: Any = create_agent(model, [code], middleware=middleware, checkpointer=InMemorySaver())
+        saver = InMemorySaver()
+        self._agent: Any = create_agent(model, [code], middleware=middleware, checkpointer=saver, state_schema=State)
         self._is_async, self.done = is_async, list[Any]()
         self._send({"messages": "go"})
 
@@ -218,3 +238,64 @@ def test_middleware_that_cannot_be_applied_is_reported() -> None:
         Shop(False, "await tools.refund({amount: 1})", ToolCallLimitMiddleware(tool_name="refund", run_limit=1))
     with pytest.raises(CellhostError, match="cannot find the agent's middleware"):
         middleware_of({"configurable": {}})
+
+
+@dataclasses.dataclass
+class Point:
+    x: int
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_script_gets_a_tools_value_unless_a_middleware_changes_it(is_async: bool) -> None:
+    values = [Point(1), "123", 123, None, [Point(2)], {"a": (1,)}, [], "a secret", {"key": "secret"}]
+
+    def give(index: int) -> Any:
+        """Gives a value."""
+        return values[index]
+
+    class Redacting(AgentMiddleware):
+        def wrap_tool_call(self, request: Any, handler: Any) -> Any:
+            message = handler(request)
+            if isinstance(message.content, str):
+                message.content = message.content.replace("secret", "***")
+            return message
+
+        async def awrap_tool_call(self, request: Any, handler: Any) -> Any:
+            message = await handler(request)
+            return self.wrap_tool_call(request, lambda _: message)
+
+    source = "await Promise.all([...Array(9).keys()].map(index => tools.give({index})))"
+    output = Shop(is_async, source, Redacting(), tools=[give]).output
+    assert output == '[{"x":1},"123",123,null,[{"x":2}],{"a":[1]},[],"a ***",{"key":"***"}]'
+
+
+@tool
+def add(item: str, runtime: ToolRuntime[Any, Any]) -> Command[Any]:
+    """Puts an item in the cart."""
+    update = {"cart": [item], "count": runtime.state.get("count", 0) + 1}
+    said = ToolMessage(f"after {runtime.state['cart']}", tool_call_id=runtime.tool_call_id)
+    return Command(update=update if item == "a" else {**update, "messages": [said]})
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_commands_update_reaches_later_calls_and_the_graph_once(is_async: bool) -> None:
+    source = "await tools.add({item: 'a'}); await tools.refund({amount: 1}); await tools.add({item: 'b'})"
+    shop = Shop(is_async, source, tools=[add], interrupt_on=["refund"])
+    shop.answer({"decisions": [{"type": "approve"}]})
+    assert (shop.output, shop._state["cart"], shop._state["count"]) == ("after ['a']", ["a", "b"], 2)
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_an_unexpected_exception_is_raised_to_the_program(is_async: bool) -> None:
+    with pytest.raises(ValueError, match="postgres"):
+        Shop(is_async, "await tools.stock({item: 'bomb'}).catch(text)")
+
+
+def test_a_refused_answer_without_an_id_does_not_answer_a_later_interrupt() -> None:
+    shop = Shop(False, "for (const amount of [1, 2, 3]) await tools.refund({amount})", interrupt_on=["refund"])
+    yes = {"decisions": [{"type": "approve"}]}
+    shop._send(Command(resume=yes))
+    with pytest.raises(CellhostError):
+        shop._send(Command(resume=yes))
+    shop.answer(yes)
+    assert (shop.done, shop.question.value["action_requests"][0]["args"]) == ([1, 2], {"amount": 3})

@@ -8,6 +8,7 @@ from agents import Agent, RunContextWrapper, Runner, RunState, function_tool
 from agents.testing import ScriptedModel, assistant_message, function_call
 from agents.tool_context import ToolContext
 
+from cellhost import CellhostError
 from cellhost.openai_agents import CodeModeTool
 from conftest import PIXEL, SHOW_IMAGE, Billing
 
@@ -117,13 +118,14 @@ def test_the_runners_hooks_see_each_call_before_and_after_a_pause(is_streamed: b
     assert spans.functions == ["stock", "exec", "refund", "exec"]
 
 
-def test_hooks_that_cannot_be_found_are_reported(caplog: pytest.LogCaptureFixture) -> None:
+def test_hooks_that_cannot_be_found_are_reported() -> None:
     context = ToolContext[Any]([], tool_name="exec", tool_call_id="1", tool_arguments="")
 
     async def invoke() -> Any:
         return await CodeModeTool([stock]).on_invoke_tool(context, '{"source": "await tools.stock({item: `a`})"}')
 
-    assert asyncio.run(invoke()) == "3" and "pass them as hooks=" in caplog.text
+    with pytest.raises(CellhostError, match="pass them as hooks="):
+        asyncio.run(invoke())
 
 
 def test_a_guardrail_on_exec_comes_before_the_script() -> None:
@@ -192,3 +194,28 @@ def test_an_approval_inside_another_agent_is_an_error_in_the_script() -> None:
     helper, done = Agent[Any]("helper", tools=[refund], model=model).as_tool("helper", ""), list[Any]()
     result = Runner.run_sync(agent(CodeModeTool([helper]), "await tools.helper({input: 'go'})"), "go", context=done)
     assert "helper stopped for an approval" in outputs(result)[0] and done == []
+
+
+@pytest.mark.parametrize("is_streamed", [False, True])
+def test_a_store_lasts_across_the_messages_of_a_session(is_streamed: bool) -> None:
+    session, code = agents.SQLiteSession("chat"), CodeModeTool()
+
+    async def say(source: str) -> list[Any]:
+        if not is_streamed:
+            return outputs(await Runner.run(agent(code, source), "go", session=session))
+        result: Any = Runner.run_streamed(agent(code, source), "go", session=session)
+        async for _ in result.stream_events():
+            pass
+        return outputs(result)
+
+    asyncio.run(say("store('n', 7)"))
+    assert asyncio.run(say("load('n')")) == ["7"]
+
+
+def test_what_the_sdk_would_raise_is_raised() -> None:
+    @function_tool(failure_error_function=None)
+    def crash() -> None:
+        raise ValueError("postgres://user:secret@db")
+
+    with pytest.raises(agents.UserError, match="postgres"):
+        Runner.run_sync(agent(CodeModeTool([crash]), "await tools.crash({}).catch(text)"), "go")

@@ -1,3 +1,4 @@
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -10,9 +11,9 @@ from pydantic_ai import (
     ModelRetry,
     RunContext,
     ToolApproved,
-    ToolDenied,
     UsageLimitExceeded,
     UsageLimits,
+    UserError,
 )
 from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.messages import ModelMessage, ModelResponse, TextPart, ToolCallPart, ToolReturnPart
@@ -43,6 +44,8 @@ def shop() -> FunctionToolset[list[Any]]:
     def stock(ctx: RunContext[list[Any]], item: str) -> int:
         if item == "sofa":
             raise ModelRetry("we sell no sofas")
+        if item == "bomb":
+            raise ValueError("postgres://user:secret@db")
         ctx.deps.append(item)
         return 3
 
@@ -94,27 +97,14 @@ def test_each_approval_is_a_deferred_request(is_new_process: bool) -> None:
     assert (result.output, done) == ("3\nrefunded", ["a", 1, 2])
 
 
-def test_a_script_whose_pause_is_lost_does_not_run_again() -> None:
-    source, done = "await tools.stock({item: 'a'}); await tools.refund({amount: 1})", list[Any]()
-    first = agent(source).run_sync("go", deps=done)
-    answers = first.output.build_results(approve_all=True)
-    result = agent(source).run_sync(message_history=first.all_messages(), deferred_tool_results=answers, deps=done)
-    assert "no longer stored" in result.output and done == ["a"]
-
-
-@pytest.mark.parametrize("has_metadata", [False, True])
-def test_an_approval_sent_again_does_not_answer_the_next_pause(has_metadata: bool) -> None:
-    runner, done = agent("await tools.refund({amount: 1}); await tools.refund({amount: 2})"), list[Any]()
-
-    def approve(asking: Any, history: Any) -> Any:
-        metadata = asking.output.metadata if has_metadata else None
-        answers = asking.output.build_results(approve_all=True, metadata=metadata)
-        return runner.run_sync(message_history=history.all_messages(), deferred_tool_results=answers, deps=done)
-
+def test_an_approval_sent_again_on_the_newer_history_is_refused() -> None:
+    runner, done = agent("await tools.refund({amount: 1}); await tools.refund({amount: 9000})"), list[Any]()
     first = runner.run_sync("go", deps=done)
-    second = approve(first, first)
-    assert "sent before" in approve(first, second if has_metadata else first).output and done == [1]
-    assert (approve(second, second).output, done) == ("refunded", [1, 2])
+    yes = first.output.build_results(approve_all=True)
+    second = runner.run_sync(message_history=first.all_messages(), deferred_tool_results=yes, deps=done)
+    with pytest.raises(UserError):
+        runner.run_sync(message_history=second.all_messages(), deferred_tool_results=yes, deps=done)
+    assert done == [1]
 
 
 def test_an_approval_that_changes_the_source_runs_nothing() -> None:
@@ -126,26 +116,45 @@ def test_an_approval_that_changes_the_source_runs_nothing() -> None:
     assert "cannot be changed" in result.output and done == []
 
 
-@pytest.mark.parametrize("process", ["same", "new", "new, with the message"])
-def test_after_a_denial_the_model_is_told_what_the_script_had_done(process: str) -> None:
-    source = "text(await tools.stock({item: 'a'})); await tools.refund({amount: 1}); await tools.refund({amount: 2})"
-    runner, done = agent(source), list[Any]()
+def test_a_guard_around_the_toolset_applies_to_each_call() -> None:
+    guarded = CodeModeToolset(shop()).approval_required(lambda _, tool, args: args.get("item") == "gold")
+    toolsets = [guarded.filtered(lambda _, tool: tool.name != "photo")]
+    source = "for (const item of ['tin', 'gold']) await tools.stock({item}); 'photo' in tools"
+    runner: Any = Agent(writes(source), deps_type=list, toolsets=toolsets, output_type=[str, DeferredToolRequests])
+    first = runner.run_sync("go", deps=(done := list[Any]()))
+    assert ([each["calls"][0]["input"] for each in first.output.metadata.values()], done) == ([{"item": "gold"}], ["tin"])
+    yes = first.output.build_results(approve_all=True)
+    result = runner.run_sync(message_history=first.all_messages(), deferred_tool_results=yes, deps=done)
+    assert (result.output, done) == ("false", ["tin", "gold"])
+
+
+def test_a_guard_on_everything_asks_about_the_script_and_then_about_its_call() -> None:
+    toolsets, done = [CodeModeToolset(shop()).approval_required()], list[Any]()
+    model = writes("await tools.stock({item: 'a'})")
+    runner: Any = Agent(model, deps_type=list, toolsets=toolsets, output_type=[str, DeferredToolRequests])
     result = runner.run_sync("go", deps=done)
-    answers = result.output.build_results(approve_all=True)
-    result = runner.run_sync(message_history=result.all_messages(), deferred_tool_results=answers, deps=done)
-    [(key, script)] = result.output.metadata.items()
-    answers = result.output.build_results(approvals={key: "message" in process and ToolDenied(script["denial"])})
-    runner = runner if process == "same" else agent(source)
-    result = runner.run_sync(message_history=result.all_messages(), deferred_tool_results=answers, deps=done)
-    listing = """not made:
-refund({"amount":2})
-It had already made these calls, so do not repeat them:
-stock({"item":"a"})
-refund({"amount":1})
-It had printed:
-3"""
-    assert result.output.endswith("have taken effect, so do not repeat them." if process == "new" else listing)
-    assert done == ["a", 1] and result.all_messages()[-2].parts[0].content == result.output  # type: ignore[union-attr]
+    for _ in range(2):
+        yes, before = result.output.build_results(approve_all=True), list(done)
+        result = runner.run_sync(message_history=result.all_messages(), deferred_tool_results=yes, deps=done)
+    assert (before, done, result.output) == ([], ["a"], "3")
+
+
+def test_an_unexpected_exception_is_raised_to_the_program() -> None:
+    with pytest.raises(ValueError, match="postgres"):
+        agent("await tools.stock({item: 'bomb'}).catch(text)").run_sync("go", deps=[])
+
+
+def test_a_file_is_declared_as_it_arrives_and_chosen_tools_stay_direct() -> None:
+    def answer(messages: list[ModelMessage], info: AgentInfo) -> ModelResponse:
+        direct, code = info.function_tools
+        assert direct.name == "stock"
+        assert re.search(r"photo\(.*Promise<\{ type: .*data: .*mimeType: string", code.description or "")
+        if isinstance(part := messages[-1].parts[-1], ToolReturnPart):
+            return ModelResponse([TextPart(str(part.content))])
+        return ModelResponse([ToolCallPart("stock", {"item": "a"})])
+
+    toolset = CodeModeToolset(shop(), direct=["stock"])
+    assert Agent(FunctionModel(answer), deps_type=list, toolsets=[toolset]).run_sync("go", deps=[]).output == "3"
 
 
 def test_prepare_tools_can_hide_a_scripts_tool_or_make_it_ask() -> None:
@@ -158,13 +167,6 @@ def test_prepare_tools_can_hide_a_scripts_tool_or_make_it_ask() -> None:
     source = "if (!('photo' in tools)) await tools.stock({item: 'a'})"
     requests = agent(source, capabilities=[Policy()]).run_sync("go", deps=done).output
     assert ([call["name"] for each in requests.metadata.values() for call in each["calls"]], done) == (["stock"], [])
-
-
-def test_each_conversation_has_its_own_store() -> None:
-    counter = agent("store('n', (load('n') ?? 0) + 1); load('n')")
-    first = counter.run_sync("go", deps=[])
-    assert counter.run_sync("go", deps=[]).output == "1"
-    assert counter.run_sync("again", deps=[], message_history=first.all_messages()).output == "2"
 
 
 def test_the_limit_on_tool_calls_covers_a_scripts() -> None:

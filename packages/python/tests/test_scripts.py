@@ -1,9 +1,8 @@
 import asyncio
 import contextvars
+import dataclasses
 import datetime
 import functools
-import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, Any, Literal
@@ -11,8 +10,7 @@ from typing import Annotated, Any, Literal
 import pydantic
 import pytest
 
-from cellhost import AsyncCodeMode, CodeMode, LimitExceeded, Media, Tool, ToolError, _models, current_call, tool
-from cellhost._signature import Signature, output_schema
+from cellhost import AsyncCodeMode, CodeMode, LimitExceeded, Media, Tool, ToolError, current_call, tool
 from conftest import PIXEL, SHOW_IMAGE
 
 
@@ -42,63 +40,32 @@ def test_hints_and_docstrings_become_the_declaration_and_the_check() -> None:
         assert "input.on: Input should be a valid date" in str(code.run("await tools.order({lines: [], on: 'soon'})"))
 
 
-@pytest.mark.parametrize(
-    "given",
-    [
-        '{"a": "x", "b": 1}',
-        '{"a": "x", "b": 1, "f": [1, null], "g": "no", "h": {"k": [1]}, "i": {"k": true}, "j": [{}]}',
-        '{"a": "x", "b": 1, "f": ["1"]}',
-        '{"a": "x", "b": 1, "f": {}}',
-        '{"a": "x", "b": 1, "g": "maybe"}',
-        '{"a": "x", "b": 1, "h": [], "i": {"k": 2}}',
-        '{"a": "x", "b": 9007199254740993, "f": null}',
-        '{"a": "x", "b": 1.5, "c": "2"}',
-        '{"a": 1, "b": true}',
-        '{"a": "x", "b": 0.5}',
-        '{"a": "", "b": 0.5, "e": 0}',
-        "{}",
-        "[]",
-    ],
-)
-def test_a_plain_signature_is_read_as_pydantic_reads_it(given: str) -> None:
-    def plain(
-        a: str,
-        b: float,
-        c: int = 3,
-        d: bool = False,
-        f: list[float | None] | None = None,
-        g: Literal["yes", "no"] = "yes",
-        h: dict[str, Any] | None = None,
-        i: dict[str, bool] | None = None,
-        j: Any = 1,
-    ) -> None:
-        """Does nothing.
-
-        Args:
-            c: A count.
-        """
-
-    def reading(parse: Any) -> str:
-        try:
-            return repr(sorted(parse(given).items()))
-        except ValueError as error:
-            return str(error)
-
-    signature = Signature(plain)
-    assert signature.input_schema == signature.arguments.schema()
-    assert reading(signature.parse) == reading(signature.arguments.parse)
+@dataclasses.dataclass
+class Page:
+    scan: bytes
 
 
-@pytest.mark.parametrize("hint", [type(None), list, dict, list[str], dict[str, list[int]], Literal["a", "b"] | None])
-def test_a_plain_result_has_the_schema_that_pydantic_gives(hint: Any) -> None:
-    assert output_schema(hint) == _models.output_schema(hint)
+class Folder(pydantic.BaseModel):
+    cover: bytes
+    pages: list[Page]
 
 
-def test_plain_hints_do_not_load_pydantic() -> None:
-    program = """import sys, cellhost
-def total(prices: list[float], note: str | None = None) -> dict[str, float]: return {"sum": sum(prices)}
-print(cellhost.CodeMode([total]).run("await tools.total({prices: [1, 2.5]})"), "pydantic" in sys.modules)"""
-    assert subprocess.check_output([sys.executable, "-c", program], text=True) == '{"sum":3.5} False\n'
+def test_bytes_are_standard_base64_wherever_they_are_and_are_declared_so() -> None:
+    def folders() -> dict[str, Folder]:
+        return {"a": Folder(cover=b"\xfb\xff", pages=[Page(b"\xff\xfe")])}
+
+    with CodeMode([folders]) as code:
+        assert code.run("await tools.folders()").text == '{"a":{"cover":"+/8=","pages":[{"scan":"//4="}]}}'
+        assert '(format "base64")' in code.description
+
+
+def test_scripts_that_run_at_once_share_the_clients_store_and_not_a_sessions() -> None:
+    everyone = threading.Barrier(4, timeout=30)
+    with CodeMode([Tool("meet", lambda _: everyone.wait())]) as code, ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda n: code.run(f"await tools.meet(); globalThis['sto' + 're']('k{n}', {n})"), range(4)))
+        code.run("store('k0', 9)", session="other")
+        total = "await tools.meet(); [0, 1, 2, 3].map(n => load('k' + n)).join()"
+        assert set(pool.map(lambda _: code.run(total).text, range(4))) == {"0,1,2,3"}
 
 
 def test_what_a_partial_has_bound_is_hidden_from_scripts() -> None:
@@ -161,7 +128,7 @@ def test_a_scripts_failure_is_in_the_result() -> None:
         for source, kind in [("(", "syntax"), ("throw 1", "exception"), ("await new Promise(() => {})", "stalled")]:
             assert getattr(code.run(source).error, "kind", None) == kind
         result = code.run("text('begun'); await new Promise(done => setTimeout(done, 1e6))")
-        assert str(result) == "begun\nScript error:\nthe script exceeded its wall time limit of 300 ms"
+        assert str(result) == "begun\nScript error:\nthe cell was stopped: it passed the wall time limit of 300ms"
         with pytest.raises(LimitExceeded):
             code.run(" " * (70 << 20))
         assert code.run("1").text == "1"
@@ -186,7 +153,7 @@ def test_output_and_calls_are_streamed_while_the_script_runs() -> None:
 def test_the_budget_covers_output_that_comes_in_pieces() -> None:
     with CodeMode(max_output_tokens=100) as code:
         text = code.run("for (let i = 0; i < 200; i++) { text(`line ${i} `.repeat(9)); await yield_control() }").text
-    assert len(text) < 1000 and "line 0 " in text and "line 199 " in text and "cut" in text
+    assert len(text) < 1000 and "line 0 " in text and "line 199 " in text and "line 100 " not in text
 
 
 def test_cancelling_a_run_cancels_its_tools() -> None:

@@ -126,7 +126,7 @@ pub fn tool_answer(result: Option<v1::ToolResult>) -> Result<(Uuid, Answer), Ref
     let (call, result) = cells::tool_result(result).map_err(|refusal| refusal.within("result"))?;
     let result = match result {
         calls::Answer::Result(result) => result,
-        calls::Answer::Rejection(error) => error.into(),
+        calls::Answer::Rejection(error) | calls::Answer::DeclineRest(error) => error.into(),
         calls::Answer::Approve { .. } | calls::Answer::Ask => {
             return Err(Refusal::invalid("result", "cannot have approve or ask in a turn; call ResolveApproval"));
         }

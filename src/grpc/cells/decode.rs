@@ -15,6 +15,7 @@ use crate::{
     session::{DEFAULT_BUDGET, TokenBudget, YieldWhen},
 };
 
+const REASON_BYTES: usize = 16 << 10;
 const ONLY_WITH_ERROR: &str = "can be set only together with error";
 
 pub fn new_execution_id() -> String {
@@ -120,8 +121,16 @@ pub fn tool_result(result: v1::ToolResult) -> Result<(Uuid, Answer), Refusal> {
             let error =
                 CallError { message, fields: error_fields(result.error_json)?, delivery: delivery(result.delivery)? };
             let has_run = result.delivery != 0 && error.delivery != Delivery::NotSent;
-            if has_run { Answer::Result(error.into()) } else { Answer::Rejection(error) }
+            match (has_run, result.decline_rest_of_cell) {
+                (true, true) => {
+                    return Err(Refusal::invalid("decline_rest_of_cell", "cannot be set for a call that was sent"));
+                }
+                (true, false) => Answer::Result(error.into()),
+                (false, true) => Answer::DeclineRest(error),
+                (false, false) => Answer::Rejection(error),
+            }
         }
+        _ if result.decline_rest_of_cell => return Err(Refusal::invalid("decline_rest_of_cell", ONLY_WITH_ERROR)),
         _ if !result.error_json.is_empty() => return Err(Refusal::invalid("error_json", ONLY_WITH_ERROR)),
         _ if result.delivery != 0 => return Err(Refusal::invalid("delivery", ONLY_WITH_ERROR)),
         v1::tool_result::Result::Approve(v1::Approve { rest_of_cell }) => Answer::Approve { rest_of_cell },
@@ -133,6 +142,14 @@ pub fn tool_result(result: v1::ToolResult) -> Result<(Uuid, Answer), Refusal> {
         }
     };
     Ok((invocation, answer))
+}
+
+/// The message is copied for each call that it declines, so it must be short.
+pub fn reason(message: String) -> Result<CallError, Refusal> {
+    if message.len() > REASON_BYTES {
+        return Err(Refusal::invalid("decline_others", format_args!("must have at most {REASON_BYTES} bytes")));
+    }
+    Ok(CallError::new(Delivery::NotSent, message))
 }
 
 fn error_fields(json: String) -> Result<Option<String>, Refusal> {

@@ -12,7 +12,7 @@ use crate::{
     ledger::RunState,
     plumbing::{clock::FOREVER, heavy},
     runs::{Progress, Summary},
-    session::{Outcome, State},
+    session::{Outcome, State, media},
 };
 
 pub fn opened(in_force: &SessionLimits, unavailable_mcp_servers: Vec<String>, session_id: String) -> v1::SessionOpened {
@@ -74,6 +74,7 @@ pub fn progress(Progress { outcome: mut last, store, sent }: Progress, limits: &
 
 pub fn script_result(mut last: Outcome, limits: &SessionLimits) -> v1::ScriptResult {
     let items = std::mem::take(&mut last.output).render(last.budget.take());
+    let items: Vec<_> = items.into_iter().map(media::in_base64).collect();
     let mut result = v1::ScriptResult {
         outcome: None,
         // The message also holds the output itself, which may take half of it.
@@ -81,11 +82,13 @@ pub fn script_result(mut last: Outcome, limits: &SessionLimits) -> v1::ScriptRes
         calls: call_records(&last.calls),
         continuation: take_handle(&mut last),
         ignored_results: last.ignored.iter().map(ToString::to_string).collect(),
+        stored: Default::default(),
     };
+    let stored = last.stored.iter().map(|(key, json)| (key.to_string(), json.to_string())).collect();
     last.output = items.into_iter().collect();
     let rest = SessionLimits { message_bytes: limits.message_bytes.saturating_sub(result.encoded_len()), ..*limits };
     result.outcome = Some(outcome(cell_id(&last), last, &rest));
-    result
+    v1::ScriptResult { stored, ..result }
 }
 
 pub fn take_handle(outcome: &mut Outcome) -> Vec<u8> {

@@ -1,12 +1,12 @@
 //! `cellhost.v1.CellService`.
 
 mod decode;
+mod describe;
 mod encode;
 mod stream;
 
 use std::sync::Arc;
 
-use cellhost_catalog::exec_input_schema;
 use tonic::{Request, Response, Status};
 
 use super::{
@@ -17,7 +17,7 @@ use crate::{
     admission::{Caller, Refusal, check_id},
     ledger::SessionKey,
     runs::{Answers, Requester, Runs, Summary},
-    upstreams::{Credentials, SessionCatalog},
+    upstreams::Credentials,
 };
 
 pub(super) use self::{decode::tool_result, encode::summary, stream::open_session};
@@ -58,6 +58,7 @@ impl CellService for Cells {
         let request = request.into_inner();
         let answers = Answers {
             answers: decode::tool_results(request.results)?,
+            decline_others: None,
             budget: request.max_output_tokens.map(Into::into),
             holds_timers: request.hold_timers,
             waits_for_credentials: request.hold_calls_without_credentials,
@@ -97,21 +98,7 @@ impl CellService for Cells {
     }
 
     async fn describe_tools(&self, request: Request<v1::DescribeToolsRequest>) -> Reply<v1::DescribeToolsResponse> {
-        let ((caller, _), request, host) = (origin(&request), request.into_inner(), &self.0.host);
-        host.admit_work(&caller)?;
-        let (rules, own) = (decode::rules(request.edition)?, decode::catalog(request.tools, &caller)?);
-        let (toolbox, unavailable_mcp_servers) =
-            host.connect_upstreams(&caller, &Credentials::new(request.credentials)?, &request.mcp_servers).await?;
-        let catalog = SessionCatalog::new(own, toolbox.as_ref()).catalog(&caller)?;
-        let description = host.describe(&caller, catalog, rules, request.max_tokens).await?;
-        Ok(Response::new(v1::DescribeToolsResponse {
-            tokens: description.tokens() as u64,
-            description: description.text,
-            declarations: description.declarations,
-            declares_tools: description.declares_tools,
-            input_schema_json: exec_input_schema().to_string(),
-            unavailable_mcp_servers,
-        }))
+        Ok(Response::new(describe::describe(&self.0.host, origin(&request).0, request.into_inner()).await?))
     }
 }
 

@@ -27,7 +27,7 @@ impl<O> Runner<O> {
         let Some(run) = self.runs.get_mut(&cell) else { return Ok(None) };
         run.record_beginning(&self.driver, cell)?;
         run.compress()?;
-        let snapshot = Snapshot::new(&run.output, Usage::default());
+        let snapshot = run.snapshot(Usage::default());
         let commit = run.next_commit(&snapshot, RunState::Running, Vec::new());
         let ledger = self.driver.host.ledger.clone();
         let owner = ledger.owner(self.driver.session.caller());
@@ -209,9 +209,13 @@ impl<O> Run<O> {
         Commit { needs: self.needs.clone(), ..snapshot.to_commit(state, step) }
     }
 
+    fn snapshot(&self, usage: Usage) -> Snapshot {
+        Snapshot { session_id: self.session_id.clone(), ..Snapshot::new(&self.output, usage) }
+    }
+
     fn running_snapshot(&self, driver: &Driver<O>, cell: CellId) -> Snapshot {
         let calls_made = driver.session.calls_made(cell);
-        Snapshot { has_stream: self.has_stream, calls_made, ..Snapshot::new(&self.output, Usage::default()) }
+        Snapshot { has_stream: self.has_stream, calls_made, ..self.snapshot(Usage::default()) }
     }
 
     /// Enters the ledger, if the run is not in it yet.
@@ -254,7 +258,7 @@ impl<O> Run<O> {
         let saved = async {
             self.record_journal(driver, cell, self.policy.has_stream())?;
             let position = self.next_position();
-            let mut snapshot = Snapshot::new(&self.output, outcome.usage);
+            let mut snapshot = self.snapshot(outcome.usage);
             snapshot.calls_made = driver.session.calls_made(cell);
             snapshot.note_pause(outcome, position);
             if self.lease.as_ref().is_some_and(|lease| lease.is_named) {
@@ -278,7 +282,7 @@ impl<O> Run<O> {
     async fn commit_end(&mut self, driver: &mut Driver<O>, mut ending: Ending) -> Result<(), Refusal> {
         let output = take(&mut ending.output);
         let mut output = heavy::run(output.bytes(), || self.output.add(output));
-        let mut snapshot = Snapshot::new(&self.output, ending.usage);
+        let mut snapshot = self.snapshot(ending.usage);
         snapshot.note_output(&self.output);
         snapshot.store = ending.store.export();
         if self.lease.as_ref().is_some_and(|lease| lease.is_named) {

@@ -64,6 +64,7 @@ impl<O> Runner<O> {
         let beginning = Beginning::of(&execute, session, limits);
         let mut run = Run::new(id, policy, session, budget, execute.parent.clone().unwrap_or_default());
         run.beginning = Some(beginning);
+        run.session_id = execute.session_id();
         if policy == PausePolicy::ForCaller {
             run.output.begin_request(None, View::Since(Vec::new()));
         }

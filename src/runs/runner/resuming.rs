@@ -53,9 +53,6 @@ impl<O> Runner<O> {
         let (host, session) = (self.driver.host.clone(), &mut self.driver.session);
         let caller = session.caller().clone();
         if !plan.session_id.is_empty() {
-            if execute.named_session.is_some_and(|given| given.name != plan.session_id) {
-                return Err(Refusal::UnknownPause("it is of another session_id"));
-            }
             execute.named_session = Some(SessionKey::chosen(claim.run.owner.clone(), &plan.session_id));
         }
 
@@ -63,6 +60,7 @@ impl<O> Runner<O> {
         let mut run = Run::new(journal.run, policy, session, budget, execute.parent.clone().unwrap_or_default());
         run.output = RunOutput::new(plan.rules, budget, session.settings().limits.output_bytes);
         run.output.spent = spent;
+        run.session_id = execute.session_id();
         run.skip(&journal, weight);
         run.latest_pause = journal.pause.unwrap_or_else(|| Pause { at: since_1970(), was_suspended: false });
         run.needs.clone_from(&claim.run.needs);
@@ -149,7 +147,8 @@ impl<O> Runner<O> {
         let bytes = given.answers.iter().map(|(_, answer)| answer.bytes()).sum();
         let answers = self.driver.session.caller().memory().hold(given.answers, bytes);
         let (holds_timers, cut_off) = (given.holds_timers, claim.cut_off);
-        let resumption = Resumption { answers, pause, holds_timers, cut_off, acceptance, is_replayed };
+        let decline_others = given.decline_others;
+        let resumption = Resumption { answers, decline_others, pause, holds_timers, cut_off, acceptance, is_replayed };
         run.intent = Some(Intent::Resume(Box::new(resumption)));
         run.has_stream = cut_off.is_some_and(|cut_off| cut_off.had_stream);
         run.has_output = true;
@@ -174,11 +173,14 @@ impl<O> Runner<O> {
         let Some(Intent::Resume(resumption)) = self.runs.get_mut(&cell).and_then(|run| run.intent.take()) else {
             return;
         };
-        let Resumption { answers, pause, holds_timers, cut_off, acceptance, .. } = *resumption;
+        let Resumption { answers, decline_others, pause, holds_timers, cut_off, acceptance, .. } = *resumption;
         let (mut answers, _charge) = answers.into_parts();
         let session = &self.driver.session;
         let admitted = session.sift_answers(cell, &mut answers, pause).and_then(|ignored| {
             self.check_reach(&answers)?;
+            if let Some((pause, reason)) = pause.zip(decline_others) {
+                session.decline_others(cell, &mut answers, pause, &reason);
+            }
             let has_slot = session.holds_slot(cell);
             Ok((ignored, if has_slot { Default::default() } else { self.driver.host.admit_cell(session.caller())? }))
         });

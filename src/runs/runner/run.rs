@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, time::Instant};
 
 use cellhost_catalog::Route;
-use cellhost_frames::{Limit, since_1970};
+use cellhost_frames::{CallError, Limit, since_1970};
 use cellhost_sandbox::{Charge, Held};
 use uuid::Uuid;
 
@@ -37,6 +37,8 @@ pub struct Run<O> {
     pub saved_results: BTreeSet<u64>,
     /// Whether a stream had been handed the open calls at the latest commit.
     pub has_stream: bool,
+    /// Empty unless the run is in a named session.
+    pub session_id: String,
     /// [`Needs`], as the ledger keeps them.
     pub needs: String,
     pub output: RunOutput,
@@ -67,6 +69,7 @@ pub enum Intent<O> {
 
 pub struct Resumption {
     pub answers: Held<Vec<(Uuid, Answer)>>,
+    pub decline_others: Option<CallError>,
     pub pause: Option<Position>,
     pub holds_timers: bool,
     pub cut_off: Option<CutOff>,
@@ -82,7 +85,7 @@ impl Beginning {
             store: if execute.named_session.is_some() { Store::default() } else { session.store().clone() },
             options: *session.settings(),
             limits,
-            session_id: execute.named_session.as_ref().map(|session| session.name.clone()).unwrap_or_default(),
+            session_id: execute.session_id(),
         }
     }
 
@@ -124,6 +127,7 @@ impl<O> Run<O> {
             latest_recorded_call: 0,
             saved_results: BTreeSet::new(),
             has_stream: false,
+            session_id: String::new(),
             needs: String::new(),
             output: RunOutput::new(options.rules, budget, options.limits.output_bytes),
             has_output: false,

@@ -27,7 +27,7 @@ impl<O> Session<O> {
         if self.running(id).is_some_and(Script::is_frozen) {
             return Err(Refusal::OutOfOrder("the cell is still being replayed; wait for its tool_call event"));
         }
-        let covers_others = matches!(answer, Answer::Approve { rest_of_cell: true });
+        let covers_others = matches!(answer, Answer::Approve { rest_of_cell: true } | Answer::DeclineRest(_));
         self.take_answer(now, invocation, answer, judge)?;
         if covers_others {
             self.release_approved(now, id, judge);
@@ -52,6 +52,10 @@ impl<O> Session<O> {
             Answer::Result(CallResult::Failed(error)) | Answer::Rejection(error) if is_decision => {
                 self.end_call(now, invocation, CallEnding::Declined, error.into_declined().into())?;
             }
+            Answer::DeclineRest(error) => {
+                self.decline_rest(invocation);
+                self.end_call(now, invocation, CallEnding::Declined, error.into_declined().into())?;
+            }
             Answer::Result(result) => self.settle(now, invocation, result)?,
             Answer::Rejection(error) => self.settle(now, invocation, error.into())?,
             Answer::Approve { rest_of_cell } => {
@@ -64,6 +68,8 @@ impl<O> Session<O> {
                 self.change_call(invocation, |call| {
                     call.marks.ask = true;
                     call.state = CallState::Deferred;
+                    call.asks_again = call.approval == Approval::Given;
+                    call.approval = Approval::Possible;
                 });
                 self.judge_again(now, invocation, None, judge);
             }
@@ -87,11 +93,26 @@ impl<O> Session<O> {
         }
     }
 
+    fn decline_rest(&mut self, invocation: Uuid) {
+        let Some(open) = self.invocations.find(invocation) else { return };
+        let (id, tool) = (open.call.execution.cell, open.call.tool.clone());
+        let release = Release { call: open.promise, state: CallState::Asking, is_approved: false, rest_of_cell: true };
+        let Some(script) = self.script(id) else { return };
+        script.decline(tool);
+        if let Some(recorder) = &mut script.recorder {
+            recorder.record_release(release);
+        }
+    }
+
+    pub(super) fn is_declined(&self, call: &Call) -> bool {
+        self.running(call.execution.cell).is_some_and(|script| script.declined.contains(&call.tool))
+    }
+
     pub(super) fn approval_for(&self, call: &Call) -> Approval {
         let id = call.execution.cell;
         // A caller that marks its own tool as asking has said by that that it answers.
         let is_willing = self.settings.can_approve || call.tool.route == Route::Caller;
-        if self.running(id).is_some_and(|script| script.has_approved(&call.tool, call.sequence)) {
+        if !call.asks_again && self.running(id).is_some_and(|script| script.has_approved(&call.tool, call.sequence)) {
             Approval::Given
         } else if is_willing && (!self.draining || self.can_pause_for_approvals(id)) {
             Approval::Possible
@@ -106,7 +127,9 @@ impl<O> Session<O> {
 
     /// Judges the asking calls that need no longer be asked, or that nobody can be asked for any more.
     pub(super) fn release_approved(&mut self, now: Instant, id: CellId, judge: Judge<'_>) {
-        let is_decided = |call: &Call| call.state == CallState::Asking && self.approval_for(call) != Approval::Possible;
+        let is_decided = |call: &Call| {
+            call.state == CallState::Asking && (self.is_declined(call) || self.approval_for(call) != Approval::Possible)
+        };
         for invocation in self.calls_where(id, is_decided) {
             self.judge_again(now, invocation, None, judge);
         }

@@ -23,6 +23,7 @@ use crate::{
 };
 
 const CALLER_GONE: &str = "the tool call failed: the caller has closed its side of the stream and cannot answer";
+const DECLINED_BEFORE: &str = "an earlier answer declined this tool for the rest of the script";
 
 impl<O> Session<O> {
     /// `promise` is the number by which the process knows the call, and `place` is the tool's place in the catalog.
@@ -107,6 +108,9 @@ impl<O> Session<O> {
         }
         let is_next_in_line = call.state == CallState::Queued || self.invocations.oldest_queued().is_none();
         call.follow(judge(call))?;
+        if call.state == CallState::Asking && self.is_declined(call) {
+            return Err(CallError::new(Delivery::NotSent, DECLINED_BEFORE).into_declined());
+        }
         let is_suspending = matches!(self.running(id).map(Script::pause_state), Some(PauseState::Suspending));
         if call.is_with_upstream() && is_suspending {
             call.state = CallState::Deferred;
@@ -163,14 +167,17 @@ impl<O> Session<O> {
         let call = &mut open.call;
         call.state = if repeated.state == CallState::Queued { CallState::Deferred } else { repeated.state };
         call.marks.ask |= call.tool.route == Route::Caller && (call.state == CallState::Asking);
-        let approval = repeated.release.filter(|release| release.is_approved);
         let is_covered = call.state == CallState::Sent
             && self.running(id).is_some_and(|script| script.has_approved(&call.tool, call.sequence));
         // A cell that catches up has only the later part of its journal replayed, so an earlier approval stays.
-        let is_approved = call.approval == Approval::Given || approval.is_some() || is_covered;
-        call.approval = if is_approved { Approval::Given } else { Approval::Possible };
-        if approval.is_some_and(|approval| approval.rest_of_cell) {
+        let was_approved = call.approval == Approval::Given || repeated.was_approved || is_covered;
+        call.asks_again = was_approved && call.state == CallState::Asking && call.tool.route == Route::Caller;
+        call.approval = if was_approved && !call.asks_again { Approval::Given } else { Approval::Possible };
+        if repeated.approves_rest {
             self.approve_rest(call);
+        }
+        if let Some(script) = self.script(id).filter(|_| repeated.declines_rest) {
+            script.decline(call.tool.clone());
         }
         if repeated.is_open {
             if let Some(script) = self.script(id) {

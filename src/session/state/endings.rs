@@ -44,10 +44,11 @@ impl<O> Session<O> {
         }
         let Some(mut ending) = self.ending_of(id) else { return };
         let Some(cell) = self.cells.get_mut(&id) else { return };
-        let placeholder = Phase::Finished { result: Ok(()), at: now, calls: Vec::new() };
+        let placeholder = Phase::Finished { result: Ok(()), at: now, calls: Vec::new(), stored: Vec::new() };
         let Phase::Running(script) = replace(&mut cell.phase, placeholder) else { return };
         let Script { store, named_session, recorder, history, watch, .. } = *script;
         let limits = &self.settings.limits;
+        let mut stored = Vec::new();
         let mut result = match (ended, named_session) {
             (Ended::Aborted(failure), _) => Err(failure),
             (Ended::Finished(_), _) if ending.was_replaying => Err(diverged("it ended")),
@@ -64,7 +65,9 @@ impl<O> Session<O> {
                 if ending.is_in_ledger {
                     ending.store = store.view().clone();
                 }
-                store.commit(&mut self.store, limits.store_bytes, &self.caller.memory()).and(result)
+                let writes = if cell.mode == RunMode::Observed { Vec::new() } else { store.writes() };
+                let committed = store.commit(&mut self.store, limits.store_bytes, &self.caller.memory());
+                committed.map(|()| stored = writes).and(result)
             }
         };
 
@@ -83,7 +86,7 @@ impl<O> Session<O> {
             self.events.push_back(Event::Ended(Box::new(ending)));
         }
         let calls = if cell.mode == RunMode::Observed { Vec::new() } else { history.records() };
-        cell.phase = Phase::Finished { result, at: now, calls };
+        cell.phase = Phase::Finished { result, at: now, calls, stored };
         cell.update_held_bytes();
         self.review(now, id);
     }

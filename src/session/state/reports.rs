@@ -39,11 +39,14 @@ impl<O> Session<O> {
     pub(super) fn print(&mut self, id: CellId, item: Content) -> Result<(), Overflowed> {
         let Some(cell) = self.cells.get_mut(&id) else { return Ok(()) };
         let most_bytes = self.settings.limits.output_bytes;
-        match cell.mode {
-            RunMode::ToEnd { streams_output: true } => {
-                self.events.push_back(Event::Output { execution: cell.execution.clone(), item: item.clone() });
+        match &mut cell.mode {
+            RunMode::ToEnd { streamed_items: 0 } => {}
+            RunMode::ToEnd { streamed_items } => {
+                *streamed_items -= 1;
+                let item =
+                    if *streamed_items > 0 { item.clone() } else { Content::note("Later output is not streamed.") };
+                self.events.push_back(Event::Output { execution: cell.execution.clone(), item });
             }
-            RunMode::ToEnd { streams_output: false } => {}
             RunMode::Observed => {
                 if let Some(in_ledger) = cell.script().and_then(|script| script.in_ledger.as_mut()) {
                     in_ledger.output.extend(vec![item.clone()], most_bytes);
@@ -84,7 +87,7 @@ impl<O> Session<O> {
             Report::Output(_) | Report::Omitted { .. } | Report::Notify(_) if script.is_replaying() => {}
             Report::Output(item) => self.print(id, item).map_err(overflowed)?,
             Report::Omitted { bytes } => {
-                if cell.mode == (RunMode::ToEnd { streams_output: true }) {
+                if cell.mode.streams_output() {
                     let item = Content::Text(format!("[{bytes} bytes were left out to fit the unread output limit]"));
                     self.events.push_back(Event::Output { execution: cell.execution.clone(), item });
                 }

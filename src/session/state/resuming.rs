@@ -94,6 +94,26 @@ impl<O> Session<O> {
         Ok(late.map(|(invocation, _)| invocation).collect())
     }
 
+    /// Adds a decline of each call that has asked since `pause`, and that `answers` do not decide.
+    pub fn decline_others(&self, id: CellId, answers: &mut Vec<(Uuid, Answer)>, pause: Position, reason: &CallError) {
+        let Some(journal) = self.journal(id) else { return };
+        let at_pause: HashSet<_> = journal.calls.iter().take(pause.calls).map(|made| made.invocation).collect();
+        let moved_on: HashSet<_> = journal.releases.iter().skip(pause.releases).map(|release| release.call).collect();
+        let answered: HashSet<_> = answers.iter().map(|(invocation, _)| *invocation).collect();
+        let lasting = answers.iter().filter(|(_, answer)| matches!(answer, Answer::Approve { rest_of_cell: true }));
+        let covered: Vec<_> = lasting.filter_map(|(invocation, _)| self.invocations.get(*invocation)).collect();
+
+        let waiting = self.invocations.of(id).filter_map(|call| self.invocations.find(call.invocation));
+        let others = waiting.filter(|open| {
+            let call = &open.call;
+            let is_of_pause = at_pause.contains(&call.invocation) && !moved_on.contains(&open.promise);
+            let is_covered =
+                covered.iter().any(|approved| approved.tool == call.tool && approved.sequence < call.sequence);
+            call.state == CallState::Asking && is_of_pause && !is_covered && !answered.contains(&call.invocation)
+        });
+        answers.extend(others.map(|open| (open.call.invocation, Answer::Rejection(reason.clone()))));
+    }
+
     pub fn resume(&mut self, now: Instant, id: CellId, resume: Resume, judge: Judge<'_>) {
         let Resume { answers, time, hold, slot, parent, cut_off, repeats_calls } = resume;
         let Some(cell) = self.cells.get_mut(&id) else { return };
@@ -218,6 +238,9 @@ fn counts_for(call: &Call, answer: &Answer, has_moved_on: Option<bool>) -> Resul
             "cannot decline a call that has been approved; if its tool has failed, set delivery to CALL_STATUS_FAILED, \
              or send the latest continuation",
         )),
+        (Answer::Ask, None) if is_approved_own => {
+            Err(Refusal::invalid("ask", "needs the latest continuation for a call that has been approved"))
+        }
         _ => call.takes(answer),
     }
 }

@@ -90,6 +90,7 @@ impl<O> Session<O> {
             rules: own.rules,
             most_calls: own.limits.tool_calls,
             approved: Vec::new(),
+            declined: Vec::new(),
             held_since: None,
             inputs_sent: 0,
             idle_after: None,

@@ -1,25 +1,23 @@
 """The two clients for turns and conversations."""
 
 import asyncio
-import json
 import os
 import uuid
-from collections.abc import AsyncIterator, Callable, Iterator
-from typing import TYPE_CHECKING, Any, cast
+from collections.abc import AsyncIterator, Iterator
+from typing import Any, cast
 
-from . import _threads
+from typing_extensions import Self, Unpack
+
 from ._connection import Connection
 from ._options import HostOptions, Path, check_names
-from ._tools import Toolbox, Tools
-from ._turn import AsyncTurn, Turn, inline, off_the_loop
+from ._threads import off_the_loop, on_own_thread
+from ._tools import Toolbox, Tools, toolbox_of
+from ._turn import AsyncTurn, Turn, inline
 from ._turn_answers import Answers
 from ._turn_stream import TurnStream
-from ._turn_types import Output, TurnOptions, TurnResult, WatchOptions, plain, with_enums
+from ._turn_types import Output, TurnOptions, TurnResult, WatchOptions, output_type, plain, with_enums
 from ._wire import agents
 from ._workers import Workers
-
-if TYPE_CHECKING:
-    from typing_extensions import Self, Unpack
 
 Record = dict[str, Any]
 _TEXT = cast(Any, str)
@@ -28,23 +26,23 @@ _TEXT = cast(Any, str)
 class AgentClient:
     """Runs turns on Codex. Give it `codex`, the path of that program, or the `server` of a host that has one."""
 
-    def __init__(self, tools: Tools = (), *, codex: Path | None = None, **options: "Unpack[HostOptions]"):
+    def __init__(self, tools: Tools = (), *, codex: Path | None = None, **options: Unpack[HostOptions]):
         check_names(options, HostOptions)
         if codex is not None:
             options["host_args"] = ["--codex", os.fspath(codex), *options.get("host_args", ())]
         self._credentials = options.get("credentials")
-        self._toolbox, self._connection = Toolbox(tools), Connection(options)
+        self._toolbox, self._connection = toolbox_of(tools), Connection(options)
 
-    def run(self, prompt: str, *, output: type[Output] = _TEXT, **options: "Unpack[TurnOptions]") -> TurnResult[Output]:
+    def run(self, prompt: str, *, output: type[Output] = _TEXT, **options: Unpack[TurnOptions]) -> TurnResult[Output]:
         """Runs a turn to its end. With `output`, such as a pydantic model, the result has a value of that type."""
         return self.turn(prompt, output=output, **options).result()
 
-    def turn(self, prompt: str, *, output: type[Output] = _TEXT, **options: "Unpack[TurnOptions]") -> Turn[Output]:
+    def turn(self, prompt: str, *, output: type[Output] = _TEXT, **options: Unpack[TurnOptions]) -> Turn[Output]:
         """Starts a turn, and returns once the host has accepted it."""
         return self._start(prompt, output, options, Workers())
 
     def watch(
-        self, turn_id: str, *, after: int = 0, output: type[Output] = _TEXT, **options: "Unpack[WatchOptions]"
+        self, turn_id: str, *, after: int = 0, output: type[Output] = _TEXT, **options: Unpack[WatchOptions]
     ) -> Turn[Output]:
         """Follows a running or recent turn from the event after that number, and answers its open calls."""
         return self._watch(turn_id, after, output, options, Workers())
@@ -53,7 +51,7 @@ class AgentClient:
         check_names(options, TurnOptions)
         fields: Record = {name: value for name, value in options.items() if name not in WatchOptions.__annotations__}
         settings = {"mcp_servers": self._connection.mcp_servers, **options.get("settings", {})}
-        toolbox, (schema, parse) = self._tools(options), _output_type(output)
+        toolbox, (schema, parse) = self._tools(options), output_type(output)
         fields |= {
             "prompt": prompt,
             # With these two, the turn survives a broken connection, and the request is safe to repeat.
@@ -78,10 +76,10 @@ class AgentClient:
         check_names(options, WatchOptions)
         stream = TurnStream(self._connection, agents.WatchTurnRequest(turn_id=turn_id, after_sequence=after))
         answers = Answers(stream, self._tools(options), workers, options.get("on_approval"))
-        return Turn(self._connection, stream, answers, _output_type(output)[1], is_ours=False)
+        return Turn(self._connection, stream, answers, output_type(output)[1], is_ours=False)
 
     def _tools(self, options: WatchOptions) -> Toolbox:
-        return Toolbox(options["tools"]) if "tools" in options else self._toolbox
+        return toolbox_of(options["tools"]) if "tools" in options else self._toolbox
 
     def _call(self, name: str, **fields: Any) -> Record:
         return plain(self._connection.call(f"AgentService.{name}", getattr(agents, f"{name}Request")(**fields)))
@@ -128,7 +126,7 @@ class AgentClient:
     def close(self) -> None:
         self._connection.close()
 
-    def __enter__(self) -> "Self":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -138,28 +136,28 @@ class AgentClient:
 class AsyncAgentClient:
     """`AgentClient` for asyncio."""
 
-    def __init__(self, tools: Tools = (), *, codex: Path | None = None, **options: "Unpack[HostOptions]"):
+    def __init__(self, tools: Tools = (), *, codex: Path | None = None, **options: Unpack[HostOptions]):
         self._client = AgentClient(tools, codex=codex, **options)
 
     async def run(
-        self, prompt: str, *, output: type[Output] = _TEXT, **options: "Unpack[TurnOptions]"
+        self, prompt: str, *, output: type[Output] = _TEXT, **options: Unpack[TurnOptions]
     ) -> TurnResult[Output]:
         return await (await self.turn(prompt, output=output, **options)).result()
 
     async def turn(
-        self, prompt: str, *, output: type[Output] = _TEXT, **options: "Unpack[TurnOptions]"
+        self, prompt: str, *, output: type[Output] = _TEXT, **options: Unpack[TurnOptions]
     ) -> AsyncTurn[Output]:
         workers = Workers(asyncio.get_running_loop())
-        starting = _threads.submit(lambda: self._client._start(prompt, output, options, workers))
+        starting = on_own_thread(lambda: self._client._start(prompt, output, options, workers))
         try:
             return AsyncTurn(await asyncio.wrap_future(starting))
         except asyncio.CancelledError:
             # The request is on its way, so the turn that it starts must be stopped.
-            _threads.submit(lambda: starting.result().close())
+            on_own_thread(lambda: starting.result().close())
             raise
 
     def watch(
-        self, turn_id: str, *, after: int = 0, output: type[Output] = _TEXT, **options: "Unpack[WatchOptions]"
+        self, turn_id: str, *, after: int = 0, output: type[Output] = _TEXT, **options: Unpack[WatchOptions]
     ) -> AsyncTurn[Output]:
         return AsyncTurn(self._client._watch(turn_id, after, output, options, Workers(asyncio.get_running_loop())))
 
@@ -193,7 +191,7 @@ class AsyncAgentClient:
     async def close(self) -> None:
         await off_the_loop(self._client.close)
 
-    async def __aenter__(self) -> "Self":
+    async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -203,12 +201,3 @@ class AsyncAgentClient:
 async def _each(records: Iterator[Record]) -> AsyncIterator[Record]:
     while (record := await off_the_loop(lambda: next(records, None))) is not None:
         yield record
-
-
-def _output_type(output: type[Output]) -> tuple[str, Callable[[str], Output] | None]:
-    if output is str:
-        return "", None
-    from ._models import output_type
-
-    schema, parse = output_type(output)
-    return json.dumps(schema), parse

@@ -1,82 +1,90 @@
 """The two clients for scripts."""
 
-import asyncio
 import json
-from collections.abc import Collection
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from collections.abc import Collection, Mapping
+from typing import Any, TypedDict
 
-from ._connection import Connection
+from typing_extensions import Self, Unpack
+
 from ._options import Options, check_names
 from ._result import Result
-from ._runner import DECLINED, OnCall, OnOutput, Runner, describe, resumption
-from ._tools import Toolbox, Tools
+from ._runner import Runner
+from ._script import DECLINED, OnCall, OnOutput, Order, answer, resuming, starting
+from ._threads import off_the_loop
+from ._tools import Tools, toolbox_of
 
-if TYPE_CHECKING:
-    from typing_extensions import Self, Unpack
+
+class RunOptions(TypedDict, total=False):
+    session: str | None
+    """Names a store in the ledger, which the script gets in place of the client's."""
+    credentials: Mapping[str, str] | None
+    """Added to the client's, for this request."""
+    on_output: OnOutput
+    on_call: OnCall
+
+
+class ResumeOptions(RunOptions, total=False):
+    reason: str
+    """The message that the declined calls throw."""
+    rest_of_script: Collection[str]
+    """The ids of the calls whose answer, yes or no, also covers the script's later calls to the same tool."""
 
 
 class _Client:
-    def __init__(self, tools: Tools = (), **options: "Unpack[Options]"):
+    def __init__(self, tools: Tools = (), **options: Unpack[Options]):
         check_names(options, Options)
-        self._options, self._toolbox = options, Toolbox(tools)
-        self._connection = Connection(options)
-        self._runner = Runner(self._connection, options)
-
-    @cached_property
-    def _described(self) -> tuple[str, dict[str, Any]]:
-        return describe(self._connection, self._toolbox, self._options)
+        self._toolbox, self._runner = toolbox_of(tools), Runner(options)
 
     @property
     def description(self) -> str:
         """For the model: the rules of a script, and the declarations of the tools."""
-        return self._described[0]
+        return self._runner.describe(self._toolbox).description
 
     @property
     def input_schema(self) -> dict[str, Any]:
         """For the model: the JSON Schema of an object whose `source` is the script."""
-        return self._described[1]
+        return dict(json.loads(self._runner.describe(self._toolbox).input_schema_json))
 
     @property
     def store(self) -> dict[str, Any]:
-        """A copy of what scripts have kept with store()."""
-        return {key: json.loads(value) for key, value in self._runner.store.items()}
+        """A copy of what scripts without a `session` have kept with store()."""
+        return {key: json.loads(value) for key, value in dict(self._runner.store).items()}
+
+    def _starting(self, source: str, options: RunOptions) -> Order:
+        check_names(options, RunOptions)
+        return Order(starting(source), self._toolbox, **options)
+
+    def _resuming(self, token: str, approve: Collection[str], options: Any) -> Order:
+        check_names(options, ResumeOptions)
+        reason, lasting = options.pop("reason", DECLINED), options.pop("rest_of_script", ())
+        if isinstance(approve, str) or isinstance(lasting, str):
+            raise TypeError("approve and rest_of_script each take a list of the ids in paused.calls")
+        answers = [answer(key, key in approve, reason, key in lasting) for key in dict.fromkeys((*approve, *lasting))]
+        return Order(resuming(token, answers, reason), self._toolbox, **options)
 
 
 class CodeMode(_Client):
-    """Runs scripts that call `tools`. The scripts share one store, so use one of these for each conversation.
+    """Runs scripts that call `tools`. Those without a `session` share one store. Any thread may use it."""
 
-    Several threads may run scripts at once.
-    """
-
-    def run(self, source: str, *, on_output: OnOutput = None, on_call: OnCall = None) -> Result:
+    def run(self, source: str, **options: Unpack[RunOptions]) -> Result:
         """Runs a script until it ends or needs an approval. A script's failure is in the result, and is not raised.
 
         The callbacks get each printed item and each tool call as it comes, on the thread that called this.
         """
-        return self._runner.run(self._runner.order(source, self._toolbox, on_output, on_call))
+        return self._runner.run(self._starting(source, options))
 
-    def resume(
-        self,
-        token: str,
-        approve: Collection[str] = (),
-        *,
-        reason: str = DECLINED,
-        on_output: OnOutput = None,
-        on_call: OnCall = None,
-    ) -> Result:
+    def resume(self, token: str, approve: Collection[str] = (), **options: Unpack[ResumeOptions]) -> Result:
         """Continues a paused script. The calls whose ids are in `approve` run, and the others throw `reason`.
 
         The first answer to a call stands. Resuming a token again runs nothing, and returns where its script stands.
         """
-        script = resumption(token, approve, reason)
-        return self._runner.run(self._runner.order(script, self._toolbox, on_output, on_call))
+        return self._runner.run(self._resuming(token, approve, options))
 
     def close(self) -> None:
         """Stops running scripts, and the private host."""
-        self._connection.close()
+        self._runner.connection.close()
 
-    def __enter__(self) -> "Self":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -86,31 +94,22 @@ class CodeMode(_Client):
 class AsyncCodeMode(_Client):
     """`CodeMode` for asyncio. Async tools run on the caller's loop, and cancelling a run cancels them."""
 
-    async def run(self, source: str, *, on_output: OnOutput = None, on_call: OnCall = None) -> Result:
+    async def run(self, source: str, **options: Unpack[RunOptions]) -> Result:
         """As `CodeMode.run`. The callbacks may be async."""
-        return await self._runner.run_async(self._runner.order(source, self._toolbox, on_output, on_call))
+        return await self._runner.run_async(self._starting(source, options))
 
-    async def resume(
-        self,
-        token: str,
-        approve: Collection[str] = (),
-        *,
-        reason: str = DECLINED,
-        on_output: OnOutput = None,
-        on_call: OnCall = None,
-    ) -> Result:
+    async def resume(self, token: str, approve: Collection[str] = (), **options: Unpack[ResumeOptions]) -> Result:
         """As `CodeMode.resume`."""
-        script = resumption(token, approve, reason)
-        return await self._runner.run_async(self._runner.order(script, self._toolbox, on_output, on_call))
+        return await self._runner.run_async(self._resuming(token, approve, options))
 
     async def close(self) -> None:
         """Stops running scripts, and the private host."""
-        await asyncio.to_thread(self._connection.close)
+        await off_the_loop(self._runner.connection.close)
 
-    async def __aenter__(self) -> "Self":
+    async def __aenter__(self) -> Self:
         try:
             # Fetch it now, so that reading `description` does not block the loop.
-            await asyncio.to_thread(lambda: self._described)
+            await off_the_loop(lambda: self.description)
         except BaseException:
             await self.close()
             raise

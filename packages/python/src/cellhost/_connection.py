@@ -1,6 +1,7 @@
 """The way to a host: a channel with its credentials, and the private host behind it if there is one."""
 
 import os
+import re
 import threading
 import weakref
 from collections.abc import Iterator, Mapping
@@ -18,6 +19,7 @@ from ._host import PrivateHost
 from ._options import HostOptions, Tls
 
 _TLS_NEEDS_HTTPS = "tls needs a server whose URL starts with https://"
+_LOOPBACK = re.compile(r"(.+\.)?localhost\.?|(::ffff:)?127(\.\d+){3}|::1?|0\.0\.0\.0")
 _CHANNEL_OPTIONS = [
     ("grpc.max_receive_message_length", -1),
     ("grpc.keepalive_time_ms", 30_000),
@@ -105,17 +107,19 @@ def _release(channel: grpc.Channel, host: PrivateHost | None, owner: int) -> Non
 
 def _open(url: str, tls: Tls | None) -> grpc.Channel:
     parts = urlsplit(url if "://" in url else f"http://{url}")
+    # grpcio would send even a connection to this machine through `http_proxy`.
+    options = [*_CHANNEL_OPTIONS, ("grpc.enable_http_proxy", not _LOOPBACK.fullmatch(parts.hostname or "localhost"))]
     if parts.scheme in ("https", "grpcs"):
         files: Mapping[str, Any] = tls or {}
         pem = (Path(files[name]).read_bytes() if name in files else None for name in ("ca", "key", "cert"))
-        return grpc.secure_channel(parts.netloc, grpc.ssl_channel_credentials(*pem), _CHANNEL_OPTIONS)
+        return grpc.secure_channel(parts.netloc, grpc.ssl_channel_credentials(*pem), options)
     if tls is not None:
         raise ValueError(_TLS_NEEDS_HTTPS)
     if parts.scheme in ("grpc+unix", "unix"):
         # The default authority is the socket's escaped path, which is not a valid one.
-        return grpc.insecure_channel(f"unix:{parts.path}", [*_CHANNEL_OPTIONS, ("grpc.default_authority", "localhost")])
+        return grpc.insecure_channel(f"unix:{parts.path}", [*options, ("grpc.default_authority", "localhost")])
     if parts.scheme in ("http", "grpc"):
-        return grpc.insecure_channel(parts.netloc, _CHANNEL_OPTIONS)
+        return grpc.insecure_channel(parts.netloc, options)
     raise ValueError(f"server must start with http://, https://, grpc:// or grpc+unix://, and is {url!r}")
 
 

@@ -3,8 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-NOT_CALLED = "the tool was not called, because the approval was declined"
-
 
 class CellhostError(Exception):
     """The base of the package's errors."""
@@ -31,7 +29,7 @@ class NotAllowed(HostError):
 
 
 class NotFound(HostError):
-    """The host has no such turn or conversation."""
+    """The host has no such pause, call, turn or conversation."""
 
 
 class LimitExceeded(HostError):
@@ -78,7 +76,7 @@ class Declined(ToolError):
     """An adapter did not run the tool, because a person said no."""
 
     def __init__(self, reason: str):
-        super().__init__(f"{NOT_CALLED}: {reason}")
+        super().__init__(f"the tool was not called, because the approval was declined: {reason}")
 
 
 _BY_CODE: dict[str, type[HostError]] = {

@@ -1,23 +1,19 @@
-"""A private host: `cellhost serve` as a child process, on a socket that only this user can reach."""
+"""A private host: a child process, on a socket that only this user can reach."""
 
 import contextlib
 import json
 import logging
 import os
-import shutil
 import subprocess
-import tempfile
 import threading
 from collections import deque
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO
 
 from ._errors import StartError
-from ._options import HostOptions, Rule
+from ._options import HostOptions
 
 _log = logging.getLogger("cellhost")
-_LONGEST_FOLDER = 70  # A socket's whole path must fit in 108 bytes.
 _START_SECONDS = 60
 _STOP_SECONDS = 5
 
@@ -34,66 +30,45 @@ def find_binary() -> str:
 
 class PrivateHost:
     def __init__(self, options: HostOptions):
-        binary = find_binary()
-        parent = tempfile.gettempdir()
-        self._folder = Path(tempfile.mkdtemp(prefix="cellhost-", dir=parent if _suits_a_socket(parent) else "/tmp"))
-        self.url = f"grpc+unix://{self._folder}/socket"
-        try:
-            self._start([binary, "serve", "--listen", self.url, "--parent-pid", str(os.getpid())], options)
-        except BaseException:
-            shutil.rmtree(self._folder, ignore_errors=True)
-            raise
-
-    def _start(self, command: list[str], options: HostOptions) -> None:
-        files = {flag: self._folder / flag.lstrip("-") for flag in ("--config", "--mcp-config")}
-        servers = options.get("mcp_servers")
-        if isinstance(servers, str | os.PathLike):
-            command += ["--mcp-config", os.fspath(servers)]
-        elif isinstance(servers, Mapping):
-            files["--mcp-config"].write_text(json.dumps({"mcpServers": servers}, default=os.fspath), "utf-8")
-        if rules := options.get("rules"):
-            files["--config"].write_text(_toml(rules), "utf-8")
-        command += [word for flag, file in files.items() if file.exists() for word in (flag, str(file))]
+        command = [find_binary(), "private-host", str(os.getpid()), *options.get("host_args", ())]
+        setup = json.dumps({"mcpServers": options.get("mcp_servers"), "rules": options.get("rules")}, default=os.fspath)
         # Those variables are meant for a shared host, and would give this one its ports and tokens.
         environment = {name: value for name, value in os.environ.items() if not name.startswith("CELLHOST_")}
+        environment["CELLHOST_LOG"] = "warn"
         # A URL may hold a password, and every user can read a command line.
         if ledger := options.get("ledger"):
             environment["CELLHOST_LEDGER"] = os.fspath(ledger)
+        pipe = subprocess.PIPE
         try:
+            # It has a session of its own, because Ctrl-C is for the program, which may catch it and go on.
             self._process = subprocess.Popen(
-                [*command, *options.get("host_args", ())],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                env={**environment, "CELLHOST_LOG": "warn"},
-                # Ctrl-C is for the program, which may catch it and go on.
-                start_new_session=True,
+                command, stdin=pipe, stdout=pipe, stderr=pipe, env=environment, start_new_session=True
             )
         except OSError as error:
             raise StartError(f"cannot run {command[0]}: {error}") from error
-        self._await_ready()
-        # They may hold secrets, and the host removes the folder at its end only if nothing else is in it.
-        for file in files.values():
-            file.unlink(missing_ok=True)
+        self.url = self._await_url(setup)
 
-    def _await_ready(self) -> None:
+    def _await_url(self, setup: str) -> str:
         process, last_lines = self._process, deque[str](maxlen=20)
-        assert process.stdout and process.stderr
+        assert process.stdin and process.stdout and process.stderr
         relay = threading.Thread(target=_relay, args=(process.stderr, last_lines), name="cellhost-log", daemon=True)
         relay.start()
         watchdog = threading.Timer(_START_SECONDS, process.kill)
         watchdog.start()
-        is_ready = False
+        url = ""
         try:
-            with process.stdout:
-                is_ready = bool(process.stdout.readline())
+            with contextlib.suppress(BrokenPipeError), process.stdin, process.stdout:
+                process.stdin.write(f"{setup}\n".encode())
+                process.stdin.flush()
+                url = process.stdout.readline().decode().strip()
         finally:
             watchdog.cancel()
-            if not is_ready:
+            if not url:
                 self.stop()
-        if not is_ready:
+        if not url:
             relay.join(_STOP_SECONDS)
             raise StartError("\n".join(["the host did not start", *last_lines]))
+        return url
 
     def is_running(self, patience: float = 0) -> bool:
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -105,12 +80,6 @@ class PrivateHost:
         if self.is_running(patience=_STOP_SECONDS):
             self._process.kill()
             self._process.wait()
-        shutil.rmtree(self._folder, ignore_errors=True)
-
-
-def _suits_a_socket(folder: str) -> bool:
-    """Whether a socket in the folder has a path that fits, and that needs no escapes in a URL."""
-    return len(folder) <= _LONGEST_FOLDER and folder.isascii() and all(c.isalnum() or c in "/._-" for c in folder)
 
 
 def _relay(log: IO[bytes], last_lines: deque[str]) -> None:
@@ -120,13 +89,3 @@ def _relay(log: IO[bytes], last_lines: deque[str]) -> None:
             last_lines.append(text)
             is_trouble = not {"WARN", "ERROR"}.isdisjoint(text.split(maxsplit=2)[:2])
             _log.log(logging.WARNING if is_trouble else logging.DEBUG, "%s", text)
-
-
-def _toml(rules: Sequence[Rule]) -> str:
-    def quote(value: object) -> str:
-        # A JSON string is a TOML string, except that TOML wants this one character escaped too.
-        return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
-
-    return "".join(
-        "[[rules]]\n" + "".join(f"{quote(key)} = {quote(value)}\n" for key, value in rule.items()) for rule in rules
-    )

@@ -1,65 +1,73 @@
 """Puts what a paused script waits for to the user, as interrupts of the graph."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 from ._langgraph import Question
+from ._script import answer
+from ._wire import cells
+
+_REVIEW_PARTS = ("action_requests", "review_configs")
 
 
-@dataclass
-class Verdict:
-    approve: list[str] = field(default_factory=list)
-    """The ids of the calls to try again. Whoever interrupted one of them gets its answer, and decides."""
-    reasons: list[str] = field(default_factory=list)
-    answers: dict[str, Any] = field(default_factory=dict)
-
-
-class Poll:
+class Polls:
     """A call without a question of its own waits because of `interrupt_on` or a rule."""
 
-    def __init__(self, calls: Sequence[dict[str, Any]], questions: Mapping[str, Question]):
-        self._questions, self._reviews, self._others = questions, dict[str, Any](), dict[str, Question]()
+    def __init__(self, answers: dict[str, list[Any]]):
+        self._answers = answers
+        """By a call's id, the answers for whoever interrupted it."""
+        self._lasting: dict[str, Any] = {}
+        """By a tool's name, a decision that holds for the rest of the script."""
+        self.verdict: list[cells.ToolResult] = []
+
+    def begin(self, calls: Sequence[dict[str, Any]], questions: Mapping[str, Question]) -> list[Question]:
+        """The reviews share one interrupt, as do those of HumanInTheLoopMiddleware for the calls of one response."""
+        self._questions, self.verdict = questions, []
+        self._reviews, self._others = list[tuple[Any, Any]](), list[Any]()
         for call in calls:
-            match questions.get(call["id"]):
-                case None:
-                    self._reviews[call["id"]] = _review(call)
-                case {"value": {"action_requests": [_], "review_configs": [_]} as review}:
-                    self._reviews[call["id"]] = review
-                case question:
-                    self._others[call["id"]] = question
+            if call["name"] in self._lasting and call["id"] not in self._answers:
+                self._decide(call, self._lasting[call["name"]])
+            elif review := _review(call, questions.get(call["id"])):
+                self._reviews.append((call, review))
+            else:
+                self._others.append(call)
+        request = {part: [review[part][0] for _, review in self._reviews] for part in _REVIEW_PARTS}
+        shared = [Question(value=request, response_schema=None)] if self._reviews else []
+        return [*(questions[call["id"]] for call in self._others), *shared]
 
-    def interrupts(self) -> list[Question]:
-        """The reviews share one, as do those of HumanInTheLoopMiddleware for the calls of one response."""
-        reviews, parts = self._reviews.values(), ("action_requests", "review_configs")
-        request = {part: [review[part][0] for review in reviews] for part in parts}
-        return [*self._others.values(), *([Question(value=request, response_schema=None)] if reviews else [])]
+    def take(self, answers: Sequence[Any]) -> None:
+        decisions = answers[-1]["decisions"] if self._reviews else []
+        allowed = [review["review_configs"][0]["allowed_decisions"] for _, review in self._reviews]
+        if len(decisions) != len(allowed) or any(
+            decision["type"] not in types for decision, types in zip(decisions, allowed, strict=True)
+        ):
+            raise ValueError(f"the script needs {len(allowed)} decisions, whose types are among {allowed}")
+        for call, decision in zip(self._others, answers, strict=False):
+            self._decide(call, decision)
+        for (call, _), decision in zip(self._reviews, decisions, strict=True):
+            self._decide(call, decision)
 
-    def verdict(self, answers: Sequence[Any]) -> Verdict:
-        verdict = Verdict(answers=dict(zip(self._others, answers, strict=False)))
-        decisions = _checked(answers[-1]["decisions"], list(self._reviews.values())) if self._reviews else []
-        for key, decision in zip(self._reviews, decisions, strict=True):
-            if key in self._questions:
-                verdict.answers[key] = {"decisions": [decision]}
-            elif decision["type"] == "approve":
-                verdict.approve.append(key)
-            elif decision.get("message"):
-                verdict.reasons.append(decision["message"])
-        verdict.approve += verdict.answers
-        return verdict
-
-
-def _review(call: dict[str, Any]) -> dict[str, Any]:
-    return {
-        "action_requests": [{"name": call["name"], "args": call["input"]}],
-        "review_configs": [{"action_name": call["name"], "allowed_decisions": ["approve", "reject"]}],
-    }
+    def _decide(self, call: dict[str, Any], decision: Any) -> None:
+        is_lasting = isinstance(decision, dict) and bool(decision.get("rest_of_script"))
+        if is_lasting:
+            self._lasting[call["name"]] = decision
+        if question := self._questions.get(call["id"]):
+            # The call is tried again. Whoever interrupted it then gets the answer, and decides.
+            given = {"decisions": [decision]} if _review(call, question) else decision
+            self._answers.setdefault(call["id"], []).append(given)
+            self.verdict.append(answer(call["id"], True))
+        else:
+            self.verdict.append(answer(call["id"], decision["type"] == "approve", decision.get("message"), is_lasting))
 
 
-def _checked(decisions: list[Any], reviews: Sequence[Any]) -> list[Any]:
-    allowed = [review["review_configs"][0]["allowed_decisions"] for review in reviews]
-    if len(decisions) != len(allowed) or any(
-        decision["type"] not in types for decision, types in zip(decisions, allowed, strict=True)
-    ):
-        raise ValueError(f"the script needs {len(allowed)} decisions, whose types are among {allowed}")
-    return decisions
+def _review(call: dict[str, Any], question: Question | None) -> Any:
+    """The call's request in the form of HumanInTheLoopMiddleware, unless its question is of another kind."""
+    match question:
+        case {"value": {"action_requests": [_], "review_configs": [_]} as review}:
+            return review
+        case None:
+            return {
+                "action_requests": [{"name": call["name"], "args": call["input"]}],
+                "review_configs": [{"action_name": call["name"], "allowed_decisions": ["approve", "reject"]}],
+            }
+    return None

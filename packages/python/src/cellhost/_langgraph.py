@@ -1,6 +1,6 @@
-"""The two things that the LangChain adapter needs and that LangGraph has no public way to do.
+"""What the LangChain adapter needs and LangGraph has no public way to do.
 
-Both raise an error if LangGraph has changed, because going on without them would skip the user's approvals.
+Each raises an error if LangGraph has changed, because going on without them would skip the user's approvals.
 """
 
 import dataclasses
@@ -9,10 +9,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypedDict
 
+from langchain.agents.middleware import HumanInTheLoopMiddleware
 from langchain_core.runnables.config import var_child_runnable_config
 from langgraph.config import get_config
 from langgraph.errors import GraphInterrupt
 from langgraph.prebuilt import ToolNode
+from langgraph.types import interrupt
 
 from ._errors import CellhostError
 
@@ -27,11 +29,32 @@ class Middleware:
     after_model: Sequence[Any] = ()
     """The instances that have that hook, in the order in which they run."""
 
+    def reviewers(self) -> list[Any]:
+        """Other middleware would take each further run of `after_model` for a further response of the model."""
+        return [each for each in self.after_model if isinstance(each, HumanInTheLoopMiddleware)]
+
+
+def _loop(config: Any) -> Any:
+    return config["configurable"]["__pregel_call"].keywords["schedule_task"].__self__
+
+
+def channel_of(config: Any, key: str) -> Any:
+    """A copy of the channel that holds a key of the graph's state, if the state has that key."""
+    channel = _loop(config).channels.get(key)
+    return channel and channel.copy()
+
+
+def reviewed_tools() -> list[str]:
+    """The tools that the running agent's middleware asks about. There are none outside a graph."""
+    config: Any = var_child_runnable_config.get() or {}
+    reviewers = middleware_of(config).reviewers() if "__pregel_call" in config.get("configurable", {}) else []
+    return [name for each in reviewers for name in each.interrupt_on]
+
 
 def middleware_of(config: Any) -> Middleware:
     """Finds the middleware of the graph whose node has this config."""
     try:
-        nodes = config["configurable"]["__pregel_call"].keywords["schedule_task"].__self__.nodes
+        nodes = _loop(config).nodes
         steps = [node.bound for name, node in nodes.items() if name.endswith(".after_model")]
         hooks = [getattr(step.func or step.afunc, "__self__", None) for step in reversed(steps)]
         own = getattr(nodes.get(config["metadata"]["langgraph_node"]), "bound", None)
@@ -49,6 +72,20 @@ class Question(TypedDict):
 
     value: Any
     response_schema: Any
+
+
+def ask(question: Question, needs_id: bool) -> Any:
+    """`interrupt()`. LangGraph gives an answer without an id to whichever interrupt is next, even if it is a repeat."""
+    configurable = get_config()["configurable"]
+    scratchpad = configurable["__pregel_scratchpad"]
+    has_answer_without_id = needs_id and scratchpad.get_null_resume(True) is not None
+    # If this request has named an interrupt, that answer is one that was refused before, and the checkpoint has kept.
+    if has_answer_without_id and not scratchpad.resume and "__pregel_resume_map" not in configurable:
+        raise CellhostError(
+            "this answer could be meant for an earlier interrupt, so nothing was run; "
+            "send it as Command(resume={interrupt.id: answer})"
+        )
+    return interrupt(**question)
 
 
 class Unanswered(Exception):
@@ -83,7 +120,7 @@ def answering(answers: Sequence[Any]) -> Iterator[None]:
     except GraphInterrupt as error:
         if next(asked) <= len(answers):
             raise  # It comes from a graph that the tool runs, which counts its interrupts itself.
-        [interrupt] = error.args[0]
-        raise Unanswered({"value": interrupt.value, "response_schema": interrupt.response_schema}) from None
+        [raised] = error.args[0]
+        raise Unanswered({"value": raised.value, "response_schema": raised.response_schema}) from None
     finally:
         var_child_runnable_config.reset(token)

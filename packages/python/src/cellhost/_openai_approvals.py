@@ -8,7 +8,7 @@ tool, and the SDK asks about those calls. The paused script is a message in that
 import copy
 import json
 import sys
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable, Collection, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -17,18 +17,21 @@ import agents
 from agents.tool_context import ToolContext
 from openai.types.responses import ResponseFunctionToolCall, ResponseOutputMessage, ResponseOutputText
 
-from ._bridge import Pause
+from ._adapter import Pause
+from ._errors import CellhostError
 from ._result import Call
+from ._script import answer
+from ._wire import cells
 
-# The SDK must know every tool of a saved run by name, and the names of MCP tools are known only to the host.
-_MCP_STAND_IN = "mcp_tool"
+# The SDK must know every tool of a saved run by name, and the names of MCP tools are known only to the host. A script
+# uses one of these for each MCP tool that it asks about, so that `always_approve` on one covers no other.
+_MCP_STAND_INS = ["mcp_tool", *(f"mcp_tool_{number}" for number in range(2, 65))]
 
 
 @dataclass(frozen=True)
 class Decided:
     pause: Pause
-    approve: list[str]
-    reason: str
+    answers: "list[cells.ToolResult]"
 
 
 Advance = Callable[[Decided | None], Awaitable[Pause | None]]
@@ -39,7 +42,7 @@ _ADVANCE: ContextVar[Advance] = ContextVar("cellhost_advance")
 
 class Approvals:
     def __init__(self, names: Collection[str]):
-        stand_ins: list[agents.Tool] = [_stand_in(name) for name in sorted({*names, _MCP_STAND_IN})]
+        stand_ins: list[agents.Tool] = [_stand_in(name) for name in sorted({*names, *_MCP_STAND_INS})]
         self.agent = agents.Agent[Any]("exec", model=_ScriptAsModel(names), tools=stand_ins)
         # With a config of its own, the run's model and guardrails are not applied to this agent.
         config = agents.RunConfig(tracing_disabled=True)
@@ -62,16 +65,12 @@ class Approvals:
 def call_of(interruption: agents.ToolApprovalItem) -> Call:
     key, name = interruption.call_id or "", interruption.name or ""
     arguments = json.loads(interruption.arguments or "null")
-    return Call(key, arguments["name"], arguments["input"]) if name == _MCP_STAND_IN else Call(key, name, arguments)
-
-
-def _approved(call_id: str) -> str:
-    return f"approved {call_id}"
+    return Call(key, arguments["name"], arguments["input"]) if name in _MCP_STAND_INS else Call(key, name, arguments)
 
 
 def _stand_in(name: str) -> agents.FunctionTool:
     async def confirm(context: ToolContext[Any], _: str) -> str:
-        return _approved(context.tool_call_id)
+        return f"approved {context.tool_call_id}"
 
     return agents.FunctionTool(name, "", {"type": "object"}, confirm, strict_json_schema=False, needs_approval=True)
 
@@ -81,33 +80,32 @@ class _ScriptAsModel(agents.Model):
         self._names = names
 
     async def get_response(self, system_instructions: Any, input: Any, *_: Any, **__: Any) -> agents.ModelResponse:
-        pause = await _ADVANCE.get()(_decided(input))
+        earlier = [json.loads(item["content"][0]["text"]) for item in input if item.get("role") == "assistant"]
+        pause = await _ADVANCE.get()(_decided(earlier[-1], input) if earlier else None)
         text = ResponseOutputText(type="output_text", text=json.dumps(pause), annotations=[])
         message = ResponseOutputMessage(
             type="message", id=f"step_{len(input)}", role="assistant", status="completed", content=[text]
         )
-        calls = map(self._question, pause["calls"] if pause else ())
-        return agents.ModelResponse([message, *calls], agents.Usage(), None)
+        return agents.ModelResponse([message, *self._questions([*earlier, pause] if pause else [])], agents.Usage(), None)
 
-    def _question(self, call: dict[str, Any]) -> ResponseFunctionToolCall:
-        name, arguments = call["name"], call["input"] or {}
-        if name not in self._names:
-            name, arguments = _MCP_STAND_IN, {"name": name, "input": arguments}
-        return ResponseFunctionToolCall(
-            type="function_call", call_id=call["id"], name=name, arguments=json.dumps(arguments)
-        )
+    def _questions(self, pauses: list[Pause]) -> Iterator[ResponseFunctionToolCall]:
+        asked = (call["name"] for pause in pauses for call in pause["calls"] if call["name"] not in self._names)
+        stand_ins = dict(zip(dict.fromkeys(asked), _MCP_STAND_INS, strict=False))
+        for call in pauses[-1]["calls"] if pauses else ():
+            name, arguments = call["name"], call["input"] or {}
+            if name in stand_ins:
+                name, arguments = stand_ins[name], {"name": name, "input": arguments}
+            elif name not in self._names:
+                raise CellhostError(f"a script can ask about at most {len(_MCP_STAND_INS)} different MCP tools")
+            yield ResponseFunctionToolCall(
+                type="function_call", call_id=call["id"], name=name, arguments=json.dumps(arguments)
+            )
 
     def stream_response(self, *_: Any, **__: Any) -> Any:
         raise NotImplementedError("this agent is never streamed")
 
 
-def _decided(history: list[Any]) -> Decided | None:
-    said = [item for item in history if item.get("role") == "assistant"]
-    if not said:
-        return None
-    pause: Pause = json.loads(said[-1]["content"][0]["text"])
+def _decided(pause: Pause, history: list[Any]) -> Decided:
     outputs = {item["call_id"]: item["output"] for item in history if item.get("type") == "function_call_output"}
     keys = [call["id"] for call in pause["calls"]]
-    approve = [key for key in keys if outputs[key] == _approved(key)]
-    reasons = dict.fromkeys(outputs[key] for key in keys if key not in approve)
-    return Decided(pause, approve, "\n".join(reasons))
+    return Decided(pause, [answer(key, outputs[key] == f"approved {key}", outputs[key]) for key in keys])

@@ -2,6 +2,8 @@
 
 import copy
 import inspect
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import agents
@@ -15,11 +17,15 @@ from agents.tool_context import ToolContext
 from agents.util._approvals import evaluate_function_tool_approval
 from openai.types.responses import ResponseFunctionToolCall
 
-from ._errors import ToolError
-from ._tools import Abort, ApprovalNeeded, current_call
+from ._errors import CellhostError, ToolError
+from ._json import convert
+from ._tools import ApprovalNeeded, Tool, current_call
+
+convert.register(agents.ToolOutputImage, lambda image: image.image_url)
+convert.register(agents.ToolOutputText, lambda output: output.text)
 
 
-def hooks_of_the_runner() -> agents.RunHooks[Any] | None:
+def hooks_of_the_runner() -> agents.RunHooks[Any]:
     """The SDK gives a tool no way to the Runner's hooks, so they are taken from the object that is invoking it."""
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
@@ -27,16 +33,19 @@ def hooks_of_the_runner() -> agents.RunHooks[Any] | None:
             hooks = getattr(frame.f_locals.get("self"), "hooks", None)
             if isinstance(hooks, agents.lifecycle.RunHooksBase):
                 return hooks
-    return None
+    raise CellhostError("CodeModeTool cannot find the Runner's hooks, so the script was not run; pass them as hooks=")
 
 
 class Caller:
-    def __init__(self, outer: ToolContext[Any], run_hooks: agents.RunHooks[Any] | None):
-        self._outer = outer
+    def __init__(self, tools: Mapping[str, agents.FunctionTool], outer: ToolContext[Any], run_hooks: Any):
+        self._tools, self._outer = tools, outer
         self._agent: Any = outer.agent
         self._hooks = [each for each in (run_hooks, getattr(outer.agent, "hooks", None)) if each]
 
-    async def call(self, tool: agents.FunctionTool, arguments: str) -> Any:
+    def find(self, name: str) -> Tool | None:
+        return Tool(name, partial(self._call, self._tools[name]), parse=str) if name in self._tools else None
+
+    async def _call(self, tool: agents.FunctionTool, arguments: str) -> Any:
         invocation, outer = current_call(), self._outer
         enabled = tool.is_enabled(outer, self._agent) if callable(tool.is_enabled) else tool.is_enabled
         if not (await enabled if inspect.isawaitable(enabled) else enabled):
@@ -53,7 +62,7 @@ class Caller:
             output = await self._invoke(tool, context, call)
             if context.run_config and context.run_config.trace_include_sensitive_data:
                 span.span_data.input, span.span_data.output = arguments, output
-        return output.image_url if isinstance(output, agents.ToolOutputImage) else output
+        return output
 
     async def _invoke(
         self, tool: agents.FunctionTool, context: ToolContext[Any], call: ResponseFunctionToolCall
@@ -64,7 +73,12 @@ class Caller:
             _obey(verdict, agents.ToolInputGuardrailTripwireTriggered(before, verdict))
         for hook in self._hooks:
             await hook.on_tool_start(context, agent, tool)
-        output = await invoke_function_tool(function_tool=_raising(tool), context=context, arguments=call.arguments)
+        try:
+            output = await invoke_function_tool(function_tool=_raising(tool), context=context, arguments=call.arguments)
+        except agents.ToolTimeoutError as error:
+            if tool.timeout_behavior == "raise_exception":
+                raise
+            raise ToolError(str(error)) from error
         if consume_agent_tool_run_result(call, scope_id=get_agent_tool_state_scope(context)):
             raise ToolError(f"the agent {tool.name} stopped for an approval, so the model must call it itself")
         for after in tool.tool_output_guardrails or ():
@@ -77,7 +91,7 @@ class Caller:
 
 def _obey(verdict: agents.ToolGuardrailFunctionOutput, tripwire: Exception) -> None:
     if verdict.behavior["type"] == "raise_exception":
-        raise Abort from tripwire
+        raise tripwire
     if verdict.behavior["type"] == "reject_content":
         raise ToolError(verdict.behavior["message"])
 
@@ -88,7 +102,7 @@ def _raising(tool: agents.FunctionTool) -> agents.FunctionTool:
 
     async def throw(context: agents.RunContextWrapper[Any], error: Exception) -> str:
         if worded is None:
-            raise Abort from error
+            raise error
         message = worded(context, error)
         raise ToolError(await message if inspect.isawaitable(message) else message) from error
 

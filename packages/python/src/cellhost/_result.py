@@ -1,13 +1,14 @@
 """What a run gives back."""
 
 import base64
-import json
 from dataclasses import dataclass, field
 from typing import Any, Literal
-from urllib.parse import unquote_to_bytes
 
 from ._errors import ScriptError
+from ._json import parse_leniently
 from ._wire import cells
+
+_ERROR_KINDS = {number: name.removeprefix("CELL_ERROR_KIND_").lower() for name, number in cells.CellErrorKind.items()}
 
 
 @dataclass(frozen=True)
@@ -20,35 +21,21 @@ class Call:
     input: Any
 
 
-def call_of(call: "cells.ToolCall") -> Call:
-    name = f"{call.namespace}/{call.name}" if call.namespace else call.name
-    return Call(call.invocation_id, name, parse_leniently(call.input_json))
-
-
-def parse_leniently(text: str) -> Any:
-    try:
-        return json.loads(text) if text else None
-    except (RecursionError, ValueError):
-        # A model's arguments are not always JSON, and JSON can be too deep or have too long a number for Python.
-        return text
-
-
 @dataclass(frozen=True)
 class Media:
     """An image or a sound from a script."""
 
     kind: Literal["image", "audio"]
     url: str
-    """A data: URL."""
+    """A data: URL in base64."""
 
     @property
     def media_type(self) -> str:
-        return self.url.partition(",")[0].partition(":")[2].partition(";")[0]
+        return self.url.partition(";")[0].removeprefix("data:")
 
     @property
     def data(self) -> bytes:
-        header, _, body = self.url.partition(",")
-        return base64.b64decode(body, validate=True) if header.endswith(";base64") else unquote_to_bytes(body)
+        return base64.b64decode(self.url.partition(",")[2])
 
 
 @dataclass(frozen=True)
@@ -56,7 +43,7 @@ class Paused:
     """A script that waits for approvals."""
 
     token: str = field(repr=False)
-    """The script's whole state, which any process can resume. Keep it where the script's user cannot change it."""
+    """Names the pause in the ledger. Whoever has it can answer the pause."""
     calls: list[Call]
 
 
@@ -68,15 +55,36 @@ class Result:
     images: list[Media] = field(default_factory=list)
     audio: list[Media] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
-    """The calls that the script made or went on with during this `run` or `resume`."""
     paused: Paused | None = None
+    _for_model: str = field(default="", repr=False)
 
     def __str__(self) -> str:
         """What a model should read: the text, and the error if there is one."""
-        if self.error:
-            remark = f"Script error:\n{self.error}"
-        elif self.paused:
-            remark = "The script is waiting for an approval."
-        else:
-            remark = "" if self.text or self.images or self.audio else "The script ended without printing anything."
-        return "\n".join(filter(None, (self.text, remark)))
+        return self._for_model
+
+
+def call_of(call: "cells.ToolCall") -> Call:
+    name = f"{call.namespace}/{call.name}" if call.namespace else call.name
+    return Call(call.invocation_id, name, parse_leniently(call.input_json))
+
+
+def item_of(content: "cells.Content") -> str | Media:
+    kind: Any = content.WhichOneof("item")
+    return Media(kind, getattr(content, kind).url) if kind in ("image", "audio") else content.text
+
+
+def result_of(result: "cells.ScriptResult") -> Result:
+    outcome, token = result.outcome, result.continuation.decode()
+    items = list(map(item_of, outcome.content))
+    error = None
+    if not token and outcome.state != cells.CELL_STATE_COMPLETED:
+        error = ScriptError(outcome.error.message, _ERROR_KINDS.get(outcome.error.kind, "unknown"))
+    return Result(
+        text="\n".join(each for each in items if isinstance(each, str)),
+        error=error,
+        images=[each for each in items if isinstance(each, Media) and each.kind == "image"],
+        audio=[each for each in items if isinstance(each, Media) and each.kind == "audio"],
+        calls=[call_of(record.call) for record in result.calls],
+        paused=Paused(token, list(map(call_of, outcome.pending_calls))) if token else None,
+        _for_model=result.text,
+    )

@@ -1,161 +1,117 @@
-"""Runs scripts that share a store, on a session that it opens again when it must."""
+"""Gives each script a stream, and keeps the store of those that have no session."""
 
 import asyncio
 import contextlib
-import inspect
-import json
-import logging
-import queue
 import threading
-from collections.abc import Callable, Collection, Iterator
-from functools import partial
+from collections import deque
 from typing import Any
 
-from ._cell import Cell, Mail, Order, Resumption
 from ._connection import Connection
-from ._errors import ConnectionLost, InvalidRequest
+from ._errors import ConnectionLost, Unavailable
+from ._json import encode
 from ._options import Options
-from ._result import Call, Media, Result
-from ._session import Session
-from ._token import Token
+from ._result import Result, result_of
+from ._script import Order, Script
+from ._stream import Stream
+from ._threads import off_the_loop
 from ._tools import Toolbox
 from ._wire import cells
-from ._workers import Workers, encode
 
-_log = logging.getLogger("cellhost")
-DECLINED = "the call was not approved"
-
-OnOutput = Callable[[str | Media], Any] | None
-OnCall = Callable[[Call], Any] | None
-
-
-def describe(connection: Connection, toolbox: Toolbox, options: Options) -> tuple[str, dict[str, Any]]:
-    """The description and the input schema of the tool that runs a script."""
-    request = cells.DescribeToolsRequest(
-        tools=toolbox.definitions,
-        mcp_servers=connection.mcp_servers,
-        max_tokens=options.get("max_description_tokens"),
-        credentials=options.get("credentials"),
-    )
-    response: cells.DescribeToolsResponse = connection.call("CellService.DescribeTools", request)
-    return response.description, json.loads(response.input_schema_json)
-
-
-def resumption(token: str, approve: Collection[str], reason: str = DECLINED) -> Resumption:
-    decoded = Token.decode(token)
-    if unknown := set(approve) - set(decoded.asked):
-        message = f"approve takes a list of the ids in paused.calls, and {unknown.pop()!r} is not one"
-        raise InvalidRequest(message, "INVALID_ARGUMENT", "UNKNOWN_ID")
-    return Resumption(decoded, set(approve), reason)
+_MOST_IDLE_STREAMS = 8
 
 
 class Runner:
-    def __init__(self, connection: Connection, options: Options):
-        self._connection, self._options = connection, options
+    def __init__(self, options: Options):
+        self.connection, self._options = Connection(options), options
         self._limits = cells.Limits(**options.get("limits", {}))
+        self._first_store = {key: encode(value) for key, value in options.get("store", {}).items()}
+        self.store = dict(self._first_store)
+        """JSON by key."""
+        self._store_version = 0
         self._lock = threading.Lock()
-        self._session: Session | None = None
-        self._definitions: list[cells.Tool] = []
-        self.store = {key: encode(value) for key, value in options.get("store", {}).items()}
-        """JSON by key, as of the last script that may have changed it."""
+        # A stream that is used again spares the host a new process. Each is kept with what it was opened for.
+        self._idle: deque[tuple[Any, Stream]] = deque(maxlen=_MOST_IDLE_STREAMS)
+        self._described: tuple[Any, cells.DescribeToolsResponse] | None = None
 
-    def order(
-        self, script: str | Resumption, toolbox: Toolbox, on_output: OnOutput = None, on_call: OnCall = None
-    ) -> Order:
-        self._connection.check_process()
-        if isinstance(script, str):
-            # A model's JSON may hold a lone surrogate, which protobuf refuses.
-            script = script.encode(errors="backslashreplace").decode()
-        elif not isinstance(script, Resumption):
-            raise TypeError("the script must be a string")
-        may_pause = toolbox.may_ask or bool(self._connection.mcp_servers)
-        return Order(script, toolbox, may_pause, self._options.get("max_output_tokens", 10_000), on_output, on_call)
+    def describe(self, toolbox: Toolbox) -> "cells.DescribeToolsResponse":
+        key, described = (toolbox.definitions, toolbox.asking), self._described
+        if not described or described[0] != key:
+            request = cells.DescribeToolsRequest(
+                tools=toolbox.definitions,
+                asking_tools=toolbox.asking,
+                mcp_servers=self.connection.mcp_servers,
+                max_tokens=self._options.get("max_description_tokens"),
+                credentials=self._options.get("credentials"),
+                credentials_come_later=True,
+            )
+            described = self._described = key, self.connection.call("CellService.DescribeTools", request)
+        return described[1]
 
     def run(self, order: Order) -> Result:
-        for may_retry in (True, False):
-            inbox: queue.SimpleQueue[Mail] = queue.SimpleQueue()
-            with self._attempt(self.open(order.toolbox), order, Workers(), inbox.put, may_retry) as cell:
-                cell.start()
-                while callable(mail := inbox.get()):
-                    mail()
-                return _unwrap(mail)
-        raise AssertionError("the second try returns or raises")
+        return self._run(Script(order))
 
-    async def run_async(self, order: Order) -> Result:
-        loop = asyncio.get_running_loop()
-        for may_retry in (True, False):
-            inbox: asyncio.Queue[Mail] = asyncio.Queue()
-            session = self._usable_session(order.toolbox) or await asyncio.to_thread(self.open, order.toolbox)
-            with self._attempt(session, order, Workers(loop), partial(_post, loop, inbox), may_retry) as cell:
-                cell.start()
-                while callable(mail := await inbox.get()):
-                    if inspect.isawaitable(work := mail()):
-                        await work
-                return _unwrap(mail)
-        raise AssertionError("the second try returns or raises")
-
-    @contextlib.contextmanager
-    def _attempt(
-        self, session: Session, order: Order, workers: Workers, post: Callable[[Mail], Any], may_retry: bool
-    ) -> Iterator[Cell]:
-        """Stops the cell after the block. The block ends without an error if the script should be tried again."""
-        cell = Cell(session, order, workers, post, self._keep_store)
+    async def run_async(self, order: Order, must_finish: bool = False) -> Result:
+        """With `must_finish`, a cancellation takes effect only when the script has ended or paused."""
+        script = Script(order, asyncio.get_running_loop())
+        running = off_the_loop(lambda: self._run(script))
         try:
-            yield cell
-        except ConnectionLost:
-            # A session may have broken just before the run. Only an MCP call could have gone unnoticed.
-            if not may_retry or cell.cell_id or self._connection.mcp_servers:
-                raise
-        finally:
-            cell.cancel()
+            return await (asyncio.shield(running) if must_finish else running)
+        except asyncio.CancelledError as cancellation:
+            while not running.done():
+                with contextlib.suppress(asyncio.CancelledError):
+                    await asyncio.wait([running])
+            script.stop(cancellation)
+            raise
 
-    def _keep_store(self, store: dict[str, str]) -> None:
-        self.store = store
-
-    def _usable_session(self, toolbox: Toolbox) -> Session | None:
-        session = self._session
-        return session if session and session.is_usable and self._definitions == toolbox.definitions else None
-
-    def open(self, toolbox: Toolbox) -> Session:
+    def _run(self, script: Script) -> Result:
+        self.connection.check_process()
+        order, request = script.order, script.order.request
+        request.stream_output, request.return_stored = bool(order.on_output), True
+        if "max_output_tokens" in self._options:
+            request.max_output_tokens = self._options["max_output_tokens"]
         with self._lock:
-            if session := self._usable_session(toolbox):
-                return session
-            self.rest()
-            request = cells.OpenRequest(
-                tools=toolbox.definitions,
-                limits=self._limits,
-                store=self.store,
-                fail_stalled_cells=True,
-                mcp_servers=self._connection.mcp_servers,
-                can_approve=True,
-                credentials=self._options.get("credentials"),
-            )
-            try:
-                session = Session(self._connection, request)
-            except ConnectionLost:
-                self._connection.await_restart()
-                session = Session(self._connection, request)
-            self._definitions, self._session = toolbox.definitions, session
-        for field, asked in self._limits.ListFields():
-            if (granted := getattr(session.opened.limits, field.name)) < asked:
-                _log.warning("the host lowered the limit %s from %d to %d", field.name, asked, granted)
-        for name in session.opened.unavailable_mcp_servers:
-            _log.warning("the MCP server %s cannot be reached, so its tools are missing", name)
-        return session
+            version, key = self._store_version, self._key(order)
+            idle = next((each for each in self._idle if each[0] == key and each[1].is_open()), None)
+            if idle:
+                self._idle.remove(idle)
+        stream = idle[1] if idle else self._open(order)
+        try:
+            result = script.run(stream)
+        except Unavailable as error:
+            # A stream may break while it is idle. A script could then have run unnoticed, but not called our tools.
+            is_shared = order.session and self._options.get("server")
+            may_have_acted = isinstance(error, ConnectionLost) and (is_shared or self.connection.mcp_servers)
+            if not idle or script.has_begun or (may_have_acted and not request.continuation):
+                raise
+            stream = self._open(order)
+            result = script.run(stream)
+        with self._lock:
+            is_up_to_date = order.session or version == self._store_version
+            self.store.update(result.stored)
+            self._store_version += bool(result.stored)
+            if is_up_to_date:
+                self._idle.appendleft((self._key(order), stream))
+        return result_of(result)
 
-    def rest(self) -> None:
-        """Gives the session up once its scripts have ended. The next script opens another, with the same store."""
-        session, self._session = self._session, None
-        if session:
-            session.retire()
+    def _key(self, order: Order) -> Any:
+        return order.session or self._store_version, dict(order.credentials or {}), order.toolbox.definitions
 
-
-def _post(loop: asyncio.AbstractEventLoop, inbox: "asyncio.Queue[Mail]", mail: Mail) -> None:
-    with contextlib.suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
-        loop.call_soon_threadsafe(inbox.put_nowait, mail)
-
-
-def _unwrap(ending: Result | BaseException) -> Result:
-    if isinstance(ending, BaseException):
-        raise ending
-    return ending
+    def _open(self, order: Order) -> Stream:
+        if order.session == "":
+            raise ValueError("a session's name must not be empty")
+        with self._lock:
+            store = {**self._first_store, **(order.store or {})} if order.session else dict(self.store)
+        request = cells.OpenRequest(
+            tools=order.toolbox.definitions,
+            limits=self._limits,
+            store=store,
+            session_id=order.session,
+            mcp_servers=self.connection.mcp_servers,
+            can_approve=True,
+            credentials={**self._options.get("credentials", {}), **(order.credentials or {})},
+        )
+        try:
+            return Stream(self.connection, request)
+        except ConnectionLost:
+            self.connection.await_restart()
+            return Stream(self.connection, request)

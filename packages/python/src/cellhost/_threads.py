@@ -2,7 +2,7 @@
 
 import asyncio
 import atexit
-import logging
+import contextvars
 import os
 import queue
 import threading
@@ -10,7 +10,6 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
-_log = logging.getLogger("cellhost")
 _T = TypeVar("_T")
 _MOST_THREADS = 512
 
@@ -18,7 +17,7 @@ _MOST_THREADS = 512
 class _Pool:
     """A ThreadPoolExecutor spends longer on a call than a quick tool does, and hangs in a forked child."""
 
-    def __init__(self) -> None:
+    def reset(self) -> None:
         self._lock = threading.Lock()
         self._work: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
@@ -27,6 +26,7 @@ class _Pool:
         self._loop: asyncio.AbstractEventLoop | None = None
 
     def start(self, work: Callable[[], object]) -> None:
+        """The work must not raise."""
         with self._lock:
             if self._idle <= 0 and len(self._threads) < _MOST_THREADS:
                 thread = threading.Thread(target=self._serve, name="cellhost-tool", daemon=True)
@@ -38,16 +38,14 @@ class _Pool:
 
     def _serve(self) -> None:
         while work := self._work.get():
-            try:
-                work()
-            except BaseException:
-                _log.exception("an answer to the host may have been lost")
+            work()
             # An idle thread must not keep a client, and so its host, alive.
             del work
             with self._lock:
                 self._idle += 1
 
     def loop(self) -> asyncio.AbstractEventLoop:
+        """For the async tools of a caller that has no loop."""
         with self._lock:
             if self._loop is None:
                 self._loop = asyncio.new_event_loop()
@@ -63,37 +61,27 @@ class _Pool:
             thread.join()
 
 
-_pool = _Pool()
-
-
-def _replace_pool() -> None:
-    global _pool
-    _pool = _Pool()
-
-
-atexit.register(lambda: _pool.finish())
+pool = _Pool()
+pool.reset()
+atexit.register(pool.finish)
 if hasattr(os, "register_at_fork"):  # A forked child has none of the threads.
-    os.register_at_fork(after_in_child=_replace_pool)
+    os.register_at_fork(after_in_child=pool.reset)
 
 
-def start(work: Callable[[], object]) -> None:
-    _pool.start(work)
-
-
-def submit(work: Callable[[], _T]) -> "Future[_T]":
+def on_own_thread(work: Callable[[], _T]) -> "Future[_T]":
+    """For a wait on the host. In a pool, such waits could take all the threads that their tools need."""
     future: Future[_T] = Future()
+    future.set_running_or_notify_cancel()
 
     def settle() -> None:
-        if future.set_running_or_notify_cancel():
-            try:
-                future.set_result(work())
-            except BaseException as error:
-                future.set_exception(error)
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
 
-    start(settle)
+    threading.Thread(target=contextvars.copy_context().run, args=(settle,), name="cellhost-wait", daemon=True).start()
     return future
 
 
-def shared_loop() -> asyncio.AbstractEventLoop:
-    """For the async tools of a caller that has no loop."""
-    return _pool.loop()
+def off_the_loop(work: Callable[[], _T]) -> "asyncio.Future[_T]":
+    return asyncio.wrap_future(on_own_thread(work))

@@ -3,12 +3,13 @@
 import inspect
 import json
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
+from ._json import with_base64
 from ._signature import Signature
 from ._wire import cells
 
@@ -25,24 +26,19 @@ class Invocation:
     """Set once nobody waits for the result. A thread cannot be stopped, so a slow sync tool should look at it."""
 
 
-CURRENT: ContextVar[Callable[[], Invocation]] = ContextVar("cellhost_call")
-"""Most tools never ask for their Invocation, so it is made on demand."""
+CURRENT: ContextVar[Invocation] = ContextVar("cellhost_call")
 
 
 def current_call() -> Invocation:
     """Inside a tool, the call that it is carrying out."""
     try:
-        return CURRENT.get()()
+        return CURRENT.get()
     except LookupError:
         raise RuntimeError("current_call() works only inside a tool that cellhost has called") from None
 
 
 class ApprovalNeeded(Exception):
     """From a handler that has done nothing yet. It is called again once the call is approved."""
-
-
-class Abort(Exception):
-    """From a handler, to end the whole run with the exception that caused this one."""
 
 
 @dataclass(frozen=True)
@@ -92,6 +88,8 @@ def tool(
         signature = Signature(function)
     except (NameError, RuntimeError, TypeError) as error:  # pydantic's errors do not say which function they are about.
         raise TypeError(f"cannot make a tool of {function!r}: {error}") from error
+    if not name and not signature.name.isidentifier():
+        raise TypeError(f"{function!r} has no name; give it one with tool(function, name=...)")
 
     def call(arguments: dict[str, Any]) -> Any:
         positional = list(map(arguments.pop, signature.positional))
@@ -101,7 +99,7 @@ def tool(
         return await call(arguments)
 
     return Tool(
-        name=name or signature.name(),
+        name=name or signature.name,
         handler=call_async if inspect.iscoroutinefunction(function) else call,
         description=signature.description if description is None else description,
         input_schema=signature.input_schema,
@@ -113,22 +111,31 @@ def tool(
     )
 
 
-class Toolbox:
-    """Tools by name, with their definitions as the host takes them."""
-
-    def __init__(self, tools: Tools):
-        made = [each if isinstance(each, Tool) else tool(each) for each in tools]
-        self.by_name = {each.name: each for each in made}
-        self.definitions = [_definition(each) for each in made]
-        self.may_ask = any(each.ask for each in made)
+class Toolbox(NamedTuple):
+    definitions: "list[cells.Tool]"
+    find: Callable[[str], Tool | None]
+    asking: Sequence[str] = ()
+    """The names of the tools whose calls may need an approval."""
 
 
-def _definition(tool: Tool) -> "cells.Tool":
+def toolbox_of(tools: Tools) -> Toolbox:
+    made = [each if isinstance(each, Tool) else tool(each) for each in tools]
+    definitions = [
+        define(each.name, each.description, each.input_schema, each.output_schema, each.read_only, each.destructive)
+        for each in made
+    ]
+    return Toolbox(definitions, {each.name: each for each in made}.get, [each.name for each in made if each.ask])
+
+
+def define(
+    name: str, description: str, takes: Any, gives: Any, read_only: bool = False, destructive: bool = False
+) -> "cells.Tool":
+    """A tool as the host takes it, from the schemas of its input and its result."""
     return cells.Tool(
-        name=tool.name,
-        description=tool.description,
-        input_schema_json=json.dumps(tool.input_schema) if tool.input_schema else "",
-        output_schema_json=json.dumps(tool.output_schema) if tool.output_schema else "",
-        read_only=tool.read_only,
-        destructive=tool.destructive,
+        name=name,
+        description=description,
+        input_schema_json=json.dumps(takes) if takes else "",
+        output_schema_json=with_base64(json.dumps(gives)) if gives else "",
+        read_only=read_only,
+        destructive=destructive,
     )

@@ -3,30 +3,24 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
-from . import _threads
+from typing_extensions import Self
+
 from ._connection import Connection
 from ._errors import CellhostError, TurnError
 from ._result import call_of
+from ._threads import off_the_loop
 from ._turn_answers import Answers
 from ._turn_stream import TurnStream
 from ._turn_types import Approval, Decision, Event, Image, Output, TurnResult, plain
 from ._wire import agents
-
-if TYPE_CHECKING:
-    from typing_extensions import Self
 
 _T = TypeVar("_T")
 
 
 def inline(images: Sequence[Image]) -> "list[agents.InlineImage]":
     return [agents.InlineImage(data=data, media_type=media_type) for data, media_type in images]
-
-
-async def off_the_loop(work: Callable[[], _T]) -> _T:
-    # The loop's own executor has only a few threads, and a turn may keep one waiting for minutes.
-    return await asyncio.wrap_future(_threads.submit(work))
 
 
 class Turn(Generic[Output]):
@@ -83,7 +77,7 @@ class Turn(Generic[Output]):
             call = call_of(response.tool_call)
             self._answers.take_call(response.tool_call)
         elif kind == "tool_call_cancelled":
-            self._answers.cancel(response.tool_call_cancelled.invocation_id)
+            self._answers.workers.cancel(response.tool_call_cancelled.invocation_id)
         elif kind == "approval_request":
             approval = Approval(
                 *(details[name] for name in ("approval_id", "kind", "tool", "input", "command", "reason"))
@@ -121,24 +115,18 @@ class Turn(Generic[Output]):
 
     def resolve(self, approval_id: str, decision: Decision) -> None:
         """Answers an `approval_request` event, if you gave no `on_approval`."""
-        request = agents.ResolveApprovalRequest(
-            turn_id=self.id,
-            approval_id=approval_id,
-            approve=decision in (True, "always"),
-            rest_of_conversation=decision == "always",
-        )
-        self._stream.send("ResolveApproval", request)
+        self._answers.resolve(approval_id, decision)
 
     def close(self) -> None:
         """Stops following the turn. This interrupts it, unless it is detached or was started by another request."""
-        self._answers.close()
         self._stream.close()
+        self._answers.workers.cancel_all()
         is_ours, self._is_ours = self._is_ours, False
         if is_ours and self.id and not self._ending:
             with contextlib.suppress(CellhostError):  # The host is gone, and the caller has that error already.
                 self.interrupt()
 
-    def __enter__(self) -> "Self":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -186,7 +174,7 @@ class AsyncTurn(Generic[Output]):
     async def close(self) -> None:
         await off_the_loop(self._turn.close)
 
-    async def __aenter__(self) -> "Self":
+    async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:

@@ -19,7 +19,7 @@ _T = TypeVar("_T")
 class TurnStream:
     def __init__(self, connection: Connection, request: "agents.RunTurnRequest | agents.WatchTurnRequest"):
         self._connection, self._request = connection, request
-        self._closed = threading.Event()
+        self.closed = threading.Event()
         self._responses: Any = None
         self._has_connected = False
         self._needs_history = False
@@ -41,13 +41,13 @@ class TurnStream:
 
     def _receive(self) -> "agents.RunTurnResponse":
         self._responses = self._responses or self._open()
-        if self._closed.is_set():
+        if self.closed.is_set():
             self._responses.cancel()
         try:
             response: agents.RunTurnResponse | None = next(self._responses, None)
         except grpc.RpcError as error:
             self._responses, failure = None, typed(error)
-            if self._closed.is_set():
+            if self.closed.is_set():
                 raise TurnError("the turn is no longer followed", "canceled") from None
             if isinstance(failure, NotFound) and self._may_ask_history():
                 self._needs_history = True
@@ -81,11 +81,11 @@ class TurnStream:
             except Unavailable:
                 give_up = give_up or time.monotonic() + _RECONNECT_SECONDS
                 # A host that has never answered is more likely a wrong address, which should fail at once.
-                if not self._has_connected or time.monotonic() > give_up or self._closed.wait(pause):
+                if not self._has_connected or time.monotonic() > give_up or self.closed.wait(pause):
                     raise
                 pause = min(2 * pause, 2)
 
     def close(self) -> None:
-        self._closed.set()
+        self.closed.set()
         if responses := self._responses:
             responses.cancel()

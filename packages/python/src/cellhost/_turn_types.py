@@ -1,13 +1,17 @@
 """What goes into a turn and what comes out of it."""
 
+import json
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from datetime import timezone
 from typing import Any, Generic, Literal, TypedDict
 
+import pydantic
 from typing_extensions import TypeVar
 
-from ._result import Call, parse_leniently
+from ._json import parse_leniently
+from ._result import Call
+from ._signature import WithoutTitles
 from ._tools import Tools
 
 Output = TypeVar("Output", default=str)
@@ -88,6 +92,27 @@ class TurnResult(Generic[Output]):
     """An instance of the `output` type, or the text if there was none."""
     model: str
     usage: dict[str, int]
+
+
+class _Strict(WithoutTitles):
+    """Codex asks the provider for strict output, which needs closed objects whose fields are all required."""
+
+    def field_is_required(self, field: Any, total: bool) -> bool:
+        return True
+
+    def generate_inner(self, schema: Any) -> dict[str, Any]:
+        generated = super().generate_inner(schema)
+        if "properties" in generated:
+            generated["additionalProperties"] = False
+        return generated
+
+
+def output_type(output: type[Output]) -> tuple[str, Callable[[str], Output] | None]:
+    """The schema for a turn's final text, and the function that reads that text."""
+    if output is str:
+        return "", None
+    adapter = pydantic.TypeAdapter(output)
+    return json.dumps(adapter.json_schema(schema_generator=_Strict)), adapter.validate_json
 
 
 def plain(message: Any) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 Code from protoc would tie the package to one version of protobuf, and would clash with stubs of the user's own.
 """
 
-from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
@@ -42,10 +41,4 @@ if TYPE_CHECKING:
     from cellhost_stubs import cell_service_pb2 as cells
 else:
     cells = _module("cellhost/v1/cell_service.proto")
-
-    @cache
-    def __getattr__(name: str) -> Any:
-        """Builds the messages of turns on first use, so that programs without turns start sooner."""
-        if name != "agents":
-            raise AttributeError(name)
-        return _module("cellhost/v1/agent_service.proto")
+    agents = _module("cellhost/v1/agent_service.proto")

@@ -3,170 +3,131 @@
 import asyncio
 import contextlib
 import contextvars
-import json
 import logging
-import threading
 from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
 from functools import partial
 from typing import Any, TypeAlias
 
-from . import _threads
 from ._errors import Declined, ToolError
-from ._tools import CURRENT, Abort, ApprovalNeeded, Invocation, Tool, current_call
+from ._json import encode
+from ._threads import pool
+from ._tools import CURRENT, ApprovalNeeded, Invocation, Tool
 from ._wire import cells
 
 _log = logging.getLogger("cellhost")
 _MOST_ERROR_CHARACTERS = 16_000
-_encode_scalar = json.JSONEncoder(ensure_ascii=False).encode
 
 Ending: TypeAlias = "cells.ToolResult | BaseException"
-"""A call's answer, ApprovalNeeded, or what should end the run."""
+"""A call's answer, or what should end the run."""
 
 
 class Workers:
-    """Tools see the context variables of the code that made this, and async ones run on its loop if it has one."""
+    """Tools see the context variables of the code that made this, and async ones run on its loop if it has one.
 
-    def __init__(self, loop: asyncio.AbstractEventLoop | None = None):
-        self._loop, self._context = loop, contextvars.copy_context()
+    With `is_strict`, only a ToolError is shown to the script, and any other exception ends the run.
+    """
 
-    def start(self, tool: Tool, call: "cells.ToolCall", approved: bool, then: Callable[[Ending], None]) -> "Job":
-        """`then` is called once the call has ended, and never from within this method."""
-        job = Job(tool, call, approved, self._loop, then)
-        job.start(self._context.copy())
-        return job
+    def __init__(self, loop: asyncio.AbstractEventLoop | None = None, is_strict: bool = False):
+        self._loop, self._is_strict = loop, is_strict
+        self._context = contextvars.copy_context()
+        self._running: dict[str, Invocation] = {}
+        self._tasks: dict[str, Future[None]] = {}
 
-
-class Job:
-    """One call in progress."""
-
-    def __init__(
-        self,
-        tool: Tool,
-        call: "cells.ToolCall",
-        approved: bool,
-        loop: asyncio.AbstractEventLoop | None,
-        then: Callable[[Ending], None],
-    ):
-        self._tool, self._loop, self._then = tool, loop, then
-        self._id, self._is_approved, self._is_cancelled = call.invocation_id, approved, False
-        self._lock = threading.Lock()
-        self._invocation: Invocation | None = None
+    def start(self, tool: Tool, call: "cells.ToolCall", then: Callable[[Ending], None]) -> None:
+        """`then` is called when the call has ended, unless it was cancelled."""
+        invocation = self._running[call.invocation_id] = Invocation(call.invocation_id, tool.name, call.approved)
         # A call without input is a call with no arguments.
-        self._input_json = call.input_json or "{}"
-        self._task: asyncio.Task[None] | None = None
-
-    def start(self, context: contextvars.Context) -> None:
-        if self._tool.is_async:
-            self._on_the_loop(self._begin, context)
+        work = partial(_call, tool, call.input_json or "{}", invocation)
+        if tool.is_async:
+            self._context.copy().run(self._on_the_loop, work, invocation, then)
         else:
-            _threads.start(partial(context.run, self._begin))
+            pool.start(partial(self._context.copy().run, self._on_a_thread, work, invocation, then))
 
-    def invocation(self) -> Invocation:
-        with self._lock:
-            self._invocation = self._invocation or Invocation(self._id, self._tool.name, self._is_approved)
-            return self._invocation
-
-    def cancel(self) -> None:
-        self._is_cancelled = True
-        self.invocation().cancelled.set()
-        if self._loop:
+    def cancel(self, invocation_id: str) -> None:
+        if invocation := self._running.pop(invocation_id, None):
+            invocation.cancelled.set()
+        if task := self._tasks.pop(invocation_id, None):
             with contextlib.suppress(RuntimeError):  # The loop has closed, and its tasks with it.
-                self._loop.call_soon_threadsafe(self._cancel_task)
+                task.cancel()
 
-    def _on_the_loop(self, work: Callable[[], None], context: contextvars.Context | None = None) -> None:
-        self._loop = self._loop or _threads.shared_loop()
-        self._loop.call_soon_threadsafe(work, context=context)
+    def cancel_all(self) -> None:
+        for invocation_id in list(self._running):
+            self.cancel(invocation_id)
 
-    def _begin(self) -> None:
-        if self._is_cancelled:
-            return
-        CURRENT.set(self.invocation)
+    def _on_a_thread(self, work: Callable[[], Any], invocation: Invocation, then: Callable[[Ending], None]) -> None:
         try:
-            output = self._call()
-            if self._tool.is_async:
-                return self._follow(output)
+            output = work()
             # A plain function may still return a coroutine, as a lambda or a decorator does.
             if hasattr(type(output), "__await__"):
-                return self._on_the_loop(partial(self._follow, output))
-            ending: Ending = _success(self._id, output)
+                return self._on_the_loop(lambda: output, invocation, then)
+            ending: Ending = _success(invocation, output, self._is_strict)
         except BaseException as error:
-            ending = _ending_of(error)
-        self._then(ending)
+            ending = self._ending_of(invocation, error)
+        self._end(invocation, ending, then)
 
-    def _call(self) -> Any:
-        tool = self._tool
-        value = tool.parse(self._input_json)
-        if not self._is_approved and (tool.ask(value) if callable(tool.ask) else tool.ask):
-            raise ApprovalNeeded
-        return tool.handler(value)
+    def _on_the_loop(
+        self, work: Callable[[], Awaitable[Any]], invocation: Invocation, then: Callable[[Ending], None]
+    ) -> None:
+        async def finish() -> None:
+            try:
+                ending: Ending = _success(invocation, await work(), self._is_strict)
+            except BaseException as error:
+                # Even SystemExit is caught. It would stop the loop, with the run still waiting for this call.
+                ending = self._ending_of(invocation, error)
+            self._end(invocation, ending, then)
 
-    def _follow(self, output: Awaitable[Any]) -> None:
-        self._task = asyncio.create_task(self._finish(output))
-        if self._is_cancelled:
-            self._cancel_task()
+        self._tasks[invocation.invocation_id] = asyncio.run_coroutine_threadsafe(finish(), self._loop or pool.loop())
+        if invocation.invocation_id not in self._running:
+            self.cancel(invocation.invocation_id)
 
-    def _cancel_task(self) -> None:
-        if self._task:
-            # The task gets its first step before this, so that Python does not warn of a coroutine that never ran.
-            self._task.get_loop().call_soon(self._task.cancel)
+    def _end(self, invocation: Invocation, ending: Ending, then: Callable[[Ending], None]) -> None:
+        self._tasks.pop(invocation.invocation_id, None)
+        if self._running.pop(invocation.invocation_id, None):
+            then(ending)
 
-    async def _finish(self, output: Awaitable[Any]) -> None:
+    def _ending_of(self, invocation: Invocation, error: BaseException) -> Ending:
+        key = invocation.invocation_id
+        if isinstance(error, ApprovalNeeded):
+            return cells.ToolResult(invocation_id=key, ask={})
+        if isinstance(error, asyncio.CancelledError):
+            return rejection(key, "the tool was cancelled", cells.CALL_STATUS_UNKNOWN)
+        if not isinstance(error, ToolError if self._is_strict else Exception):
+            return error
+        _log.debug("the tool %s failed", invocation.name, exc_info=error)
         try:
-            ending: Ending = _success(self._id, await output)
-        except GeneratorExit:
-            raise
-        except BaseException as error:
-            # Even SystemExit is caught. It would stop the loop, with the run still waiting for this call.
-            ending = _ending_of(error)
-        self._then(ending)
+            message = str(error)
+        except Exception:
+            message = "(its message cannot be read)"
+        if not isinstance(error, ToolError):
+            return rejection(key, f"{type(error).__name__}: {message}")
+        result = rejection(key, message, cells.CALL_STATUS_NOT_SENT if isinstance(error, Declined) else None)
+        try:
+            result.error_json = encode(error.properties, is_lenient=True)
+        except (RecursionError, ValueError) as problem:
+            _log.warning("the properties of a ToolError from %s were left out: %s", invocation.name, problem)
+        return result
 
 
-def _ending_of(error: BaseException) -> Ending:
-    if isinstance(error, asyncio.CancelledError):
-        return rejection(current_call().invocation_id, "the tool was cancelled")
-    if isinstance(error, Abort):
-        return error.__cause__ or error
-    return _failure(error) if isinstance(error, Exception) and not isinstance(error, ApprovalNeeded) else error
+def _call(tool: Tool, input_json: str, invocation: Invocation) -> Any:
+    if invocation.cancelled.is_set():
+        raise asyncio.CancelledError
+    CURRENT.set(invocation)
+    value = tool.parse(input_json)
+    if not invocation.approved and (tool.ask(value) if callable(tool.ask) else tool.ask):
+        raise ApprovalNeeded
+    return tool.handler(value)
 
 
-def encode(value: Any, is_lenient: bool = False) -> str:
-    """A lenient encoding has the text of an object that JSON cannot hold."""
-    if value is None or type(value) in (str, int, bool):
-        return _encode_scalar(value)
-    # It is slow to import, and many tools do without it.
-    from pydantic_core import to_json
-
-    return to_json(
-        value, by_alias=True, bytes_mode="base64", inf_nan_mode="null", serialize_unknown=is_lenient
-    ).decode()
-
-
-def _success(invocation_id: str, output: Any) -> "cells.ToolResult":
+def _success(invocation: Invocation, output: Any, is_lenient: bool) -> "cells.ToolResult":
+    """A framework shows the model the text of an object that JSON cannot hold, so its adapter is lenient too."""
     try:
-        return cells.ToolResult(invocation_id=invocation_id, output_json=encode(output))
-    except ValueError as error:
+        return cells.ToolResult(invocation_id=invocation.invocation_id, output_json=encode(output, is_lenient))
+    except (RecursionError, ValueError) as error:
         raise ToolError(f"the tool ran, but its result is not JSON: {error}") from error
 
 
-def _failure(error: Exception) -> "cells.ToolResult":
-    invocation = current_call()
-    _log.debug("the tool %s failed", invocation.name, exc_info=error)
-    try:
-        message = str(error)
-    except Exception:
-        message = "(its message cannot be read)"
-    if not isinstance(error, ToolError):
-        return rejection(invocation.invocation_id, f"{type(error).__name__}: {message}")
-    result = rejection(invocation.invocation_id, message, was_sent=not isinstance(error, Declined))
-    try:
-        result.error_json = encode(error.properties, is_lenient=True)
-    except ValueError as problem:
-        _log.warning("the properties of a ToolError from %s were left out: %s", invocation.name, problem)
-    return result
-
-
-def rejection(invocation_id: str, message: str, was_sent: bool = True) -> "cells.ToolResult":
+def rejection(invocation_id: str, message: str, delivery: Any = None) -> "cells.ToolResult":
     # A file's name, for one, may hold a lone surrogate, which protobuf refuses.
     text = message[:_MOST_ERROR_CHARACTERS].encode(errors="replace").decode()
-    delivery = cells.CALL_STATUS_FAILED if was_sent else cells.CALL_STATUS_NOT_SENT
     return cells.ToolResult(invocation_id=invocation_id, error=text, delivery=delivery)

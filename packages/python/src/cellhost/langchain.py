@@ -1,36 +1,27 @@
 """Code mode for LangChain: `create_agent(model, [code_mode(tools)])`."""
 
-import base64
-import json
-import uuid
 from collections.abc import Callable, Collection, Sequence
-from functools import partial
-from typing import Any, get_type_hints
+from typing import Any
 
 from langchain_core.messages import ToolMessage
 from langchain_core.tools import BaseTool, StructuredTool
-from langchain_core.utils.function_calling import convert_to_openai_function
 from langgraph.func import task
-from langgraph.prebuilt import ToolNode, ToolRuntime
-from langgraph.types import interrupt
+from langgraph.prebuilt import ToolRuntime
+from pydantic import PrivateAttr
 from typing_extensions import Unpack
 
-from ._bridge import Bridge, pause_of
-from ._cell import Order
-from ._langchain_calls import Caller
-from ._langchain_questions import Poll, Verdict
-from ._langgraph import Middleware, Question, middleware_of
-from ._options import Options
-from ._result import Result
-from ._runner import Runner
-from ._signature import output_schema
-from ._tools import Tool, Toolbox
+from ._adapter import Adapter, AdapterOptions, pause_of
+from ._langchain_calls import Caller, Catalog
+from ._langchain_questions import Polls
+from ._langgraph import Middleware, ask, middleware_of, reviewed_tools
+from ._result import Media, Result
+from ._script import Order, resuming, starting
 
 __all__ = ["code_mode"]
 
+_MARK = "cellhost"
 Step = dict[str, Any]
-"""How far a script has come, as JSON for a checkpoint: its `pause` and `questions`, or the `content` for the model."""
-Begin = Callable[[], tuple[Runner, Order]]
+"""How far a script has come, for a checkpoint: its `pause` and `questions`, or the `content` for the model."""
 
 
 def code_mode(
@@ -38,7 +29,7 @@ def code_mode(
     *,
     interrupt_on: Collection[str] = (),
     use_middleware: bool = True,
-    **options: Unpack[Options],
+    **options: Unpack[AdapterOptions],
 ) -> BaseTool:
     """Returns the tool `exec`, whose scripts call `tools`.
 
@@ -46,144 +37,112 @@ def code_mode(
     is false. `interrupt_on` names tools to ask about without that middleware. An interrupt pauses the script, which
     the graph's checkpointer keeps.
     """
-    catalog, bridge = _Catalog(tools, interrupt_on), Bridge(options)
+    catalog, adapter = Catalog(tools, interrupt_on), Adapter(options)
 
-    def script_for(runtime: Any, is_async: bool) -> _Script:
+    def script_for(source: str, runtime: Any, is_async: bool) -> _Script:
         middleware = middleware_of(runtime.config) if use_middleware else Middleware()
-        caller = Caller(catalog.tools, middleware, runtime.state)
-        return _Script(bridge, _conversation(runtime), catalog.toolbox(caller, is_async), caller)
+        return _Script(adapter, Caller(catalog, middleware, runtime, is_async), runtime, source)
 
     def run(source: str, runtime: ToolRuntime[Any, Any]) -> Any:
-        script = script_for(runtime, is_async=False)
-        step = _advance(script, script.start(source)).result()
-        while step["pause"]:
-            poll = Poll(step["pause"]["calls"], step["questions"])
-            verdict = poll.verdict([_ask(each).result() for each in poll.interrupts()])
-            step = _advance(script, script.resume(step, verdict)).result()
-        return step["content"]
+        script = script_for(source, runtime, is_async=False)
+        while (questions := script.take(_advance(script).result())) is not None:
+            script.polls.take([_ask(*each).result() for each in questions])
+        return script.reply()
 
     async def run_async(source: str, runtime: ToolRuntime[Any, Any]) -> Any:
-        script = script_for(runtime, is_async=True)
-        step = await _advance_async(script, script.start(source))
-        while step["pause"]:
-            poll = Poll(step["pause"]["calls"], step["questions"])
-            verdict = poll.verdict([await _ask(each) for each in poll.interrupts()])
-            step = await _advance_async(script, script.resume(step, verdict))
-        return step["content"]
+        script = script_for(source, runtime, is_async=True)
+        while (questions := script.take(await _advance_async(script))) is not None:
+            script.polls.take([await _ask(*each) for each in questions])
+        return script.reply()
 
-    description, _ = bridge.describe(catalog.toolbox(None, is_async=False))
-    return StructuredTool.from_function(run, run_async, name="exec", description=description)
+    def describe() -> str:
+        reviewed = reviewed_tools() if use_middleware else []
+        return adapter.describe(catalog.toolbox._replace(asking=reviewed)).description
+
+    made = _Exec.from_function(run, run_async, name="exec", description=describe())
+    made._describe = describe
+    return made
 
 
-class _Catalog:
-    """The user's tools, and how scripts see them."""
+class _Exec(StructuredTool):
+    _describe: Callable[[], str] | None = PrivateAttr(None)
 
-    def __init__(self, tools: Sequence[BaseTool | Callable[..., Any]], interrupt_on: Collection[str]):
-        self.tools = ToolNode(tools).tools_by_name
-        if unknown := set(interrupt_on) - self.tools.keys():
-            raise ValueError(f"interrupt_on names {unknown.pop()!r}, which is not one of the tools")
-        self._schemas = {name: convert_to_openai_function(tool) for name, tool in self.tools.items()}
-        self._returns = {name: _return_type(tool) for name, tool in self.tools.items()}
-        self._outputs = {name: output_schema(hint) for name, hint in self._returns.items()}
-        # As in the middleware, a mapping may turn a tool's interrupt off.
-        self._asks = {name for name in interrupt_on if not isinstance(interrupt_on, dict) or interrupt_on[name]}
-
-    def toolbox(self, caller: Any, is_async: bool) -> Toolbox:
-        def call(name: str, arguments: Any) -> Any:
-            return self._value(name, caller.call(name, arguments))
-
-        async def call_async(name: str, arguments: Any) -> Any:
-            return self._value(name, await caller.call_async(name, arguments))
-
-        toolbox = Toolbox(
-            Tool(
-                name,
-                partial(call_async if is_async else call, name),
-                schema.get("description", ""),
-                schema.get("parameters"),
-                self._outputs[name],
-                ask=name in self._asks,
-            )
-            for name, schema in self._schemas.items()
-        )
-        # Any tool or middleware may call interrupt().
-        toolbox.may_ask = True
-        return toolbox
-
-    def _value(self, name: str, message: ToolMessage) -> Any:
-        if isinstance(message.content, list):
-            return [_for_script(block) for block in message.content]
-        # LangChain has turned the result into text, and only the type hint tells the string "1" from the number.
-        try:
-            return message.content if self._returns[name] is str else json.loads(message.content)
-        except ValueError:
-            return message.content
+    def __getattribute__(self, name: str) -> Any:
+        """Which tools ask depends on the middleware of the agent that reads the description."""
+        return self._describe() if name == "description" and self._describe else super().__getattribute__(name)
 
 
 class _Script:
-    """One call of `exec`."""
+    """One call of `exec`. After an interrupt, LangGraph makes the call again, and replays its steps and answers."""
 
-    def __init__(self, bridge: Bridge, conversation: str, toolbox: Toolbox, caller: Caller):
-        self._bridge, self._conversation, self._toolbox, self._caller = bridge, conversation, toolbox, caller
+    def __init__(self, adapter: Adapter, caller: Caller, runtime: Any, source: str):
+        self._adapter, self._caller, self._runtime, self._source = adapter, caller, runtime, source
+        self._step: Step = {}
+        self.polls = Polls(caller.answers)
+        messages = runtime.state.get("messages", ()) if isinstance(runtime.state, dict) else ()
+        results = [each for each in messages if isinstance(each, ToolMessage)]
+        notes = [each.artifact.get(_MARK) if isinstance(each.artifact, dict) else None for each in results]
+        # A checkpoint's id is random, and the same for the calls of one response.
+        self._conversation = next(
+            (each["conversation"] for each in reversed(notes) if each), runtime.execution_info.checkpoint_id
+        )
+        self._has_asked = False
+        self._may_have_asked = any(not each or each["has_asked"] for each in notes)
 
-    def start(self, source: str) -> Begin:
-        return partial(self._bridge.start, self._conversation, self._toolbox, source)
+    def _order(self) -> Order:
+        pause = self._step.get("pause") or {}
+        request = resuming(pause["token"], self.polls.verdict) if pause else starting(self._source)
+        toolbox = self._caller.toolbox
+        return self._adapter.order(request, toolbox, self._runtime, self._conversation, self._show, pause.get("store"))
 
-    def resume(self, step: Step, verdict: Verdict) -> Begin:
-        for call, answer in verdict.answers.items():
-            self._caller.answers.setdefault(call, []).append(answer)
-        reason = "\n".join(verdict.reasons)
-        return partial(self._bridge.resume, self._conversation, self._toolbox, step["pause"], verdict.approve, reason)
+    def _show(self, item: str | Media) -> None:
+        if isinstance(item, str):
+            self._runtime.stream_writer({"script_output": item, "tool_call_id": self._runtime.tool_call_id})
 
-    def run(self, begin: Begin) -> Step:
-        runner, order = begin()
-        return self._step(runner.run(order), runner)
+    def advance(self) -> Step:
+        return self._step_of(self._adapter.run(self._order()))
 
-    async def run_async(self, begin: Begin) -> Step:
-        runner, order = begin()
-        return self._step(await runner.run_async(order), runner)
+    async def advance_async(self) -> Step:
+        return self._step_of(await self._adapter.carry_out(self._order()))
 
-    def _step(self, result: Result, runner: Runner) -> Step:
+    def _step_of(self, result: Result) -> Step:
         media = [
-            {"type": each.kind, "base64": base64.b64encode(each.data).decode(), "mime_type": each.media_type}
+            {"type": each.kind, "base64": each.url.partition(",")[2], "mime_type": each.media_type}
             for each in (*result.images, *result.audio)
         ]
         content = [{"type": "text", "text": str(result)}, *media] if media else str(result)
-        questions, self._caller.questions = self._caller.questions, {}
-        return {"pause": pause_of(result, runner), "questions": questions, "content": content}
+        news = {"questions": dict(self._caller.questions), "commands": list(self._caller.state.commands)}
+        return {"pause": pause_of(result, self._conversation), "content": content, "has_failed": bool(result.error), **news}
+
+    def take(self, step: Step) -> list[Any] | None:
+        """If the script has paused, returns its interrupts, each with whether its answer must name it."""
+        self._step = step
+        self._conversation = (step["pause"] or {}).get("conversation", self._conversation)
+        self._caller.questions.clear()
+        self._caller.state.catch_up(step.get("commands", []))
+        if not step["pause"]:
+            return None
+        questions = self.polls.begin(step["pause"]["calls"], step["questions"])
+        is_first = not (self._has_asked or self._may_have_asked)
+        self._has_asked = True
+        return [(each, index > 0 or not is_first) for index, each in enumerate(questions)]
+
+    def reply(self) -> Any:
+        message = ToolMessage(
+            self._step["content"],
+            name="exec",
+            tool_call_id=self._runtime.tool_call_id,
+            status="error" if self._step.get("has_failed") else "success",
+            artifact={_MARK: {"conversation": self._conversation, "has_asked": self._has_asked}},
+        )
+        commands = self._caller.state.for_the_graph()
+        return [message, *commands] if commands else message
 
 
-# LangGraph runs a tool again from its start after an interrupt, but takes a task's result from the checkpoint.
+# LangGraph takes a task's result from the checkpoint when it runs a tool again.
 # The two have one name, which is part of the result's key, so that `ainvoke` can resume what `invoke` has paused.
 _task: Any = task(name="exec_step")
-_advance, _advance_async = _task(_Script.run), _task(_Script.run_async)
-
-
-def _interrupt(question: Question) -> Any:
-    """Each has a task of its own, because LangGraph lets the id of a task's first interrupt answer its later ones."""
-    return interrupt(**question)
-
-
+_advance, _advance_async = _task(_Script.advance), _task(_Script.advance_async)
+# Each interrupt has a task of its own, because LangGraph lets the id of a task's first one answer its later ones.
 _question_task: Any = task(name="exec_question")
-_ask = _question_task(_interrupt)
-
-
-def _conversation(runtime: Any) -> str:
-    thread = runtime.config.get("configurable", {}).get("thread_id")
-    messages = runtime.state.get("messages") if isinstance(runtime.state, dict) else None
-    return str(thread or (messages and messages[0].id) or uuid.uuid4())
-
-
-def _return_type(tool: BaseTool) -> Any:
-    function = getattr(tool, "func", None) or getattr(tool, "coroutine", None)
-    try:
-        return get_type_hints(function).get("return", Any) if tool.response_format == "content" else Any
-    except (NameError, TypeError):
-        return Any
-
-
-def _for_script(block: Any) -> Any:
-    """Turns an image into the form that a script can pass to image()."""
-    if isinstance(block, dict) and block.get("type") == "image" and "base64" in block:
-        return {"type": "image", "data": block["base64"], "mimeType": block.get("mime_type")}
-    return block
+_ask = _question_task(ask)

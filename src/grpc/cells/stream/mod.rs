@@ -29,7 +29,7 @@ use crate::{
     ledger::SessionKey,
     plumbing::heavy,
     runs::{Runner, RunnerEvent, Runs},
-    session::{DEFAULT_BUDGET, Event, Outcome, SessionOptions, Store},
+    session::{DEFAULT_BUDGET, Event, Outcome, SessionOptions, Store, media},
     telemetry::Parent,
     upstreams::{Credentials, SessionCatalog},
 };
@@ -259,7 +259,7 @@ impl Stream {
             Event::Output { execution, item } => Response::Output(v1::Printed {
                 execution_id: execution.id.to_string(),
                 cell_id: execution.cell.to_string(),
-                content: Some(encode::content(item)),
+                content: Some(encode::content(media::in_base64(item))),
             }),
             Event::Outcome(observer, outcome) => {
                 let observer = observer.unwrap_or_default();
@@ -278,7 +278,8 @@ impl Stream {
 
     fn outcome_reply(&self, kind: ReplyKind, asked_cell_id: String, mut outcome: Outcome) -> Response {
         let limits = &self.runner.driver.session.settings().limits;
-        if kind == ReplyKind::ScriptResult {
+        if let ReplyKind::ScriptResult { has_stored } = kind {
+            outcome.stored.retain(|_| has_stored);
             return Response::ScriptResult(encode::script_result(outcome, limits));
         }
         let cell_id = if outcome.execution.is_some() { encode::cell_id(&outcome) } else { asked_cell_id };

@@ -35,7 +35,9 @@ pub enum ReplyKind {
     #[default]
     Outcome,
     Suspended,
-    ScriptResult,
+    ScriptResult {
+        has_stored: bool,
+    },
 }
 
 /// A request whose paused run has been looked up.
@@ -87,12 +89,13 @@ impl Stream {
         request_id: &str,
         request: v1::RunScriptRequest,
     ) -> Result<Option<Response>, Refusal> {
-        let observer = Observer::of(request_id, ReplyKind::ScriptResult);
+        let observer = Observer::of(request_id, ReplyKind::ScriptResult { has_stored: request.return_stored });
         let observation = Observation::to_end(observer, decode::budget(request.max_output_tokens));
-        let mode = RunMode::ToEnd { streams_output: request.stream_output };
+        let most = if request.max_streamed_items == 0 { u64::MAX } else { request.max_streamed_items.into() };
+        let mode = RunMode::ToEnd { streamed_items: if request.stream_output { most } else { 0 } };
         if request.continuation.is_empty() {
-            if !request.results.is_empty() {
-                return Err(Refusal::invalid("results", "can be set only together with continuation"));
+            if !request.results.is_empty() || request.decline_others.is_some() {
+                return Err(Refusal::invalid("continuation", "is required with results or decline_others"));
             }
             let (source, catalog) = (decode::source(request.source)?, self.catalog(request.tools)?);
             let can_pause = self.runner.driver.session.settings().can_approve || catalog.has_callers_tools();
@@ -104,7 +107,9 @@ impl Stream {
             return Err(Refusal::invalid("source", "cannot be set together with continuation"));
         }
         let budget = request.max_output_tokens.map(Into::into);
-        let given = Answers { answers: decode::tool_results(request.results)?, budget, ..Answers::default() };
+        let decline_others = request.decline_others.map(decode::reason).transpose()?;
+        let given =
+            Answers { answers: decode::tool_results(request.results)?, decline_others, budget, ..Answers::default() };
         let execute = Execute { mode, ..self.admit(request.execution_id)? };
         self.reopen(request.continuation, given, execute, observation).map(|()| None)
     }
@@ -161,7 +166,7 @@ impl Stream {
         let answers_bytes: usize = given.answers.iter().map(|(_, answer)| answer.bytes()).sum();
         let charge = caller.memory().charge(continuation.len() + answers_bytes);
         self.reopenings.spawn(async move {
-            let found = runs.reopen(&caller, continuation, given, execute.mode != RunMode::Observed).await;
+            let found = runs.reopen(&caller, continuation, given, &execute).await;
             drop(charge);
             Reopening { execute, observation, found }
         });
