@@ -51,7 +51,11 @@ def complete(request: Json) -> Json:
         number = sum(item["role"] == "tool" for item in request["messages"])
         call = {"index": 0, "id": f"call_{number}", "type": "function", "function": function_call(step)}
         message["tool_calls"] = [call]
-    choice = {"index": 0, "delta" if request.get("stream") else "message": message, "finish_reason": "stop" if "say" in step else "tool_calls"}
+    choice = {
+        "index": 0,
+        "delta" if request.get("stream") else "message": message,
+        "finish_reason": "stop" if "say" in step else "tool_calls",
+    }
     kind = "chat.completion.chunk" if request.get("stream") else "chat.completion"
     return {"id": uuid.uuid4().hex, "object": kind, "created": 1, "model": "mock", "choices": [choice]}
 

@@ -7,7 +7,7 @@ import type { ModelMessage, ToolSet } from "ai";
 import { InnerTool, type Outer, type Policy } from "./ai-calls.js";
 import { digest, findEarlier, type Pauses } from "./ai-earlier.js";
 import type { ExecInput } from "./ai-steps.js";
-import { CellhostError, ScriptError } from "./errors.js";
+import { CellhostError, ScriptError, warn } from "./errors.js";
 import type { Options } from "./options.js";
 import type { Paused } from "./result.js";
 import type { Runner } from "./runner.js";
@@ -41,7 +41,7 @@ export interface ExecOutput {
   paused?: Paused;
 }
 
-export const UNSEEN_POLICY =
+const UNSEEN_POLICY =
   "the script was not run, because a toolApproval would not see its calls; " +
   "in place of tools, toolApproval and prepareStep, pass `...tools.exec.settings({ toolApproval })`";
 const LOST = "The paused script is no longer stored, so nothing was run now. Its earlier calls were made.";
@@ -49,11 +49,23 @@ const LOST = "The paused script is no longer stored, so nothing was run now. Its
 const MOST_STREAMED_ITEMS = 1000;
 const MOST_SHOWN_CHARACTERS = 10_000;
 
+/** The SDK shows a tool's error only to the model, so the program gets a warning too. */
+export function refuseUnguarded(): never {
+  warn(UNSEEN_POLICY);
+  throw new CellhostError(UNSEEN_POLICY);
+}
+
 export async function* execute(adapter: Adapter, input: ExecInput, outer: Outer, policy: Policy) {
   const shown: ExecOutput = { text: "", files: [] };
   if (input.call) return void (yield { ...shown, text: "Approved" });
+
+  // A slow reader gets only the latest state, so nothing piles up.
   let [hasNews, hasEnded, wake] = [false, false, () => {}];
-  const show = (news: Partial<ExecOutput>) => (Object.assign(shown, news), (hasNews = true), wake());
+  function show(news: Partial<ExecOutput>): void {
+    Object.assign(shown, news);
+    hasNews = true;
+    wake();
+  }
 
   const { runner, tools, options } = adapter;
   const { conversation, request, store } = await plan(input, outer, options.pauses);
@@ -72,10 +84,17 @@ export async function* execute(adapter: Adapter, input: ExecInput, outer: Outer,
     onOutput: (item) =>
       typeof item === "string" && show({ text: `${shown.text}${item}\n`.slice(-MOST_SHOWN_CHARACTERS) }),
   });
-  running.finally(() => ((hasEnded = true), wake())).catch(() => {});
+  void Promise.allSettled([running]).then(() => {
+    hasEnded = true;
+    wake();
+  });
   while (hasNews || !hasEnded) {
-    if (hasNews) yield ((hasNews = false), { ...shown });
-    else await new Promise<void>((resolve) => (wake = resolve));
+    if (hasNews) {
+      hasNews = false;
+      yield { ...shown };
+    } else {
+      await new Promise<void>((resolve) => (wake = resolve));
+    }
   }
 
   const result = await running;

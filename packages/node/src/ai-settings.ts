@@ -7,9 +7,9 @@ import type { ToolExecutionEndEvent, ToolExecutionStartEvent } from "ai";
 import { resolveLanguageModel, resolveToolApproval } from "ai/internal";
 
 import type { Outer, Policy } from "./ai-calls.js";
-import { execute, UNSEEN_POLICY, type Adapter } from "./ai-scripts.js";
+import { execute, refuseUnguarded, type Adapter } from "./ai-scripts.js";
 import { aroundTheModel, conversationOf, modelThatCalls, nextCalls, type ExecInput } from "./ai-steps.js";
-import { CellhostError, ForTheProgram, warn } from "./errors.js";
+import { ForTheProgram } from "./errors.js";
 import { checkNames } from "./options.js";
 
 type Context = Record<string, unknown>;
@@ -38,9 +38,7 @@ export function settingsFor(adapter: Adapter, exec: object, given: Settings<Tool
   const policies = new WeakMap<ExecInput, Policy>();
 
   function run(input: ExecInput, outer: Outer) {
-    const policy = policies.get(input);
-    if (!policy) throw (warn(UNSEEN_POLICY), new CellhostError(UNSEEN_POLICY));
-    return execute(adapter, input, outer, policy);
+    return execute(adapter, input, outer, policies.get(input) ?? refuseUnguarded());
   }
 
   const tools = { ...given.tools, exec: { ...exec, execute: run } as ToolSet[string] };
@@ -73,7 +71,10 @@ export function settingsFor(adapter: Adapter, exec: object, given: Settings<Tool
   };
 
   function noting<Event extends { callId: string; messages: ModelMessage[] }>(callback?: Callback<Event>) {
-    return (event: Event) => (callIds.set(event.messages, event.callId), callback?.(event));
+    return (event: Event) => {
+      callIds.set(event.messages, event.callId);
+      return callback?.(event);
+    };
   }
 
   const [onStepStart, onToolExecutionStart] = [noting(given.onStepStart), noting(given.onToolExecutionStart)];

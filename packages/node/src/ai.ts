@@ -5,10 +5,9 @@ import type { Tool, ToolSet } from "ai";
 import type { ToolsContextSettings } from "ai/internal";
 
 import { define } from "./ai-calls.js";
-import { UNSEEN_POLICY, type AiOptions, type ExecOutput } from "./ai-scripts.js";
+import { refuseUnguarded, type AiOptions, type ExecOutput } from "./ai-scripts.js";
 import { settingsFor, type Settings } from "./ai-settings.js";
 import type { ExecInput } from "./ai-steps.js";
-import { CellhostError, warn } from "./errors.js";
 import { checkNames, OPTIONS } from "./options.js";
 import { Runner } from "./runner.js";
 
@@ -49,7 +48,7 @@ export async function codeMode<Inner extends ToolSet = Record<never, never>>(
     description,
     inputSchema: jsonSchema(inputSchema, { validate: readInput }),
     // The SDK shows a tool none of a generation's guards, so only the `exec` of `settings` can run a script.
-    execute: () => Promise.reject((warn(UNSEEN_POLICY), new CellhostError(UNSEEN_POLICY))),
+    execute: async () => refuseUnguarded(),
     toModelOutput: ({ output: { text, files, paused } }) => {
       if (paused) return { type: "text", value: text, providerOptions: { cellhost: paused as never } };
       const parts = files.map(

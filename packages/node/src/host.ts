@@ -21,7 +21,9 @@ export function findBinary(): string {
   // This code may be in a bundle, and one for CommonJS has no `import.meta`.
   const here = import.meta.url ? fileURLToPath(import.meta.url) : __filename;
   const byName = (createRequire(here).resolve.paths("cellhost") ?? []).map((folder) => join(folder, "cellhost"));
-  const packages = [join(here, "../.."), ...byName].filter((folder) => existsSync(join(folder, "dist/generated/cellhost")));
+  const packages = [join(here, "../.."), ...byName].filter((folder) =>
+    existsSync(join(folder, "dist/generated/cellhost")),
+  );
   if (!packages[0]) {
     throw new StartError("This bundle cannot find node_modules/cellhost, so set CELLHOST_BINARY to the binary's path.");
   }

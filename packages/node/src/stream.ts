@@ -56,7 +56,10 @@ export class Stream {
   async receive(): Promise<api.SessionResponse> {
     const next = await this.#next;
     if (next instanceof Error) throw next;
-    if (next.response.case === "refused" && !next.requestId) throw (this.close(), refusal(next.response.value));
+    if (next.response.case === "refused" && !next.requestId) {
+      this.close();
+      throw refusal(next.response.value);
+    }
     this.#next = this.#read();
     return next;
   }

@@ -168,7 +168,9 @@ for (const generate of [generateText, streamText]) {
     const model = writes("await tools.refund({amount: 1}).catch(text)");
     const settings = (await codeMode(shop([]))).exec.settings({ toolApproval: { refund } });
     const errors = [];
-    await converse({ model, messages: go, onError: ({ error }) => errors.push(error), ...settings }).catch((error) => errors.push(error));
+    await converse({ model, messages: go, onError: ({ error }) => errors.push(error), ...settings }).catch((error) =>
+      errors.push(error),
+    );
     assert.deepEqual([errors[0].message, promptsOf(model).length], ["postgres://user:secret@db", 1]);
   });
 }

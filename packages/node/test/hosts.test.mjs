@@ -81,7 +81,21 @@ test("a client that is dropped gives up its host", (t) => {
     await (async () => (await CodeMode.start()).run("1"))();
     while (readdirSync(process.env.TMPDIR).length) await new Promise((done) => setTimeout(done, 10, gc()));`;
   const options = { env: { ...process.env, TMPDIR: folder }, timeout: 30_000 };
-  assert.equal(spawnSync(process.execPath, ["--expose-gc", "--input-type=module", "--eval", program], options).status, 0);
+  assert.equal(
+    spawnSync(process.execPath, ["--expose-gc", "--input-type=module", "--eval", program], options).status,
+    0,
+  );
+});
+
+test("a proxy does not capture a host on this machine", async (t) => {
+  const { port, stop } = await serve();
+  t.after(stop);
+  const program = `import { CodeMode } from "cellhost";
+    console.log((await (await CodeMode.start({ server: "http://127.0.0.1:${port}" })).run("6 * 7")).text);`;
+  // The host itself stands in for a proxy that cannot reach it.
+  const env = { http_proxy: `http://127.0.0.1:${port}`, NODE_USE_ENV_PROXY: "1" };
+  const output = execFileSync(process.execPath, ["--input-type=module", "--eval", program], { env, encoding: "utf8" });
+  assert.equal(output, "42\n");
 });
 
 for (const [format, name] of Object.entries({ esm: "app.mjs", cjs: "app.cjs" })) {

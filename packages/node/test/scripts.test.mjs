@@ -124,12 +124,16 @@ test("the first answer stands, and a repeat gets where the script is", async (t)
   const paid = [];
   const options = { tools: { refund: { ask: true, execute: (amount) => paid.push(amount) } }, ledger: freshLedger() };
   const [one, other] = [await start(t, options), await start(t, options)];
-  const first = await one.run("for (const n of [20, 30]) text(await tools.refund(n).then(() => 'paid', e => e.delivery))");
+  const first = await one.run(
+    "for (const n of [20, 30]) text(await tools.refund(n).then(() => 'paid', e => e.delivery))",
+  );
   const second = await one.resume(first.paused.token);
   const stale = await other.resume(first.paused.token, { approve: ids(first) });
   assert.deepEqual([stale.text, ids(stale), paid], ["not_sent", ids(second), []]);
 
-  const clicks = await Promise.all([one, other, one].map((code) => code.resume(second.paused.token, { approve: ids(second) })));
+  const clicks = await Promise.all(
+    [one, other, one].map((code) => code.resume(second.paused.token, { approve: ids(second) })),
+  );
   assert.deepEqual([clicks.map(({ text }) => text), paid], [Array(3).fill("not_sent\npaid"), [30]]);
   await assert.rejects((await start(t, { tools: options.tools })).resume(second.paused.token), NotFound);
 });

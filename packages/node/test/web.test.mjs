@@ -77,7 +77,7 @@ for (const [name, command] of Object.entries(EXAMPLES)) {
       const port = await freePort();
       const child = spawn(...command(port), options);
       t.after(() => child.kill("SIGKILL"));
-      const log = createInterface(child.stderr).on("line", (line) => t.diagnostic(line));
+      const log = createInterface(child.stderr);
       await new Promise((ready) => log.on("line", (line) => /listening|running on/.test(line) && ready()));
       return { child, url: `http://127.0.0.1:${port}/api/chat` };
     };

@@ -82,7 +82,8 @@ async function withAi() {
     for await (const part of result.fullStream) {
       if (part.type === "error") throw part.error;
       if (part.type === "tool-approval-request") asked.push(part);
-      if (part.preliminary && part.output.text.endsWith("\n")) reply.streamed = part.output.text.split("\n").slice(0, -1);
+      if (part.preliminary && part.output.text.endsWith("\n"))
+        reply.streamed = part.output.text.split("\n").slice(0, -1);
     }
     messages.push(...(await result.responseMessages));
     reply.state = { messages, ids: asked.map(({ approvalId }) => approvalId), pauses: [...pauses] };

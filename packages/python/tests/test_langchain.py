@@ -85,7 +85,14 @@ def test_approvals_are_interrupts_that_the_checkpointer_keeps(is_async: bool) ->
         if amount == 2:
             # Only a thread's first interrupt cannot be taken for an earlier one.
             with pytest.raises(CellhostError, match="could be meant for an earlier interrupt"):
-                run(is_async, None, Command(resume={"decisions": [{"type": "approve"}]}), done, saver, configurable=thread)
+                run(
+                    is_async,
+                    None,
+                    Command(resume={"decisions": [{"type": "approve"}]}),
+                    done,
+                    saver,
+                    configurable=thread,
+                )
             answer = {state["__interrupt__"][0].id: answer}
         state = run(amount == 1, None, Command(resume=answer), done, saver, configurable=thread)
     declined = "the tool was not called, because the approval was declined: enough"

@@ -6,10 +6,12 @@ import pytest
 from pydantic_ai import (
     Agent,
     BinaryContent,
+    CombinedToolset,
     DeferredToolRequests,
     FunctionToolset,
     ModelRetry,
     RunContext,
+    Tool,
     ToolApproved,
     UsageLimitExceeded,
     UsageLimits,
@@ -122,10 +124,26 @@ def test_a_guard_around_the_toolset_applies_to_each_call() -> None:
     source = "for (const item of ['tin', 'gold']) await tools.stock({item}); 'photo' in tools"
     runner: Any = Agent(writes(source), deps_type=list, toolsets=toolsets, output_type=[str, DeferredToolRequests])
     first = runner.run_sync("go", deps=(done := list[Any]()))
-    assert ([each["calls"][0]["input"] for each in first.output.metadata.values()], done) == ([{"item": "gold"}], ["tin"])
+    assert ([each["calls"][0]["input"] for each in first.output.metadata.values()], done) == (
+        [{"item": "gold"}],
+        ["tin"],
+    )
     yes = first.output.build_results(approve_all=True)
     result = runner.run_sync(message_history=first.all_messages(), deferred_tool_results=yes, deps=done)
     assert (result.output, done) == ("false", ["tin", "gold"])
+
+
+def test_the_model_is_told_of_the_tools_that_a_guard_covers() -> None:
+    def describe(_: list[ModelMessage], info: AgentInfo) -> ModelResponse:
+        return ModelResponse([TextPart(info.function_tools[0].description or "")])
+
+    guarded = FunctionToolset[list[Any]]([Tool(lambda: 1, name="ship")]).approval_required()
+    for toolset, expected in [
+        (CodeModeToolset(CombinedToolset([shop(), guarded])), "refund, ship"),
+        (CodeModeToolset(shop()).approval_required(), "stock, refund, photo"),
+    ]:
+        runner = Agent(FunctionModel(describe), deps_type=list, toolsets=[toolset])
+        assert f"declined: {expected}.\n" in runner.run_sync("go", deps=[]).output
 
 
 def test_a_guard_on_everything_asks_about_the_script_and_then_about_its_call() -> None:

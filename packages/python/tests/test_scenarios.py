@@ -105,7 +105,10 @@ SCENARIOS = {
         Step(["yes"], says="not_sent\nnot_sent\nnot_sent", effects=['refund {"amount": 3}']),
     ],
     "a lasting yes covers one MCP tool": [
-        Step("for (const amount of [1, 2]) await tools.billing__refund({amount}); await tools.billing__balance({})", amounts(1)),
+        Step(
+            "for (const amount of [1, 2]) await tools.billing__refund({amount}); await tools.billing__balance({})",
+            amounts(1),
+        ),
         Step([ALWAYS], [{}], effects=['refund {"amount": 1}', 'refund {"amount": 2}']),
     ],
     "results arrive as they are declared": [
@@ -143,7 +146,11 @@ class Site:
         self.kind, self.folder, self._seen = kind, folder, 0
         (folder / "effects").touch()
         billing = {"command": sys.executable, "args": [str(PEERS / "mcp_server.py"), str(folder / "effects")]}
-        self._options = {"folder": str(folder), "ledger": str(folder / "ledger.db"), "mcp_servers": {"billing": billing}}
+        self._options = {
+            "folder": str(folder),
+            "ledger": str(folder / "ledger.db"),
+            "mcp_servers": {"billing": billing},
+        }
         self._options |= {"rules": [{"tools": "billing/*", "then": "ask"}], **options}
         self.workers = [Worker(kind, self._options) for _ in range(2)]
 

@@ -121,6 +121,17 @@ def test_a_turn_is_queued_behind_and_interrupted_by_closing() -> None:
             client.watch(hanging.id, tools=[]).result()
 
 
+def test_more_awaited_turns_than_a_pool_has_threads_leave_room_for_their_tools() -> None:
+    async def main() -> None:
+        async with AsyncAgentClient(codex=os.environ["CODEX"]) as client:
+            turn = await client.turn(steps({"call": "track", "with": {"order": 17}}), tools=[track])
+            # Only the last of these has the tool, so all the others wait for it.
+            results = await asyncio.gather(*(client.watch(turn.id).result() for _ in range(600)), turn.result())
+            assert {each.text for each in results} == {results[-1].text} and "Oslo" in results[-1].text
+
+    asyncio.run(main())
+
+
 class Relay:
     """Carries connections to a port, and cuts them on request."""
 

@@ -69,7 +69,11 @@ def plain() -> Any:
             approve = [key for key, said in answers if said.startswith("yes")]
             result = await code.resume(state["token"], approve, rest_of_script=lasting, **options)
         calls = result.paused.calls if result.paused else []
-        reply["state"] = {"session": session, "token": result.paused and result.paused.token, "ids": [c.id for c in calls]}
+        reply["state"] = {
+            "session": session,
+            "token": result.paused and result.paused.token,
+            "ids": [c.id for c in calls],
+        }
         reply.update(waiting=[[call.name, call.input] for call in calls], description=code.description)
         reply.update(text=str(result), failed=bool(result.error))
 
@@ -235,7 +239,12 @@ def with_langchain() -> Any:
 
 async def main() -> None:
     global request, reply, serving
-    makers = {"python": plain, "pydantic-ai": with_pydantic_ai, "openai": with_openai_agents, "langchain": with_langchain}
+    makers = {
+        "python": plain,
+        "pydantic-ai": with_pydantic_ai,
+        "openai": with_openai_agents,
+        "langchain": with_langchain,
+    }
     serve = makers[KIND]()
     print("{}", flush=True)
     while line := await asyncio.to_thread(sys.stdin.readline):
@@ -243,7 +252,7 @@ async def main() -> None:
         serving = asyncio.create_task(serve(request.get("state") or {}))
         try:
             await serving
-        except (cellhost.CellhostError, asyncio.CancelledError, Exception) as error:
+        except (asyncio.CancelledError, Exception) as error:  # noqa: BLE001
             reply["text"] = reply["raised"] = repr(error)
         print(json.dumps(reply), flush=True)
 

@@ -34,7 +34,7 @@ class Catalog:
         self.node = ToolNode(tools, wrap_tool_call=_wrap, awrap_tool_call=_wrap_async)
         if unknown := set(interrupt_on) - self.node.tools_by_name.keys():
             raise ValueError(f"interrupt_on names {unknown.pop()!r}, which is not one of the tools")
-        self.toolbox = Toolbox([], {}.get)
+        self.toolbox = Toolbox([])
         for name, tool in self.node.tools_by_name.items():
             schema = convert_to_openai_function(tool)
             definition = define(name, schema.get("description", ""), schema.get("parameters"), _output_schema(tool))

@@ -27,12 +27,12 @@ class ScriptState:
 
     def take(self, output: Any, call: Any, seen: Any) -> ToolMessage:
         """Takes a ToolNode's output for a call that began with the state `seen`, and returns the call's message."""
-        results: list[ToolMessage] = []
+        results: list[Any] = []
         for each in output if isinstance(output, list) else [output]:
             command: Command[Any] = each if isinstance(each, Command) else Command(update=each)
             if command.graph:
                 raise ToolError(f"{call['name']} returned a Command for another graph; the model must call it itself")
-            update, others = dict(command.update or {}), list[Any]()
+            update, others = _update(command), list[Any]()
             for message in convert_to_messages(update.pop("messages", [])):
                 (results if getattr(message, "tool_call_id", None) == call["id"] else others).append(message)
             if update or others or command.goto:
@@ -46,7 +46,7 @@ class ScriptState:
 
     def _apply(self, command: Command[Any], seen: Any) -> None:
         with self._lock:
-            for key, value in command.update.items():
+            for key, value in _update(command).items():
                 if channel := self._channels.get(key) or channel_of(self._config, key):
                     if isinstance(channel, _WITHOUT_REDUCER) and self.values.get(key) is not seen.get(key):
                         raise InvalidUpdateError(
@@ -57,12 +57,16 @@ class ScriptState:
             self.commands.append(command)
 
     def for_the_graph(self) -> list[Command[Any]]:
-        last = {key: command for command in self.commands for key in command.update}
+        last = {key: command for command in self.commands for key in _update(command)}
 
         def counts(command: Command[Any], key: str) -> bool:
             return last[key] is command or not isinstance(self._channels.get(key), _WITHOUT_REDUCER)
 
         return [
-            replace(command, update={key: value for key, value in command.update.items() if counts(command, key)})
+            replace(command, update={key: value for key, value in _update(command).items() if counts(command, key)})
             for command in self.commands
         ]
+
+
+def _update(command: Command[Any]) -> dict[str, Any]:
+    return dict(command.update or {})

@@ -86,7 +86,9 @@ class _ScriptAsModel(agents.Model):
         message = ResponseOutputMessage(
             type="message", id=f"step_{len(input)}", role="assistant", status="completed", content=[text]
         )
-        return agents.ModelResponse([message, *self._questions([*earlier, pause] if pause else [])], agents.Usage(), None)
+        return agents.ModelResponse(
+            [message, *self._questions([*earlier, pause] if pause else [])], agents.Usage(), None
+        )
 
     def _questions(self, pauses: list[Pause]) -> Iterator[ResponseFunctionToolCall]:
         asked = (call["name"] for pause in pauses for call in pause["calls"] if call["name"] not in self._names)

@@ -9,6 +9,7 @@ from pydantic import ValidationError
 from pydantic_ai import exceptions
 from pydantic_ai.messages import BinaryContent, ToolCallPart, ToolReturn
 from pydantic_ai.tools import RunContext, ToolDefinition, ToolDenied
+from pydantic_ai.toolsets import ApprovalRequiredToolset, WrapperToolset
 
 from ._errors import Declined, ToolError
 from ._json import convert
@@ -49,8 +50,20 @@ def mark_of(definition: ToolDefinition | None) -> tuple[int, str]:
 def toolbox_in(ctx: RunContext[Any], adapter: int) -> Toolbox:
     """The tools of an adapter's scripts, as the agent's toolsets and hooks have left them."""
     assert ctx.tool_manager
-    own = [each for each in ctx.tool_manager.tool_defs if mark_of(each) in ((adapter, "hidden"), (adapter, "direct"))]
-    return Toolbox(list(map(_define, own)), {}.get, [each.name for each in own if each.kind == "unapproved"])
+    roles = ((adapter, "hidden"), (adapter, "direct"))
+    own = [each for each in (ctx.tool_manager.tools or {}).values() if mark_of(each.tool_def) in roles]
+    asking = [each.tool_def.name for each in own if each.tool_def.kind == "unapproved" or _is_guarded(each)]
+    return Toolbox([_define(each.tool_def) for each in own], asking)
+
+
+def _is_guarded(tool: Any) -> bool:
+    """Whether `approval_required` is on the way to a tool. A combined toolset notes where each of its tools is from."""
+    toolset = getattr(tool, "source_toolset", None)
+    while isinstance(toolset, WrapperToolset):
+        if isinstance(toolset, ApprovalRequiredToolset):
+            return True
+        toolset = toolset.wrapped
+    return toolset is not None and _is_guarded(tool.source_tool)
 
 
 def _define(tool: ToolDefinition) -> Any:

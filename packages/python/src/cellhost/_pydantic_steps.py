@@ -146,5 +146,5 @@ def _fold(messages: Sequence[ModelMessage]) -> list[ModelMessage]:
                 first = results[step["script"]]
                 first.content, first.outcome, first.metadata = part.content, part.outcome, part.metadata
 
-    folded = [(message, list(kept(message.parts))) for message in messages]
+    folded: list[tuple[Any, list[Any]]] = [(message, list(kept(message.parts))) for message in messages]
     return [replace(message, parts=parts) for message, parts in folded if parts or not message.parts]

@@ -113,9 +113,9 @@ def tool(
 
 class Toolbox(NamedTuple):
     definitions: "list[cells.Tool]"
-    find: Callable[[str], Tool | None]
     asking: Sequence[str] = ()
     """The names of the tools whose calls may need an approval."""
+    find: Callable[[str], Tool | None] = lambda _: None
 
 
 def toolbox_of(tools: Tools) -> Toolbox:
@@ -124,7 +124,7 @@ def toolbox_of(tools: Tools) -> Toolbox:
         define(each.name, each.description, each.input_schema, each.output_schema, each.read_only, each.destructive)
         for each in made
     ]
-    return Toolbox(definitions, {each.name: each for each in made}.get, [each.name for each in made if each.ask])
+    return Toolbox(definitions, [each.name for each in made if each.ask], {each.name: each for each in made}.get)
 
 
 def define(

@@ -112,7 +112,12 @@ class _Script:
         ]
         content = [{"type": "text", "text": str(result)}, *media] if media else str(result)
         news = {"questions": dict(self._caller.questions), "commands": list(self._caller.state.commands)}
-        return {"pause": pause_of(result, self._conversation), "content": content, "has_failed": bool(result.error), **news}
+        return {
+            "pause": pause_of(result, self._conversation),
+            "content": content,
+            "has_failed": bool(result.error),
+            **news,
+        }
 
     def take(self, step: Step) -> list[Any] | None:
         """If the script has paused, returns its interrupts, each with whether its answer must name it."""

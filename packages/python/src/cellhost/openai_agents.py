@@ -45,14 +45,11 @@ class CodeModeTool(agents.FunctionTool):
                 raise TypeError(f"{tool!r} is not a FunctionTool; wrap a function with function_tool()")
         self._tools, self._hooks, self._on_output = {tool.name: tool for tool in tools}, hooks, on_output
         self._adapter = Adapter(options)
-        self._toolbox = Toolbox(
-            [
-                define(each.name, each.description, _relaxed(each.params_json_schema), each.output_json_schema)
-                for each in tools
-            ],
-            {}.get,
-            [each.name for each in tools if each.needs_approval],
-        )
+        definitions = [
+            define(each.name, each.description, _relaxed(each.params_json_schema), each.output_json_schema)
+            for each in tools
+        ]
+        self._toolbox = Toolbox(definitions, [each.name for each in tools if each.needs_approval])
         described = self._adapter.describe(self._toolbox)
         self._approvals = Approvals(self._tools)
         super().__init__(
@@ -103,7 +100,7 @@ def _conversation(context: ToolContext[Any], known: str | None) -> str:
     """Finds the conversation's id, and notes it on this call. The SDK saves `provider_data`, and shows no model."""
     call: Any = context.tool_call
     own = getattr(call, "provider_data", None) or {}
-    notes = [own, *(dict(item).get("provider_data") or {} for item in reversed(context.turn_input))]
+    notes: list[Any] = [own, *(dict(item).get("provider_data") or {} for item in reversed(context.turn_input))]
     found = next((each[_CONVERSATION] for each in notes if _CONVERSATION in each), None)
     # The calls of this run are not in its input, but every context of a run has the same Usage object.
     conversation: str = known or found or getattr(context.usage, _CONVERSATION, None) or new_conversation()

@@ -12,8 +12,8 @@ from pydantic_ai.toolsets import AbstractToolset, FunctionToolset, ToolsetTool, 
 from typing_extensions import Unpack
 
 from ._adapter import Adapter, AdapterOptions, conversation_of, pause_of
-from ._pydantic_calls import Caller, toolbox_in
-from ._pydantic_steps import ADAPTERS, APPROVED, MARK, REST_OF_SCRIPT, Input, install_steps, written_input
+from ._pydantic_calls import MARK, Caller, toolbox_in
+from ._pydantic_steps import ADAPTERS, APPROVED, REST_OF_SCRIPT, Input, install_steps, written_input
 from ._result import Media
 from ._script import DECLINED, answer, resuming, starting
 
