@@ -26,7 +26,8 @@ fn folders_in(files: &Files) -> Vec<fs::Metadata> {
 #[tokio::test]
 async fn it_takes_servers_and_rules_from_its_input_and_leaves_no_file() {
     let (fake, files) = (FakeMcp::start().await, Files::new());
-    let setup = json!({ "mcpServers": { "fake": fake.stdio() }, "rules": [{ "tools": "fake/*", "then": "deny" }] });
+    let rule = json!({ "tools": "fake/*", "when": "input.n > 1", "then": "deny" });
+    let setup = json!({ "mcpServers": { "fake": fake.stdio() }, "rules": [rule] });
     let mut process = private_host(&files).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
     // The input stays open, as it does if the parent has forked.
     let mut input = process.stdin.take().unwrap();
@@ -38,7 +39,8 @@ async fn it_takes_servers_and_rules_from_its_input_and_leaves_no_file() {
     let modes = Vec::from_iter(folders_in(&files).iter().map(|folder| folder.permissions().mode() & 0o777));
     assert_eq!(modes, [0o700], "only the socket's folder is left, since the servers' definitions may hold secrets");
     let session = open(&server.client().await).await;
-    assert_eq!(said(&session, "await tools.fake__echo({}).catch(error => error.delivery)").await, "not_sent");
+    let source = "(await Promise.allSettled([1, 2].map(n => tools.fake__echo({ n })))).map(each => each.status).join()";
+    assert_eq!(said(&session, source).await, "fulfilled,rejected");
     drop(session);
     server.stop().await;
     assert!(folders_in(&files).is_empty());
