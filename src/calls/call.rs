@@ -176,6 +176,10 @@ pub enum CallEnding {
 }
 
 impl CallEnding {
+    pub fn of(result: &CallResult) -> Self {
+        if let CallResult::Failed(_) = result { Self::Failed } else { Self::Completed }
+    }
+
     pub fn name(self) -> &'static str {
         match self {
             Self::Completed => "completed",

@@ -57,6 +57,8 @@ impl Pool {
         // SQLite has one writer at a time, and requests wait more fairly for the pool than for its lock.
         let pool =
             PoolOptions::new().max_connections(1).test_before_acquire(false).idle_timeout(None).max_lifetime(None);
+        // So a wait is usual under load, and not worth a warning for each request.
+        let pool = pool.acquire_slow_threshold(LOCK_TIME);
         Ok(Self::Sqlite(pool.connect_lazy_with(options)))
     }
 

@@ -65,6 +65,7 @@ impl Runs {
                 let mut outcome = self.look(caller, &run, &request).await?.outcome;
                 if let State::Pending(calls) = outcome.state {
                     outcome.state = State::Suspended(calls);
+                    outcome.calls_made = Snapshot::of(&run)?.calls_made;
                 }
                 Ok(Reopened::Done(outcome))
             }

@@ -1,9 +1,9 @@
 //! One row of the execution table.
 
-use std::{sync::Arc, time::Instant};
+use std::{collections::BTreeMap, sync::Arc, time::Instant};
 
 use cellhost_catalog::Tool;
-use cellhost_frames::{Limit, NextTimer, ScriptRules};
+use cellhost_frames::{CallResult, Limit, NextTimer, ScriptRules};
 use cellhost_sandbox::{Charge, Failure, Meter};
 use uuid::Uuid;
 
@@ -66,6 +66,8 @@ pub struct Script {
     pub approved: Vec<(Arc<Tool>, u64)>,
     /// The tools that are declined for the rest of the cell.
     pub declined: Vec<Arc<Tool>>,
+    /// By the number by which the process knows their calls.
+    pub held_errors: BTreeMap<u64, HeldError>,
     /// When the script's timers were stopped for an approval. The process learns of that when they start again.
     pub held_since: Option<Instant>,
     /// The number of results and wake-ups sent to the process.
@@ -79,6 +81,13 @@ pub struct Script {
     pub in_ledger: Option<Box<InLedger>>,
     pub history: CallHistory,
     pub watch: Option<Watch>,
+}
+
+/// The error of a call that has ended. The script gets it once its approved calls up to `last_sequence` have ended too.
+#[derive(Debug)]
+pub struct HeldError {
+    pub result: CallResult,
+    pub last_sequence: u64,
 }
 
 /// What differs for a script whose run is in the ledger.
@@ -100,6 +109,8 @@ impl Script {
         self.inputs_sent += 1;
         if let Step::Settle { call, result } = step {
             self.history.set_status(*call, CallStatus::of(result));
+            // In a replay, another host may have released it.
+            self.held_errors.remove(call);
         }
     }
 
@@ -219,7 +230,8 @@ impl<O> Cell<O> {
             Phase::Running(script) => {
                 let journal = self.recorder().map_or(0, Recorder::held_bytes);
                 let copy = script.in_ledger.as_ref().map_or(0, |in_ledger| in_ledger.output.bytes());
-                journal + copy + script.history.memory_bytes()
+                let errors: usize = script.held_errors.values().map(|held| held.result.bytes()).sum();
+                journal + copy + errors + script.history.memory_bytes()
             }
             Phase::Finished { result: Err(failure), .. } => failure.message.len(),
             Phase::Finished { .. } => 0,

@@ -180,6 +180,8 @@ pub struct Outcome {
     pub handle: Option<String>,
     /// For a cell that runs to its end, all the calls that it has made.
     pub calls: Vec<CallRecord>,
+    /// For a cell that has paused for approvals, the calls that it has made, in words for a model.
+    pub calls_made: String,
     /// For a cell that runs to its end, what it has added to a store that has no name.
     pub stored: Vec<(Arc<str>, Arc<str>)>,
     /// For a cell that was resumed, the calls whose answers came too late.
@@ -199,8 +201,22 @@ impl Outcome {
     }
 
     pub fn new(execution: Option<Arc<Execution>>, state: State) -> Box<Self> {
-        let (output, budget, duration, usage, next_timer, handle, calls, stored, ignored) = Default::default();
-        Box::new(Self { execution, state, output, budget, duration, usage, next_timer, handle, calls, stored, ignored })
+        let (output, budget, duration, usage, next_timer, handle) = Default::default();
+        let (calls, calls_made, stored, ignored) = Default::default();
+        Box::new(Self {
+            execution,
+            state,
+            output,
+            budget,
+            duration,
+            usage,
+            next_timer,
+            handle,
+            calls,
+            calls_made,
+            stored,
+            ignored,
+        })
     }
 
     pub fn open_calls(&self) -> &[Call] {

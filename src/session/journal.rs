@@ -22,7 +22,8 @@ pub struct Journal {
     pub facts: Vec<Fact>,
     pub releases: Vec<Release>,
     pub loads: Vec<Load>,
-    /// The results of open calls that came while the cell had no process. The script gets them when it is resumed.
+    /// The results that the script did not get at once, because it had no process or they were held for approved calls.
+    /// It has got those that are also among the steps.
     pub saved_results: Vec<(u64, CallResult)>,
     /// Set in a journal that must be replayed. A run that was cut off before its first commit has none.
     pub pause: Option<Pause>,

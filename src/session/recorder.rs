@@ -6,7 +6,7 @@ use std::{
 };
 
 use cellhost_catalog::Tool;
-use cellhost_frames::{Fact, MIB, Recording};
+use cellhost_frames::{CallResult, Fact, MIB, Recording};
 use cellhost_sandbox::{Failure, FailureKind};
 use uuid::Uuid;
 
@@ -115,10 +115,6 @@ impl Recorder {
         self.journal.saved_results.extend(sequel.saved_results);
     }
 
-    pub fn take_saved_results(&mut self) -> Vec<(u64, cellhost_frames::CallResult)> {
-        std::mem::take(&mut self.journal.saved_results)
-    }
-
     /// During a replay, what became of a call that was in this state.
     pub fn replayed(&self, call: u64, state: CallState) -> Option<Repeated> {
         let PauseState::Replaying(replay) = &self.state else { return None };
@@ -173,6 +169,10 @@ impl Recorder {
 
     pub fn record_step(&mut self, step: &Step) {
         self.record(step.bytes(), |journal| journal.steps.push(step.clone()));
+    }
+
+    pub fn record_saved_result(&mut self, call: u64, result: &CallResult) {
+        self.record(ENTRY_BYTES + result.bytes(), |journal| journal.saved_results.push((call, result.clone())));
     }
 
     pub fn record_fact(&mut self, fact: Fact) -> Result<(), Failure> {

@@ -180,3 +180,69 @@ async fn the_model_is_told_which_tools_ask_within_the_budget() {
     assert!(described.tokens <= 600, "{}", described.tokens);
     assert_has(described.description, "declined: pay0, ");
 }
+
+#[tokio::test]
+async fn the_approved_calls_of_a_promise_all_are_made_though_another_is_declined() {
+    let server = Server::start(&[]).await;
+    for approved in 1..7 {
+        let paused = run(&server, start("await Promise.all([0, 1, 2].map(n => tools.pay(n)))")).await;
+        let is_approved = |call: &&v1::ToolCall| approved >> call.input_json().parse::<u8>().unwrap() & 1 == 1;
+        let decide = |call| if is_approved(&call) { approve(call) } else { answer(call, Answer::Error("no".into())) };
+        let ended = run(&server, paused.resume(Vec::from_iter(paused.waiting().iter().map(decide)))).await;
+        let expected = Vec::from_iter(paused.waiting().iter().filter(is_approved).map(|call| call.input_json()));
+        assert_eq!(ended.made, expected);
+        assert_has(&ended.result.text, "declined: no");
+        assert_eq!(ended.result.text.matches(": succeeded").count(), expected.len(), "{}", ended.result.text);
+    }
+}
+
+#[tokio::test]
+async fn a_no_that_waits_for_an_approved_call_outlasts_a_pause_and_a_late_yes() {
+    let server = Server::start(&[]).await;
+    let first = run(&server, start("await Promise.all([tools.pay(1), tools.pay('ask')])")).await;
+    let (one, other) = (&first.waiting()[0], &first.waiting()[1]);
+    let second = run(&server, first.resume([answer(one, Answer::Error("too much".into())), approve(other)])).await;
+    assert_eq!(second.waiting_inputs(), [r#""ask""#]);
+
+    server.stop().await;
+    let server = Server::start(&[]).await;
+    let late = run(&server, first.resume([approve(one)])).await;
+    assert_eq!((late.made.len(), late.result.ignored_results.len(), late.waiting().len()), (0, 1, 1));
+    let ended = run(&server, second.resume([answer(other, Answer::Error("other".into()))])).await;
+    assert_has(ended.result.text, "declined: ");
+}
+
+#[tokio::test]
+async fn a_no_outlasts_the_loss_of_its_stream_while_an_approved_call_runs() {
+    let server = Server::start(&[]).await;
+    let source = "(await Promise.all([1, 2].map(n => tools.pay(n).catch(error => error.delivery)))).join()";
+    let paused = run(&server, start(source)).await;
+    let (one, other) = (&paused.waiting()[0], &paused.waiting()[1]);
+    let mut stream = Stream::open(&server).await;
+    stream.send(Request::RunScript(paused.resume([answer(one, Answer::Error("no".into())), approve(other)]))).await;
+    stream.started().await;
+    assert_eq!(stream.call().await.invocation_id, other.invocation_id);
+    drop(stream);
+    let ended = run(&server, paused.resume([approve(one), approve(other)])).await;
+    assert_eq!((ended.result.text.as_str(), ended.made.len()), ("not_sent,unknown", 0));
+}
+
+#[tokio::test]
+async fn without_a_stream_an_approved_call_is_listed_before_its_script_learns_of_a_no() {
+    let server = Server::start(&[]).await;
+    let v1::RunScriptRequest { source, tools, .. } = start("await Promise.all([1, 2].map(n => tools.pay(n)))");
+    let first = server.call_run(v1::RunRequest { source, tools, ..Default::default() }).await.unwrap();
+    let resume = async |continuation, results| {
+        let request = v1::ResumeRequest { continuation, results, ..Default::default() };
+        server.service().await.resume(request).await.unwrap().into_inner()
+    };
+    let calls = first.outcome.unwrap().pending_calls;
+    let second =
+        resume(first.continuation, vec![answer(&calls[0], Answer::Error("no".into())), approve(&calls[1])]).await;
+    let listed = second.outcome.unwrap().pending_calls;
+    assert_eq!(Vec::from_iter(listed.iter().map(|call| (call.input_json(), call.approved))), [("2", true)]);
+    let ended = resume(second.continuation, vec![answer(&listed[0], Answer::OutputJson("0".into()))]).await;
+    let message = ended.outcome.unwrap().error.unwrap().message;
+    assert_has(&message, "declined: no");
+    assert_has(&message, "tools.pay(2): succeeded");
+}

@@ -47,7 +47,8 @@ async fn a_script_pauses_by_itself_and_a_double_click_pays_once() {
     let source = "text('before'); setTimeout(() => {}, 1e6).unref?.(); const paid = tools.pay(1);
         text(await tools.look('looked')); text(await paid); text(await tools.pay(9000)); exit()";
     let first = session.run(Script::new(source)).await.unwrap();
-    assert_eq!(first.text, "before\nlooked\nThe script is waiting for an approval.");
+    assert!(first.text.starts_with("before\nlooked\nThe script is waiting for an approval.\n"), "{}", first.text);
+    assert!(first.text.ends_with(":\n- tools.look(\"looked\"): succeeded"), "{}", first.text);
     assert_eq!(
         Vec::from_iter(first.calls.iter().map(|(_, status)| *status)),
         [CallStatus::NotSent, CallStatus::Succeeded]
@@ -56,7 +57,8 @@ async fn a_script_pauses_by_itself_and_a_double_click_pays_once() {
     let (resume, id) = answering(&first);
     let clicks = join_all((0..3).map(|_| session.run(Script::resume(resume.clone().approve(id))))).await;
     let clicks: Vec<_> = clicks.into_iter().map(Result::unwrap).collect();
-    assert!(clicks.iter().all(|click| click.text == "before\nlooked\n1\nThe script is waiting for an approval."));
+    assert!(clicks.iter().all(|click| click.text == clicks[0].text));
+    assert_has(&clicks[0].text, "before\nlooked\n1\nThe script is waiting for an approval.");
     assert_eq!((payments.load(SeqCst), clicks.iter().filter(|click| click.ignored_results.is_empty()).count()), (1, 1));
 
     let (resume, id) = answering(&clicks[2]);

@@ -78,7 +78,7 @@ pub fn script_result(mut last: Outcome, limits: &SessionLimits) -> v1::ScriptRes
     let mut result = v1::ScriptResult {
         outcome: None,
         // The message also holds the output itself, which may take half of it.
-        text: abridge(last.state.text_for_model(&items), limits.message_bytes / 4, "…"),
+        text: abridge(last.state.text_for_model(&items) + &last.calls_made, limits.message_bytes / 4, "…"),
         calls: call_records(&last.calls),
         continuation: take_handle(&mut last),
         ignored_results: last.ignored.iter().map(ToString::to_string).collect(),

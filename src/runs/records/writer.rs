@@ -30,6 +30,7 @@ pub struct Lengths {
     facts: usize,
     pub releases: usize,
     loads: usize,
+    pub saved_results: usize,
 }
 
 impl JournalWriter {
@@ -47,6 +48,9 @@ impl JournalWriter {
         let releases = journal.releases.iter().skip(recorded.releases).map(writing::release);
         let loads = journal.loads.iter().skip(recorded.loads).map(writing::load);
         calls.chain(steps).chain(facts).chain(releases).chain(loads).for_each(|kind| self.push(kind));
+        for (call, result) in journal.saved_results.iter().skip(recorded.saved_results) {
+            self.note_saved_result(*call, result.clone());
+        }
     }
 
     /// Counts entries that are in the ledger already.
@@ -56,6 +60,7 @@ impl JournalWriter {
         self.recorded.facts += entries.facts.len();
         self.recorded.releases += entries.releases.len();
         self.recorded.loads += entries.loads.len();
+        self.recorded.saved_results += entries.saved_results.len();
         self.weight += weight;
     }
 

@@ -1,6 +1,6 @@
 //! The commits of a run: at its start, while it runs, at a pause, at its end, and when it is cut off.
 
-use std::{mem::take, time::Instant};
+use std::{collections::HashSet, mem::take, time::Instant};
 
 use cellhost_frames::{CallError, since_1970};
 use cellhost_sandbox::{Failure, FailureKind};
@@ -317,17 +317,19 @@ impl<O> Run<O> {
     /// Saves the results that have come for calls which the ledger knows, while the script may be busy or gone.
     async fn save_results(&mut self, driver: &Driver<O>, cell: CellId) -> Result<(), Refusal> {
         let Some(journal) = driver.session.journal(cell) else { return Ok(()) };
-        let (recorded, mut has_results) = (self.writer.recorded(), false);
-        for step in journal.steps.iter().skip(recorded.steps) {
-            if let session::Step::Settle { call, result } = step
-                && *call <= self.latest_recorded_call
-                && !self.saved_results.contains(call)
-            {
+        let (recorded, fresh_bytes) = (self.writer.recorded(), self.writer.fresh_bytes());
+        let (saved, held) = journal.saved_results.split_at(recorded.saved_results.min(journal.saved_results.len()));
+        let settled = journal.steps.iter().skip(recorded.steps).filter_map(|step| match step {
+            session::Step::Settle { call, result } => Some((call, result)),
+            session::Step::Wake { .. } | session::Step::Hold { .. } => None,
+        });
+        let mut known: HashSet<_> = saved.iter().map(|(call, _)| *call).collect();
+        for (call, result) in settled.chain(held.iter().map(|(call, result)| (call, result))) {
+            if *call <= self.latest_recorded_call && known.insert(*call) {
                 self.writer.note_saved_result(*call, result.clone());
-                has_results = true;
             }
         }
-        if !has_results {
+        if self.writer.fresh_bytes() == fresh_bytes {
             return Ok(());
         }
         self.compress()?;

@@ -61,7 +61,7 @@ impl<O> Runner<O> {
         run.output = RunOutput::new(plan.rules, budget, session.settings().limits.output_bytes);
         run.output.spent = spent;
         run.session_id = execute.session_id();
-        run.skip(&journal, weight);
+        run.writer.skip(&journal, weight);
         run.latest_pause = journal.pause.unwrap_or_else(|| Pause { at: since_1970(), was_suspended: false });
         run.needs.clone_from(&claim.run.needs);
         if run.needs.is_empty() {
@@ -129,7 +129,7 @@ impl<O> Runner<O> {
         run.latest_pause = pause;
         run.output.spent = spent;
         run.output.restore(output);
-        run.skip(&journal, weight);
+        run.writer.skip(&journal, weight);
         session.catch_up(Instant::now(), cell, journal, slot);
         loop {
             match self.driver.next_event().await.map(|outgoing| outgoing.event) {

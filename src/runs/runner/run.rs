@@ -1,6 +1,6 @@
 //! What a runner knows of one cell that has a journal.
 
-use std::{collections::BTreeSet, time::Instant};
+use std::time::Instant;
 
 use cellhost_catalog::Route;
 use cellhost_frames::{CallError, Limit, since_1970};
@@ -14,7 +14,7 @@ use crate::{
     ledger::{Lease, Position},
     plumbing::heavy,
     runs::{error::RunError, needs::Needs, output::RunOutput, plan::Plan, records::JournalWriter},
-    session::{CutOff, Execute, Journal, Pause, PausePolicy, Session, SessionOptions, Store, TokenBudget},
+    session::{CutOff, Execute, Pause, PausePolicy, Session, SessionOptions, Store, TokenBudget},
     telemetry::Parent,
 };
 
@@ -33,8 +33,6 @@ pub struct Run<O> {
     pub latest_pause: Pause,
     /// The number by which the process knows the latest call that the ledger has.
     pub latest_recorded_call: u64,
-    /// The calls whose results the ledger has, though the script had not got them at any commit.
-    pub saved_results: BTreeSet<u64>,
     /// Whether a stream had been handed the open calls at the latest commit.
     pub has_stream: bool,
     /// Empty unless the run is in a named session.
@@ -125,7 +123,6 @@ impl<O> Run<O> {
             steps: 0,
             latest_pause: Pause::default(),
             latest_recorded_call: 0,
-            saved_results: BTreeSet::new(),
             has_stream: false,
             session_id: String::new(),
             needs: String::new(),
@@ -136,12 +133,6 @@ impl<O> Run<O> {
             error: None,
             charge: session.caller().memory().charge(0),
         }
-    }
-
-    /// Takes note of records that the ledger has already.
-    pub fn skip(&mut self, journal: &Journal, weight: usize) {
-        self.writer.skip(journal, weight);
-        self.saved_results.extend(journal.saved_results.iter().map(|(call, _)| *call));
     }
 
     pub fn is_ready_to_resume(&self) -> bool {

@@ -56,8 +56,8 @@ impl<O> Session<O> {
                 self.decline_rest(invocation);
                 self.end_call(now, invocation, CallEnding::Declined, error.into_declined().into())?;
             }
-            Answer::Result(result) => self.settle(now, invocation, result)?,
-            Answer::Rejection(error) => self.settle(now, invocation, error.into())?,
+            Answer::Result(result) => self.end_call(now, invocation, CallEnding::of(&result), result)?,
+            Answer::Rejection(error) => self.end_call(now, invocation, CallEnding::Failed, error.into())?,
             Answer::Approve { rest_of_cell } => {
                 if rest_of_cell {
                     self.approve_rest(&call.clone());

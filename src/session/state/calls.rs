@@ -195,13 +195,19 @@ impl<O> Session<O> {
         } else {
             self.cancel_call(now, invocation);
             self.update_hold(now, id);
+            self.release_errors(now, id);
         }
     }
 
     /// Takes the result of a call. A late or repeated result changes nothing.
     pub fn settle(&mut self, now: Instant, invocation: Uuid, result: CallResult) -> Result<(), Refusal> {
-        let ending = if let CallResult::Failed(_) = result { CallEnding::Failed } else { CallEnding::Completed };
-        self.end_call(now, invocation, ending, result)
+        let id = self.invocations.get(invocation).map(|call| call.execution.cell);
+        self.end_call(now, invocation, CallEnding::of(&result), result)?;
+        // A script that has been sent nothing makes no report, which would have it reviewed.
+        if let Some(id) = id.filter(|id| self.running(*id).is_some_and(Script::is_idle)) {
+            self.review(now, id);
+        }
+        Ok(())
     }
 
     pub(super) fn end_call(
@@ -216,9 +222,18 @@ impl<O> Session<O> {
             CallResult::Json(json) if open.expects_mcp_result => CallResult::McpJson(json),
             other => other,
         };
-        let (id, step) = (open.call.execution.cell, Step::Settle { call: open.promise, result });
+        let (id, promise) = (open.call.execution.cell, open.promise);
+        let was_decided = ending == CallEnding::Declined || open.call.approval == Approval::Given;
         self.put_on_record(now, open, ending);
-        self.send(now, id, step);
+        if was_decided && matches!(result, CallResult::Failed(_)) && self.would_cut_short(id) {
+            if let Some(recorder) = self.script(id).and_then(|script| script.recorder.as_mut()) {
+                recorder.record_saved_result(promise, &result);
+            }
+            self.hold_error(now, id, promise, result);
+        } else {
+            self.send(now, id, Step::Settle { call: promise, result });
+        }
+        self.release_errors(now, id);
         Ok(())
     }
 
@@ -247,6 +262,7 @@ impl<O> Session<O> {
                 self.send(now, id, Step::Settle { call: promise, result: error.into() });
             }
         }
+        self.release_errors(now, id);
     }
 
     pub(super) fn calls_where(&self, id: CellId, among: impl Fn(&Call) -> bool) -> Vec<Uuid> {

@@ -3,6 +3,7 @@
 mod answers;
 mod calls;
 mod endings;
+mod held_errors;
 mod loads;
 mod options;
 mod pauses;

@@ -141,6 +141,7 @@ impl<O> Session<O> {
         }
         if recorder.policy == PausePolicy::ForApprovals {
             outcome.calls = script.history.records();
+            outcome.calls_made = script.calls_made();
         }
         Some(outcome)
     }

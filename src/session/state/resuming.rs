@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use cellhost_frames::{CallError, Content, Input};
+use cellhost_frames::{CallError, CallResult, Content, Input};
 use uuid::Uuid;
 
 use super::Session;
@@ -74,6 +74,7 @@ impl<O> Session<O> {
             made.map(|made| made.invocation).collect::<HashSet<_>>()
         });
         let moved_on: HashSet<_> = journal.releases.iter().skip(releases).map(|release| release.call).collect();
+        let saved: HashSet<_> = journal.saved_results.iter().map(|(promise, _)| *promise).collect();
 
         let mut answered = HashSet::new();
         let mut counts = Vec::with_capacity(answers.len());
@@ -82,7 +83,7 @@ impl<O> Session<O> {
             if later.contains(invocation) || (open.is_none() && !known.contains(invocation)) {
                 return Err(Refusal::UnknownCall(index));
             }
-            let is_taken = match open {
+            let is_taken = match open.filter(|open| !saved.contains(&open.promise)) {
                 Some(open) => counts_for(&open.call, answer, pause.map(|_| moved_on.contains(&open.promise))),
                 None => Ok(false),
             };
@@ -115,7 +116,7 @@ impl<O> Session<O> {
     }
 
     pub fn resume(&mut self, now: Instant, id: CellId, resume: Resume, judge: Judge<'_>) {
-        let Resume { answers, time, hold, slot, parent, cut_off, repeats_calls } = resume;
+        let Resume { mut answers, time, hold, slot, parent, cut_off, repeats_calls } = resume;
         let Some(cell) = self.cells.get_mut(&id) else { return };
         cell.slot = take(&mut cell.slot).and(slot);
         cell.started = now;
@@ -128,21 +129,16 @@ impl<O> Session<O> {
             // The process worked the delay out before the pause.
             timer.delay = timer.delay.min(timer.due.saturating_sub(recorder.resumed_at));
         }
-        let saved_results = recorder.take_saved_results();
         script.watch.get_or_insert_with(|| Watch::start(Subject::Cell, &parent, &execution.id));
         self.start_wall_time(now, id);
         if !hold.is_zero() {
             self.hold_timers(id, hold);
         }
-        for (promise, result) in saved_results {
-            // The end of the call was put on record when its result came.
-            if let Some(invocation) = self.invocations.with_promise(id, promise) {
-                _ = self.invocations.finish(invocation);
-                self.send(now, id, Step::Settle { call: promise, result });
-            }
-        }
+        self.take_saved_results(now, id);
 
         let found: Vec<_> = self.invocations.of(id).map(|call| (call.invocation, call.state)).collect();
+        // The approvals come first, so that the errors can wait for their calls.
+        answers.sort_by_key(|(_, answer)| !matches!(answer, Answer::Approve { .. }));
         for (invocation, answer) in answers {
             _ = self.take_answer(now, invocation, answer, judge);
         }
@@ -163,6 +159,23 @@ impl<O> Session<O> {
             }
         }
         self.review(now, id);
+    }
+
+    /// Ends the calls that a replay has left open although the journal has their results.
+    fn take_saved_results(&mut self, now: Instant, id: CellId) {
+        let saved = self.journal(id).into_iter().flat_map(|journal| &journal.saved_results);
+        let open =
+            saved.filter_map(|(promise, result)| Some((self.invocations.with_promise(id, *promise)?, result.clone())));
+        for (invocation, result) in Vec::from_iter(open) {
+            // The end of the call was put on record when its result came.
+            let Ok(Some(open)) = self.invocations.finish(invocation) else { continue };
+            if matches!(result, CallResult::Failed(_)) && self.would_cut_short(id) {
+                self.hold_error(now, id, open.promise, result);
+            } else {
+                self.send(now, id, Step::Settle { call: open.promise, result });
+            }
+        }
+        self.release_errors(now, id);
     }
 
     /// Moves on a call that was open at the pause, and that the request has not answered.

@@ -91,6 +91,7 @@ impl<O> Session<O> {
             most_calls: own.limits.tool_calls,
             approved: Vec::new(),
             declined: Vec::new(),
+            held_errors: Default::default(),
             held_since: None,
             inputs_sent: 0,
             idle_after: None,
