@@ -2,7 +2,7 @@
 
 import { asSchema } from "ai";
 import type { TelemetryOptions, Tool, ToolExecutionEndEvent, ToolExecutionOptions, ToolSet } from "ai";
-import type { ToolApprovalConfiguration, ToolExecutionStartEvent, TimeoutConfiguration } from "ai";
+import type { ToolApprovalConfiguration, ToolExecutionStartEvent, TimeoutConfiguration, ToolResultPart } from "ai";
 import { createTelemetryDispatcher, mergeAbortSignals, mergeCallbacks, resolveToolApproval } from "ai/internal";
 
 import { Declined, ForTheProgram } from "./errors.js";
@@ -28,6 +28,7 @@ export async function define(name: string, tool: Tool): Promise<Definition> {
   if (!tool.execute) throw new TypeError(`the tool ${name} has no execute function, so give it to the model directly`);
   // The SDK's own conversion is meant for a model, and can be stricter than the schema is.
   const isConvertible = isStandard(tool.inputSchema) && tool.inputSchema["~standard"].jsonSchema;
+  const outputSchema = tool.toModelOutput ? undefined : tool.outputSchema;
   return {
     name,
     description: typeof tool.description === "string" ? tool.description : undefined,
@@ -35,7 +36,7 @@ export async function define(name: string, tool: Tool): Promise<Definition> {
       isConvertible ? tool.inputSchema : await asSchema(tool.inputSchema).jsonSchema,
       "input",
     ),
-    outputSchemaJson: schemaJson(tool.outputSchema && (await asSchema(tool.outputSchema).jsonSchema), "output"),
+    outputSchemaJson: schemaJson(outputSchema && (await asSchema(outputSchema).jsonSchema), "output"),
   };
 }
 
@@ -73,7 +74,11 @@ export class InnerTool {
     const onValue = (output: unknown) => this.onProgress({ toolCallId: invocationId, toolName: this.name, output });
     const execute = async () => lastValue(await this.#tool.execute?.(toolCall.input, options), onValue);
     const event = { callId: this.policy.callId(messages), toolCall, messages, toolContext: context };
-    return observed(this.policy, event as ToolExecutionStartEvent, execute);
+    const output = await observed(this.policy, event as ToolExecutionStartEvent, execute);
+    if (!this.#tool.toModelOutput) return output;
+    // What a tool hides from the model, a script must not be able to print.
+    const shown = async () => this.#tool.toModelOutput?.({ toolCallId: invocationId, input: toolCall.input, output });
+    return forScript(await shown().catch(raise));
   }
 
   async #toolCall(value: unknown, toolCallId: string) {
@@ -102,7 +107,7 @@ export class InnerTool {
 }
 
 /** Outside a tool's `execute`, the SDK throws an error to the program, and does not show it to the model. */
-function raise(cause: unknown): never {
+export function raise(cause: unknown): never {
   throw new ForTheProgram("the script was stopped by an error in the program", { cause });
 }
 
@@ -140,6 +145,19 @@ async function observed(policy: Policy, start: ToolExecutionStartEvent, execute:
   }
 
   return telemetry.runInTracingChannelSpan?.({ type: "executeTool", event: traced, execute: report }) ?? report();
+}
+
+function forScript(output: ToolResultPart["output"] | undefined): unknown {
+  if (output?.type === "execution-denied") throw new Declined(output.reason);
+  if (output?.type === "error-text") throw new Error(output.value);
+  if (output?.type === "error-json") throw new Error(JSON.stringify(output.value));
+  if (output?.type !== "content") return output?.value;
+  // A file gets the form that a script can pass to image().
+  return output.value.map((part) => {
+    if (!("mediaType" in part && "data" in part)) return part;
+    const data = typeof part.data === "object" && part.data.type === "data" ? part.data.data : part.data;
+    return { type: part.mediaType.startsWith("image") ? "image" : "file", data, mimeType: part.mediaType };
+  });
 }
 
 /** A generator's last value is its result. */

@@ -4,11 +4,11 @@ import { randomUUID } from "node:crypto";
 
 import type { ModelMessage, ToolSet } from "ai";
 
-import { InnerTool, type Outer, type Policy } from "./ai-calls.js";
+import { InnerTool, raise, type Outer, type Policy } from "./ai-calls.js";
 import { digest, findEarlier, type Pauses } from "./ai-earlier.js";
 import type { ExecInput } from "./ai-steps.js";
 import { CellhostError, ScriptError, warn } from "./errors.js";
-import type { Options } from "./options.js";
+import type { Credentials, Options } from "./options.js";
 import type { Paused } from "./result.js";
 import type { Runner } from "./runner.js";
 import { resuming, type Order } from "./script.js";
@@ -20,7 +20,7 @@ export interface AiOptions extends Options {
   /** Names the conversation, such as by its user and its chat. A paused script resumes only under the same name. */
   session?: OfRequest<string>;
   /** Added to `credentials`, for one request. */
-  userCredentials?: OfRequest<Record<string, string>>;
+  userCredentials?: OfRequest<Credentials>;
   /** Where an earlier release kept its paused scripts. Nothing new is put there. */
   pauses?: Pauses;
 }
@@ -38,12 +38,14 @@ export interface ExecOutput {
   files: { mediaType: string; data: string }[];
   /** Only in a preliminary output: the latest value that a generator tool has yielded. */
   progress?: { toolCallId: string; toolName: string; output: unknown };
-  paused?: Paused;
+  paused?: Paused & { conversation: string };
+  /** Marks a preliminary output, which a browser keeps as the result if its request is stopped. */
+  isPartial?: boolean;
 }
 
 const UNSEEN_POLICY =
   "the script was not run, because a toolApproval would not see its calls; " +
-  "in place of tools, toolApproval and prepareStep, pass `...tools.exec.settings({ toolApproval })`";
+  "in place of tools, toolApproval and prepareStep, pass `...exec.settings({ tools, toolApproval, prepareStep })`";
 const LOST = "The paused script is no longer stored, so nothing was run now. Its earlier calls were made.";
 /** Each streamed item costs the app an event, and a script can print millions. */
 const MOST_STREAMED_ITEMS = 1000;
@@ -60,7 +62,7 @@ export async function* execute(adapter: Adapter, input: ExecInput, outer: Outer,
   if (input.call) return void (yield { ...shown, text: "Approved" });
 
   // A slow reader gets only the latest state, so nothing piles up.
-  let [hasNews, hasEnded, wake] = [false, false, () => {}];
+  let [hasNews, hasEnded, wake] = [true, false, () => {}];
   function show(news: Partial<ExecOutput>): void {
     Object.assign(shown, news);
     hasNews = true;
@@ -71,13 +73,17 @@ export async function* execute(adapter: Adapter, input: ExecInput, outer: Outer,
   const { conversation, request, store } = await plan(input, outer, options.pauses);
   const asker = { runtimeContext: policy.runtimeContext, messages: outer.messages };
   const session = options.session ? await options.session(asker) : `cellhost/${conversation}`;
-  if (!session || typeof session !== "string") throw new TypeError("`session` must return the name of a conversation");
+  // A name made of a missing value, such as "undefined/1", would be the same for every user.
+  if (!session || typeof session !== "string" || /\b(undefined|null)\b/.test(session)) {
+    raise(new TypeError(`\`session\` must return the name of a conversation, and returned "${session}"`));
+  }
   const onProgress = (progress: ExecOutput["progress"]) => show({ progress });
   const running = runner.run({
     request: { ...request, maxStreamedItems: MOST_STREAMED_ITEMS },
     toolbox: { find: (name) => tools[name] && new InnerTool(name, tools, outer, policy, onProgress) },
     session,
     store,
+    wallTimeMs: typeof policy.timeout === "object" ? policy.timeout.tools?.execMs : undefined,
     credentials: await options.userCredentials?.(asker),
     // A script that a user has answered is finished even if that user's request is cancelled.
     signal: request.continuation ? undefined : outer.abortSignal,
@@ -91,7 +97,7 @@ export async function* execute(adapter: Adapter, input: ExecInput, outer: Outer,
   while (hasNews || !hasEnded) {
     if (hasNews) {
       hasNews = false;
-      yield { ...shown };
+      yield { ...shown, isPartial: true };
     } else {
       await new Promise<void>((resolve) => (wake = resolve));
     }

@@ -62,7 +62,7 @@ export function settingsFor(adapter: Adapter, exec: object, given: Settings<Tool
     const prepared = await given.prepareStep?.(step);
     const calls = nextCalls(step.messages, Boolean(adapter.options.pauses));
     if (calls.length) return { ...prepared, model: modelThatCalls(calls), toolChoice: "auto", activeTools: ["exec"] };
-    const { description } = await adapter.runner.describe(asking);
+    const { description } = await describe(adapter, asking, step);
     const middleware = aroundTheModel(conversationOf([...step.initialMessages, ...step.responseMessages]), description);
     return {
       ...prepared,
@@ -78,7 +78,29 @@ export function settingsFor(adapter: Adapter, exec: object, given: Settings<Tool
   }
 
   const [onStepStart, onToolExecutionStart] = [noting(given.onStepStart), noting(given.onToolExecutionStart)];
-  return { ...given, tools, toolApproval, prepareStep, onStepStart, onToolExecutionStart };
+  const timeout = typeof given.timeout === "object" && { timeout: withoutExec(given.timeout, given.tools) };
+  return { ...given, ...timeout, tools, toolApproval, prepareStep, onStepStart, onToolExecutionStart };
+}
+
+/** The description with the MCP tools that this user's credentials give. */
+async function describe(
+  { runner, options }: Adapter,
+  asking: string[],
+  step: { runtimeContext: unknown; messages: ModelMessage[] },
+) {
+  const { runtimeContext, messages } = step;
+  const own = runner.connection.mcpServers.length && (await options.userCredentials?.({ runtimeContext, messages }));
+  // A credential that has expired must not end the whole chat. A script gets that error.
+  return own ? runner.describe(asking, own).catch(() => runner.describe(asking)) : runner.describe(asking);
+}
+
+/** `toolMs` is for each call, and not for a whole script. The host keeps `execMs`, since it can say what had been done. */
+function withoutExec(
+  { toolMs, tools, ...others }: Exclude<TimeoutConfiguration<ToolSet>, number>,
+  direct: ToolSet = {},
+) {
+  const forDirect = Object.fromEntries(Object.keys(direct).map((name) => [`${name}Ms`, toolMs]));
+  return { ...others, tools: { ...forDirect, ...tools, execMs: undefined } };
 }
 
 function mayAsk(tools: ToolSet, name: string, toolApproval: unknown): boolean {

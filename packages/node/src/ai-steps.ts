@@ -9,11 +9,15 @@ import { randomUUID } from "node:crypto";
 import { simulateReadableStream } from "ai";
 import type { LanguageModel, LanguageModelMiddleware, ModelMessage } from "ai";
 
-import { parseLeniently, type Call, type Paused } from "./result.js";
+import type { ExecOutput } from "./ai-scripts.js";
+import { parseLeniently, type Call } from "./result.js";
 import type { Decision } from "./script.js";
 
 /** As the `reason` of an approval or a denial, or its end, it covers the script's later calls to the same tool. */
 export const REST_OF_SCRIPT = "for the rest of the script";
+
+const STOPPED =
+  "The script was stopped with its request. Any of its calls may have been made, so check before a repeat.";
 
 /** The input of `exec`. The model writes only `source`. */
 export interface ExecInput {
@@ -41,7 +45,13 @@ export function conversationOf(messages: ModelMessage[]): string {
   return inputs.findLast((input) => input?.conversation)?.conversation ?? randomUUID();
 }
 
-/** What the results of the latest step call for. */
+/** A script's output, if that script has not ended. */
+function unfinished(output?: unknown): ExecOutput | undefined {
+  const { type, value } = Object(output) as { type?: string; value?: ExecOutput };
+  return type === "json" && (value?.paused || value?.isPartial) ? value : undefined;
+}
+
+/** What the latest step calls for. */
 export function nextCalls(messages: ModelMessage[], hasEarlierPauses: boolean): ExecInput[] {
   const parts = partsOf(messages.slice(messages.findLastIndex(({ role }) => role === "assistant")));
   const calls = new Map(parts.flatMap((part) => (part.type === "tool-call" ? [[part.toolCallId, part]] : [])));
@@ -51,6 +61,8 @@ export function nextCalls(messages: ModelMessage[], hasEarlierPauses: boolean): 
   const said = new Map(
     parts.flatMap((part) => (part.type === "tool-approval-response" ? [[part.approvalId, part]] : [])),
   );
+  // A user who writes in place of an answer is not asked again.
+  const hasMovedOn = messages.at(-1)?.role === "user";
   const questions: ExecInput[] = [];
   const resumptions = new Map<string | undefined, ExecInput>();
   for (const { toolCallId, output } of parts.filter((part) => part.type === "tool-result")) {
@@ -58,17 +70,20 @@ export function nextCalls(messages: ModelMessage[], hasEarlierPauses: boolean): 
     if (!given) continue;
     const { call, ...about } = given;
     const response = said.get(asked.get(toolCallId)?.approvalId ?? "");
-    const pause = output.type === "text" && (output.providerOptions?.cellhost as unknown as Paused & ExecInput);
+    const { paused, isPartial } = unfinished(output) ?? {};
     if (call) {
       const approved = Boolean(response?.approved) && (output.type === "text" || output.type === "json");
       const reason = response?.approved === approved ? response.reason : undefined;
       const resumption = resumptions.get(about.token) ?? { ...about, answers: [] };
       resumption.answers?.push({ id: call.id, approved, reason, restOfScript: reason?.endsWith(REST_OF_SCRIPT) });
       resumptions.set(about.token, resumption);
-    } else if (pause) {
-      const { token, conversation } = pause;
+    } else if (isPartial && about.answers) {
+      // The script has gone on without its request, and a repeat gets its outcome.
+      resumptions.set(about.token, about);
+    } else if (paused && !hasMovedOn) {
+      const { token, conversation } = paused;
       const script = about.script ?? toolCallId;
-      questions.push(...pause.calls.map((waiting) => ({ source: "", conversation, script, token, call: waiting })));
+      questions.push(...paused.calls.map((waiting) => ({ source: "", conversation, script, token, call: waiting })));
     } else if (hasEarlierPauses && !about.conversation && response?.approved === false) {
       questions.push({ source: `// continue ${toolCallId}`, conversation: "earlier", script: toolCallId, answers: [] });
     }
@@ -137,8 +152,12 @@ function fold(prompt: Prompt): Prompt {
     const [given, step] = [inputOf(part), steps.get(part.toolCallId)];
     if (given && results.has(given.script)) steps.set(part.toolCallId, given);
     else if (part.type !== "tool-result") return [given ? { ...part, input: { source: given.source } } : part];
-    else if (step?.answers) Object.assign(results.get(step.script) ?? {}, { output: part.output });
-    else if (!step) return [results.set(part.toolCallId, { ...part }).get(part.toolCallId) as object];
+    else if (step?.answers) Object.assign(results.get(step.script) ?? {}, { output: forModel(part) });
+    else if (!step) {
+      const copy = { ...part, output: forModel(part) };
+      results.set(part.toolCallId, copy);
+      return [copy];
+    }
     return [];
   }
 
@@ -147,4 +166,9 @@ function fold(prompt: Prompt): Prompt {
     const content = message.content.flatMap(keep);
     return content.length ? [{ ...message, content } as Prompt[number]] : [];
   });
+}
+
+function forModel({ toolName, output }: Part & { output?: unknown }): unknown {
+  const { text, isPartial } = (toolName === "exec" && unfinished(output)) || {};
+  return text === undefined ? output : { type: "text", value: isPartial ? `${text}${STOPPED}` : text };
 }

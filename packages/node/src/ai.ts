@@ -49,8 +49,10 @@ export async function codeMode<Inner extends ToolSet = Record<never, never>>(
     inputSchema: jsonSchema(inputSchema, { validate: readInput }),
     // The SDK shows a tool none of a generation's guards, so only the `exec` of `settings` can run a script.
     execute: async () => refuseUnguarded(),
-    toModelOutput: ({ output: { text, files, paused } }) => {
-      if (paused) return { type: "text", value: text, providerOptions: { cellhost: paused as never } };
+    toModelOutput: ({ output }) => {
+      const { text, files, paused, isPartial } = output;
+      // The adapter's next step reads these, and the model gets only their text.
+      if (paused || isPartial) return { type: "json", value: output as never };
       const parts = files.map(
         ({ mediaType, data }) => ({ type: "file", mediaType, data: { type: "data", data } }) as const,
       );

@@ -54,11 +54,14 @@ export interface Options extends HostOptions {
   maxDescriptionTokens?: number;
 }
 
+/** A value is missing if the user lacks that credential. */
+export type Credentials = Record<string, string | null | undefined>;
+
 export interface RunOptions {
   /** Names a store in the ledger, which the script gets in place of the client's. */
   session?: string;
   /** Added to the client's, for this request. */
-  credentials?: Record<string, string>;
+  credentials?: Credentials;
   /** Aborting it stops the script and aborts the signals of its tools. */
   signal?: AbortSignal;
   /** Gets each printed item as it comes. If it returns a promise, the next item waits for that. */

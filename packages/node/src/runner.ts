@@ -5,7 +5,7 @@ import { fromJson } from "@bufbuild/protobuf";
 import { Connection } from "./connection.js";
 import { ConnectionLost, Unavailable } from "./errors.js";
 import { CellService, LimitsSchema } from "./generated/cellhost/v1/cell_service_pb.js";
-import type { Options } from "./options.js";
+import type { Credentials, Options } from "./options.js";
 import { Result } from "./result.js";
 import { Script, type Order } from "./script.js";
 import { Stream } from "./stream.js";
@@ -46,18 +46,24 @@ export class Runner {
     );
   }
 
-  async describe(askingTools: string[]): Promise<Description> {
-    const key = JSON.stringify(askingTools);
+  async describe(askingTools: string[], own?: Credentials): Promise<Description> {
+    const credentials = this.#credentialsWith(own);
+    const key = JSON.stringify([askingTools, credentials]);
     if (this.#described?.key === key) return this.#described;
     const { description, inputSchemaJson } = await this.connection.call(CellService.method.describeTools, {
       tools: this.definitions,
       askingTools,
       mcpServers: this.connection.mcpServers,
       maxTokens: big(this.options.maxDescriptionTokens),
-      credentials: this.options.credentials,
+      credentials,
       credentialsComeLater: true,
     });
     return (this.#described = { key, description, inputSchema: JSON.parse(inputSchemaJson) as JsonSchema });
+  }
+
+  #credentialsWith(own?: Credentials): Record<string, string> {
+    const given = Object.entries({ ...this.options.credentials, ...own });
+    return Object.fromEntries(given.filter((entry): entry is [string, string] => typeof entry[1] === "string"));
   }
 
   run(given: Order): Promise<Result> {
@@ -91,20 +97,20 @@ export class Runner {
     }
   }
 
-  #key({ session, credentials }: Order): string {
-    return JSON.stringify([session ?? this.#storeVersion, credentials]);
+  #key({ session, credentials, wallTimeMs }: Order): string {
+    return JSON.stringify([session ?? this.#storeVersion, credentials, wallTimeMs]);
   }
 
-  async #open({ session, credentials, store }: Order): Promise<Stream> {
+  async #open({ session, credentials, store, wallTimeMs }: Order): Promise<Stream> {
     if (session === "") throw new TypeError("a session's name must not be empty");
     const request = {
       tools: this.definitions,
-      limits: this.#limits,
+      limits: { ...this.#limits, wallTimeMs: big(wallTimeMs) ?? this.#limits.wallTimeMs },
       store: session ? { ...this.#firstStore, ...store } : Object.fromEntries(this.store),
       sessionId: session,
       mcpServers: this.connection.mcpServers,
       canApprove: true,
-      credentials: { ...this.options.credentials, ...credentials },
+      credentials: this.#credentialsWith(credentials),
     };
     const open = async () => new Stream(await this.connection.client(CellService)).open(request);
     return open().catch(async (error: unknown) => {

@@ -18,6 +18,8 @@ export interface Order extends RunOptions {
   toolbox: Toolbox;
   /** JSON for the keys that the session lacks. */
   store?: Record<string, string>;
+  /** In place of the client's limit. */
+  wallTimeMs?: number;
 }
 
 export interface Decision {

@@ -2,6 +2,7 @@ import assert from "node:assert/strict";
 import { once } from "node:events";
 import { test } from "node:test";
 
+import { convertToModelMessages, readUIMessageStream } from "ai";
 import { generateText, simulateReadableStream, stepCountIs, streamText, tool, ToolLoopAgent } from "ai";
 import { MockLanguageModelV4 } from "ai/test";
 import { codeMode } from "cellhost/ai";
@@ -212,4 +213,66 @@ test("an agent takes the settings, with tools of the model's own and a timeout f
   assert.equal(steps[0].toolResults[0].output.text, "gave up");
   assert.deepEqual(model.doGenerateCalls[0].tools.map(({ name }) => name).sort(), ["exec", "refund", "stock"]);
   assert.throws(() => exec.settings({ toolApproval: { billing__refund: "denied" } }), /for MCP tools, use rules/);
+});
+
+test("toolMs is for each call, and execMs ends the script with a list of its calls", async () => {
+  const { exec } = await codeMode(shop([]));
+  const run = async (timeout, source) => {
+    const { content } = await generateText({ model: writes(source), prompt: "go", ...exec.settings({ timeout }) });
+    return content.at(-1);
+  };
+  const slow = await run({ toolMs: 1 }, "await new Promise(done => setTimeout(done, 50, 'ended'))");
+  assert.equal(slow.output.text, "ended");
+  const endless = "await tools.stock({item: 'a'}); await new Promise(done => setTimeout(done, 1e6))";
+  assert.match((await run({ tools: { execMs: 2000 } }, endless)).error.message, /wall[^]*tools\.stock.*succeeded/);
+});
+
+test("a script gets what toModelOutput would show the model", async () => {
+  const inputSchema = z.object({});
+  const person = tool({
+    inputSchema,
+    outputSchema: z.object({ name: z.string(), pin: z.int() }),
+    execute: () => ({ name: "ann", pin: 1234 }),
+    toModelOutput: ({ output: { name } }) => ({ type: "json", value: { name } }),
+  });
+  const file = { type: "file", mediaType: "image/png", data: { type: "data", data: PIXEL } };
+  const photo = tool({ inputSchema, execute: () => 1, toModelOutput: () => ({ type: "content", value: [file] }) });
+  const { exec } = await codeMode({ person, photo });
+  const model = writes("text(await tools.person({})); image((await tools.photo({}))[0])");
+  const [{ output }] = (await generateText({ model, prompt: "go", ...exec.settings() })).toolResults;
+  assert.deepEqual([output.text, output.files[0].data], ['{"name":"ann"}', PIXEL]);
+  assert.doesNotMatch(exec.description, /pin/);
+});
+
+test("after a browser has stopped at any point of an approved script, the model gets its whole outcome", async () => {
+  const done = [];
+  const settings = (await codeMode(shop(done))).exec.settings();
+  async function snapshots(model, ui) {
+    const messages = await convertToModelMessages(ui, { tools: settings.tools });
+    const stream = streamText({ model, messages, stopWhen: stepCountIs(9), ...settings }).toUIMessageStream();
+    const message = ui.at(-1).role === "assistant" ? structuredClone(ui.at(-1)) : undefined;
+    return Array.fromAsync(readUIMessageStream({ message, stream, terminateOnError: true }));
+  }
+  const says = (text) => ({ role: "user", parts: [{ type: "text", text }] });
+  const source = "text(await tools.refund({amount: 1})); text(await tools.stock({item: 'a'}))";
+  const answer = (await snapshots(writes(source), [says("go")])).at(-1);
+  const question = answer.parts.at(-1);
+  Object.assign(question, { state: "approval-responded", approval: { ...question.approval, approved: true } });
+
+  const states = await snapshots(writes(), [says("go"), answer]);
+  // `ai` itself refuses a new message after a call without any result, as it does for a direct tool.
+  const whole = states.filter(({ parts }) => parts.every(({ state }) => !state || state === "output-available"));
+  assert.ok(whole.some(({ parts }) => parts.at(-1).preliminary));
+  for (const state of whole) {
+    const model = writes();
+    await snapshots(model, [says("go"), state, says("and?")]);
+    const results = model.doStreamCalls[0].prompt
+      .filter(({ role }) => role === "tool")
+      .flatMap(({ content }) => content);
+    assert.deepEqual(
+      results.map(({ output }) => output.value),
+      ["refunded\n3"],
+    );
+  }
+  assert.deepEqual(done, [1, "a"]);
 });

@@ -114,5 +114,19 @@ for (const [name, command] of Object.entries(EXAMPLES)) {
     assert.match(bob.text, /^of bob no refunded \$2.00 to bob.*\nrefunded \$9000.00 to bob/);
     await bob.run("load('mine')");
     assert.deepEqual([bob.text, receipts()], ["of bob", ["$1.00 to ann", "$2.00 to bob", "$9000.00 to bob"]]);
+
+    // The model repeats the prompts, which shows that it has been asked.
+    const talker = open("ann");
+    await talker.run("await tools.refund({order: 2, amount: 3})");
+    await talker.sendMessage({ text: "stop" });
+    assert.deepEqual([talker.waiting, talker.text.slice(-5)], [[], "+stop"]);
+
+    const generous = open("ann");
+    await generous.run("for (const amount of [4, 5]) text(await tools.refund({order: 3, amount}))");
+    const [{ approval, input }] = generous.waiting;
+    if (name === "FastAPI") input.rest_of_script = true;
+    await generous.addToolApprovalResponse({ id: approval.id, approved: true, reason: "for the rest of the script" });
+    await generous.sendMessage();
+    assert.deepEqual(receipts().slice(3), ["$4.00 to ann", "$5.00 to ann"]);
   });
 }

@@ -1,11 +1,17 @@
 import asyncio
+import copy
 import dataclasses
 import operator
 from typing import Annotated, Any
 
 import pytest
 from langchain.agents import AgentState, create_agent
-from langchain.agents.middleware import AgentMiddleware, HumanInTheLoopMiddleware, ToolCallLimitMiddleware
+from langchain.agents.middleware import (
+    AgentMiddleware,
+    HumanInTheLoopMiddleware,
+    ToolCallLimitMiddleware,
+    ToolRetryMiddleware,
+)
 from langchain.tools import ToolRuntime, tool
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.language_models.fake_chat_models import GenericFakeChatModel
@@ -296,6 +302,48 @@ def test_a_commands_update_reaches_later_calls_and_the_graph_once(is_async: bool
 def test_an_unexpected_exception_is_raised_to_the_program(is_async: bool) -> None:
     with pytest.raises(ValueError, match="postgres"):
         Shop(is_async, "await tools.stock({item: 'bomb'}).catch(text)")
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_repeated_answer_gets_the_updates_and_questions_of_the_first(is_async: bool) -> None:
+    @tool
+    def confirm() -> Any:
+        """Asks."""
+        return interrupt("sure?")
+
+    source = "await tools.refund({amount: 1}); await tools.add({item: 'b'}); await tools.confirm({})"
+    shop = Shop(is_async, source, tools=[add, confirm], interrupt_on=["refund"])
+    asked, saver = shop.question, shop._agent.checkpointer
+    before = copy.deepcopy((saver.storage, saver.writes, saver.blobs))
+    for _ in range(2):
+        # The second request begins with the checkpoint as the first found it, as on another worker.
+        saver.storage, saver.writes, saver.blobs = copy.deepcopy(before)
+        shop._send(Command(resume={asked.id: {"decisions": [{"type": "approve"}]}}))
+        assert shop.question.value == "sure?"
+    shop.answer("yes")
+    assert (shop.output, shop._state["cart"], shop.done) == ("yes", ["b"], [1])
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_retry_after_an_exception_repeats_none_of_the_scripts_calls(is_async: bool) -> None:
+    retry = ToolRetryMiddleware(on_failure="error", initial_delay=0)
+    source = "await tools.stock({item: 'gate'}); await tools.refund({amount: 1}); await tools.stock({item: 'bomb'})"
+    shop = Shop(is_async, source, retry, interrupt_on=["stock"])
+    with pytest.raises(ValueError, match="postgres"):
+        shop.answer({"decisions": [{"type": "approve", "rest_of_script": True}]})
+    shop._send(None)
+    assert shop.done == [("gate", "go"), 1]
+    assert 'tools.refund({"amount":1}): succeeded' in shop.output and "postgres" not in shop.output
+
+
+@pytest.mark.parametrize("mode", ["batched", "per_call"])
+def test_the_notice_of_an_edit_goes_to_the_model_and_the_value_to_the_script(mode: Any) -> None:
+    shop = Shop(
+        False, "await tools.stock({item: 'a'}) + 1", HumanInTheLoopMiddleware({"stock": True}, interrupt_mode=mode)
+    )
+    edit = {"type": "edit", "edited_action": {"name": "stock", "args": {"item": "b"}}}
+    shop.answer({"decisions": [edit]} if mode == "batched" else edit)
+    assert shop.output.startswith("4\nNote: a human reviewer") and '{"item": "b"}' in shop.output
 
 
 def test_a_refused_answer_without_an_id_does_not_answer_a_later_interrupt() -> None:

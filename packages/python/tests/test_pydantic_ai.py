@@ -20,6 +20,7 @@ from pydantic_ai import (
 from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.messages import ModelMessage, ModelResponse, TextPart, ToolCallPart, ToolReturnPart
 from pydantic_ai.models.function import AgentInfo, FunctionModel
+from pydantic_ai.ui.vercel_ai import VercelAIAdapter
 
 from cellhost.pydantic_ai import CodeModeToolset
 from conftest import PIXEL, Billing
@@ -151,10 +152,12 @@ def test_a_guard_on_everything_asks_about_the_script_and_then_about_its_call() -
     model = writes("await tools.stock({item: 'a'})")
     runner: Any = Agent(model, deps_type=list, toolsets=toolsets, output_type=[str, DeferredToolRequests])
     result = runner.run_sync("go", deps=done)
+    asked = []
     for _ in range(2):
         yes, before = result.output.build_results(approve_all=True), list(done)
+        asked += [each["calls"][0]["name"] for each in result.output.metadata.values()]
         result = runner.run_sync(message_history=result.all_messages(), deferred_tool_results=yes, deps=done)
-    assert (before, done, result.output) == ([], ["a"], "3")
+    assert (asked, before, done, result.output) == (["exec", "stock"], [], ["a"], "3")
 
 
 def test_an_unexpected_exception_is_raised_to_the_program() -> None:
@@ -193,6 +196,27 @@ def test_the_limit_on_tool_calls_covers_a_scripts() -> None:
         looping = agent("for (;;) await tools.stock({item: 'a'}).catch(() => {})")
         looping.run_sync("go", deps=done, usage_limits=UsageLimits(tool_calls_limit=3))
     assert len(done) == 3
+
+
+def test_the_limit_on_tool_calls_covers_calls_that_run_at_once() -> None:
+    runner, done = agent("await Promise.all([...'abcdefghij'].map(item => tools.stock({item})))"), list[Any]()
+    with pytest.raises(UsageLimitExceeded):
+        runner.run_sync("go", deps=done, usage_limits=UsageLimits(tool_calls_limit=3))
+    assert len(done) <= 3
+
+
+def test_a_pause_beside_a_direct_tools_question_is_asked_about_after_a_trip_through_a_browser() -> None:
+    def answer(messages: list[ModelMessage], _: AgentInfo) -> ModelResponse:
+        script = ToolCallPart("exec", {"source": "await tools.refund({amount: 1})"})
+        return ModelResponse([script, ToolCallPart("refund", {"amount": 2})])
+
+    toolset, done = CodeModeToolset(shop(), direct=["refund"]), list[Any]()
+    runner: Any = Agent(FunctionModel(answer), toolsets=[toolset], output_type=[str, DeferredToolRequests])
+    first = runner.run_sync("go", deps=done)
+    history = VercelAIAdapter.load_messages(VercelAIAdapter.dump_messages(first.all_messages(), sdk_version=7))
+    yes = first.output.build_results(approve_all=True)
+    second = runner.run_sync(message_history=history, deferred_tool_results=yes, deps=done)
+    assert ([each["calls"][0]["input"] for each in second.output.metadata.values()], done) == ([{"amount": 1}], [2])
 
 
 def test_a_rule_on_an_mcp_tool_asks_in_the_same_way(billing: Billing) -> None:

@@ -90,6 +90,10 @@ SCENARIOS = {
         Step("(await Promise.all([1, 2].map(amount => tools.pay({amount}).catch(() => 'no')))).join()", amounts(1, 2)),
         Step(["no", "yes"], says="no,paid 2", effects=["paid 2"]),
     ],
+    "an approved call is made though a no ends the script": [
+        Step("await Promise.all([1, 2, 3].map(amount => tools.pay({amount})))", amounts(1, 2, 3)),
+        Step(["no", "yes", "no"], says='tools.pay({"amount":2}): succeeded', failed=True, effects=["paid 2"]),
+    ],
     "an uncaught no lists the calls that were made": [
         Step("await tools.note({what: 'a'}); await tools.pay({amount: 1})", amounts(1), effects=["a"]),
         Step(["no"], says='tools.note({"what":"a"}): succeeded', failed=True),
@@ -251,9 +255,12 @@ def test_an_app_names_its_sessions_and_each_user_has_credentials(kind: str, tmp_
             for user in ("ann", "bob"):
                 paused = one.ask(user=user, source="content((await tools.billing__refund({})).content)")
                 assert (paused.get("raised") or paused["waiting"]) == [["billing/refund", {}]]
-                assert "searchTools() finds: billing." in paused["description"]
+                is_per_request = kind in ("pydantic-ai", "ai")
+                assert ("billing__refund(" if is_per_request else "finds: billing.") in paused["description"]
                 assert "another session" in other.ask(user="eve", state=paused["state"], answers=["yes"])["text"]
                 assert other.ask(user=user, state=paused["state"], answers=["yes"])["text"] == user
+            if kind in ADAPTERS:
+                assert "must return the name" in one.ask(user="None/undefined", source=COUNT)["raised"]
         finally:
             site.stop()
             server.shutdown()

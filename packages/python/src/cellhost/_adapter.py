@@ -1,14 +1,17 @@
 """What the adapters share: one host for many conversations, each in a named session."""
 
+import contextlib
 import dataclasses
+import re
 import uuid
 from collections.abc import Callable, Mapping
 from typing import Any, TypedDict, cast
 
+from ._errors import HostError
 from ._options import Options, check_names
 from ._result import Result
 from ._runner import Runner
-from ._script import OnOutput, Order
+from ._script import Credentials, OnOutput, Order
 from ._tools import Toolbox
 from ._wire import cells
 
@@ -21,7 +24,7 @@ class AdapterOptions(Options, total=False):
 
     session: Callable[[Any], str]
     """Names the conversation, such as by its user and its chat. A paused script resumes only under the same name."""
-    user_credentials: Callable[[Any], Mapping[str, str]]
+    user_credentials: Callable[[Any], Credentials]
     """Added to `credentials`, for one request."""
 
 
@@ -55,13 +58,29 @@ class Adapter(Runner):
         request.max_streamed_items = _MOST_STREAMED_ITEMS
         return Order(request, toolbox, session, credentials, on_output, is_strict=True, store=store)
 
-    async def carry_out(self, order: Order) -> Result:
+    def describe_for(self, toolbox: Toolbox, context: Any) -> str:
+        """The description with the MCP tools that this user's credentials give."""
+        if self._credentials and self.connection.mcp_servers:
+            # A credential that has expired must not end the whole chat. A script gets that error.
+            with contextlib.suppress(HostError):
+                return self.describe(toolbox, self._credentials(context)).description
+        return self.describe(toolbox).description
+
+    async def finish(self, order: Order) -> Result:
         """A script that a user has answered is finished even if that user's request is cancelled."""
         return await self.run_async(order, must_finish=bool(order.request.continuation))
 
+    async def carry_out(self, order: Order) -> Result:
+        """As `finish`, but it raises a tool's unexpected exception."""
+        result = await self.finish(order)
+        if result._raised:
+            raise result._raised
+        return result
+
 
 def _checked(name: object) -> str:
-    if not isinstance(name, str) or not name:
+    # A name made of a missing value, such as "None/1", would be the same for every user.
+    if not isinstance(name, str) or not name or re.search(r"\bNone\b", name):
         raise TypeError(f"the function `session` must return the name of a conversation, and returned {name!r}")
     return name
 

@@ -1,7 +1,7 @@
 """The two clients for scripts."""
 
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import Any, TypedDict
 
 from typing_extensions import Self, Unpack
@@ -9,7 +9,7 @@ from typing_extensions import Self, Unpack
 from ._options import Options, check_names
 from ._result import Result
 from ._runner import Runner
-from ._script import DECLINED, OnCall, OnOutput, Order, answer, resuming, starting
+from ._script import DECLINED, Credentials, OnCall, OnOutput, Order, answer, resuming, starting
 from ._threads import off_the_loop
 from ._tools import Tools, toolbox_of
 
@@ -17,7 +17,7 @@ from ._tools import Tools, toolbox_of
 class RunOptions(TypedDict, total=False):
     session: str | None
     """Names a store in the ledger, which the script gets in place of the client's."""
-    credentials: Mapping[str, str] | None
+    credentials: Credentials
     """Added to the client's, for this request."""
     on_output: OnOutput
     on_call: OnCall

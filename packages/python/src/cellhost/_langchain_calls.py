@@ -19,12 +19,15 @@ from langgraph.types import Command
 
 from ._errors import Declined, ToolError
 from ._json import parse_leniently
+from ._langchain_news import News
 from ._langchain_state import ScriptState
-from ._langgraph import Middleware, Question, Unanswered, answering
+from ._langgraph import Middleware, Unanswered, answering
 from ._signature import output_schema
+from ._threads import off_the_loop
 from ._tools import ApprovalNeeded, Tool, Toolbox, current_call, define
 
 _ATTEMPT: ContextVar["_Attempt"] = ContextVar("cellhost_attempt")
+_AFTER_NOTICE = "\n\nTool response:"
 
 
 class Catalog:
@@ -75,7 +78,7 @@ async def _wrap_async(request: Any, execute: Any) -> Any:
 class Caller:
     """It serves one call of `exec`, across that script's pauses."""
 
-    def __init__(self, catalog: Catalog, middleware: Middleware, runtime: Any, is_async: bool):
+    def __init__(self, catalog: Catalog, middleware: Middleware, runtime: Any, news: News, is_async: bool):
         for each in middleware.after_model:
             if isinstance(each, ToolCallLimitMiddleware) and each.tool_name in catalog.node.tools_by_name:
                 raise ValueError(
@@ -86,24 +89,29 @@ class Caller:
         # A ToolNode does the same with a wrapper that has no async form.
         call = self._call_async if is_async and (middleware.wrap_async or not middleware.wrap) else self._call
         self.toolbox = catalog.toolbox._replace(find=lambda name: Tool(name, functools.partial(call, name)))
-        self.state = ScriptState(runtime)
-        self.questions: dict[str, Question] = {}
-        """By a call's id, the interrupt at which it waits."""
+        self.news, self.state = news, ScriptState(runtime, news)
         self.answers: dict[str, list[Any]] = {}
 
     def _call(self, name: str, arguments: Any) -> Any:
-        with self._attempt(name, arguments) as attempt:
-            for reviewer in self._middleware.reviewers():
-                if not attempt.reply:
-                    attempt.take_review(reviewer.after_model(attempt.proposal(), get_runtime()))
-            return attempt.end(attempt.reply or self._node.invoke(attempt.request()))
+        try:
+            with self._attempt(name, arguments) as attempt:
+                for reviewer in self._middleware.reviewers():
+                    if not attempt.reply:
+                        attempt.take_review(reviewer.after_model(attempt.proposal(), get_runtime()))
+                return attempt.end(attempt.reply or self._node.invoke(attempt.request()), self.news)
+        finally:
+            self.news.save()
 
     async def _call_async(self, name: str, arguments: Any) -> Any:
-        with self._attempt(name, arguments) as attempt:
-            for reviewer in self._middleware.reviewers():
-                if not attempt.reply:
-                    attempt.take_review(await reviewer.aafter_model(attempt.proposal(), get_runtime()))
-            return attempt.end(attempt.reply or await self._node.ainvoke(attempt.request()))
+        try:
+            with self._attempt(name, arguments) as attempt:
+                for reviewer in self._middleware.reviewers():
+                    if not attempt.reply:
+                        attempt.take_review(await reviewer.aafter_model(attempt.proposal(), get_runtime()))
+                return attempt.end(attempt.reply or await self._node.ainvoke(attempt.request()), self.news)
+        finally:
+            if self.news.needs_saving():
+                await off_the_loop(self.news.save)
 
     @contextmanager
     def _attempt(self, name: str, arguments: Any) -> Iterator["_Attempt"]:
@@ -115,7 +123,7 @@ class Caller:
             with answering(attempt.answers):
                 yield attempt
         except Unanswered as waiting:
-            self.questions[invocation] = waiting.question
+            self.news.add(call=invocation, question=waiting.question)
             raise ApprovalNeeded from None
         except GraphBubbleUp as error:
             message = f"{name} runs a graph that interrupts, which cannot pause a script; the model must call it itself"
@@ -176,10 +184,12 @@ class _Attempt:
             self._content = copy.deepcopy(response.content)
         return response
 
-    def end(self, update: Any) -> Any:
+    def end(self, update: Any, news: News) -> Any:
         message = self._shared.take(update, self._call, self._state)
+        if self._decision() == "edit":
+            message = self._without_notice(message, news)
         if message.status == "error":
-            raise Declined(message.text) if self._was_rejected() else ToolError(message.text)
+            raise Declined(message.text) if self._decision() == "reject" else ToolError(message.text)
         if isinstance(message.content, list):
             return list(map(_for_script, message.content))
         if message.content == self._content:
@@ -188,11 +198,19 @@ class _Attempt:
         is_json = self._content is not None and not isinstance(self._value, str)
         return parse_leniently(message.content) if is_json else message.content
 
-    def _was_rejected(self) -> bool:
+    def _decision(self) -> Any:
         match self.answers:
-            case [*_, {"type": "reject"} | {"decisions": [{"type": "reject"}]}]:
-                return True
-        return False
+            case [*_, {"type": decision} | {"decisions": [{"type": decision}]}]:
+                return decision
+
+    def _without_notice(self, message: ToolMessage, news: News) -> ToolMessage:
+        """A reviewer puts a notice of its edit before the result. That is for the model, and not for the script."""
+        notice, _, rest = message.text.partition(_AFTER_NOTICE)
+        if not any(each.edit_notice and notice.startswith(each.edit_notice) for each in self.middleware.reviewers()):
+            return message
+        news.add(notice=notice)
+        content = rest.removeprefix("\n") if isinstance(message.content, str) else message.content[1:]
+        return message.model_copy(update={"content": content})
 
 
 def _for_script(block: Any) -> Any:

@@ -44,6 +44,11 @@ def channel_of(config: Any, key: str) -> Any:
     return channel and channel.copy()
 
 
+def serializer_of(config: Any) -> Any:
+    """That of the graph's checkpoints, if it has any."""
+    return getattr(_loop(config).checkpointer, "serde", None)
+
+
 def reviewed_tools() -> list[str]:
     """The tools that the running agent's middleware asks about. There are none outside a graph."""
     config: Any = var_child_runnable_config.get() or {}

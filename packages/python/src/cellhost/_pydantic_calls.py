@@ -77,6 +77,7 @@ class Caller:
         assert ctx.tool_manager
         self._ctx, self._manager = ctx, ctx.tool_manager
         self._in_turn = asyncio.Lock()
+        self._running = 0
         self.content: list[Any] = []
         """What the tools have for the model's eyes, such as images."""
 
@@ -88,8 +89,10 @@ class Caller:
         invocation, manager, usage = current_call(), self._manager, self._ctx.usage
         part = ToolCallPart(name, arguments, tool_call_id=invocation.invocation_id)
         if limits := self._ctx.usage_limits:
-            limits.check_before_tool_call(replace(usage, tool_calls=usage.tool_calls + 1))
+            # pydantic-ai counts a call when it has ended.
+            limits.check_before_tool_call(replace(usage, tool_calls=usage.tool_calls + self._running + 1))
         is_sequential = manager.is_sequential(part) or manager.get_parallel_execution_mode() == "sequential"
+        self._running += 1
         try:
             async with self._in_turn if is_sequential else asyncio.Lock():
                 output = await manager.handle_call(part, approved=invocation.approved, wrap_validation_errors=False)
@@ -99,6 +102,8 @@ class Caller:
             raise ToolError(f"{name} defers its result, which a script cannot wait for") from None
         except (exceptions.ModelRetry, exceptions.ToolFailed, exceptions.ToolRetryError, ValidationError) as error:
             raise ToolError(str(error)) from error
+        finally:
+            self._running -= 1
         if isinstance(output, ToolDenied):
             raise Declined(output.message)
         if isinstance(output, ToolReturn):

@@ -21,6 +21,7 @@ from typing_extensions import NotRequired, TypedDict
 from ._adapter import Adapter, new_conversation
 from ._errors import CellhostError
 from ._pydantic_calls import MARK, mark_of, toolbox_in
+from ._script import DECLINED
 from ._threads import off_the_loop
 
 APPROVED = "Approved"
@@ -40,6 +41,8 @@ class Input(TypedDict):
     """In a step of the adapter, the id of the model's call that began the script."""
     token: NotRequired[str]
     call: NotRequired[dict[str, Any]]
+    rest_of_script: NotRequired[bool]
+    """A browser may add it to a question, since pydantic-ai drops the reason of a yes."""
     answers: NotRequired[list[tuple[str, bool, str, bool]]]
     """For each call: its id, whether it is approved, the reason, and whether that holds for the rest of the script."""
 
@@ -59,14 +62,13 @@ class _Steps(AbstractCapability[Any]):
     async def wrap_model_request(
         self, ctx: RunContext[Any], *, request_context: ModelRequestContext, handler: Any
     ) -> ModelResponse:
-        if calls := list(_next_calls(request_context.messages)):
+        if calls := list(_next_calls(ctx, request_context.messages)):
             return ModelResponse(calls, model_name="cellhost")
         response: ModelResponse = await handler(request_context)
         earlier = (_input_of(part) for message in reversed(ctx.messages) for part in message.parts)
         conversation = next(filter(None, (each.get(MARK) for each in earlier)), None) or new_conversation()
         for call in response.tool_calls:
-            is_exec = ctx.tool_manager and mark_of(ctx.tool_manager.get_tool_def(call.tool_name))[1] == "exec"
-            if is_exec and "source" in (arguments := call.args_as_dict()):
+            if _is_exec(ctx, call.tool_name) and "source" in (arguments := call.args_as_dict()):
                 call.args = {"source": arguments["source"], MARK: conversation}
         return response
 
@@ -81,7 +83,12 @@ class _Steps(AbstractCapability[Any]):
     async def handle_deferred_tool_calls(
         self, ctx: RunContext[Any], *, requests: DeferredToolRequests
     ) -> DeferredToolResults | None:
-        """If `exec` itself needs an approval, a script that has begun does not need another to go on."""
+        for call in requests.approvals:
+            if given := _input_of(call):
+                itself = {"id": call.tool_call_id, "name": call.tool_name, "input": {"source": given["source"]}}
+                shown = {"calls": [given.get("call", itself)], "denial": DECLINED}
+                requests.metadata[call.tool_call_id] = {**requests.metadata.get(call.tool_call_id, {}), **shown}
+        # If `exec` itself needs an approval, a script that has begun does not need another to go on.
         resumptions = [call.tool_call_id for call in requests.approvals if "answers" in _input_of(call)]
         return DeferredToolResults(approvals=dict.fromkeys(resumptions, True)) if resumptions else None
 
@@ -90,8 +97,16 @@ async def _described(ctx: RunContext[Any], tool: ToolDefinition) -> ToolDefiniti
     adapter, role = mark_of(tool)
     if role != "exec":
         return tool
-    described = await off_the_loop(lambda: ADAPTERS[adapter].describe(toolbox_in(ctx, adapter)))
-    return replace(tool, description=described.description + (tool.description or ""))
+    description = await off_the_loop(lambda: ADAPTERS[adapter].describe_for(toolbox_in(ctx, adapter), ctx))
+    return replace(tool, description=description + (tool.description or ""))
+
+
+def _is_exec(ctx: RunContext[Any], name: str) -> bool:
+    return ctx.tool_manager is not None and mark_of(ctx.tool_manager.get_tool_def(name))[1] == "exec"
+
+
+def _pause_in(result: ToolReturnPart) -> Any:
+    return isinstance(result.content, dict) and result.content.keys() == {"text", MARK} and result.content[MARK]
 
 
 def _input_of(part: object) -> dict[str, Any]:
@@ -105,19 +120,21 @@ def written_input(ctx: RunContext[Any]) -> dict[str, Any]:
     return _input_of(next((call for call in calls if call.tool_call_id == ctx.tool_call_id), None))
 
 
-def _next_calls(messages: Sequence[ModelMessage]) -> Iterator[ToolCallPart]:
+def _next_calls(ctx: RunContext[Any], messages: Sequence[ModelMessage]) -> Iterator[ToolCallPart]:
     """What the results of the latest response call for."""
     last = max((index for index, each in enumerate(messages) if isinstance(each, ModelResponse)), default=0)
     parts = [part for message in messages[last:] for part in message.parts]
     inputs = {part.tool_call_id: _input_of(part) for part in parts if isinstance(part, ToolCallPart)}
     resumptions: dict[tuple[str, str], dict[str, Any]] = {}
-    for result in (part for part in parts if isinstance(part, ToolReturnPart)):
+    # A user who writes in place of an answer is not asked again.
+    has_moved_on = ctx.prompt is not None and ctx.run_step == 1
+    for result in (part for part in parts if isinstance(part, ToolReturnPart) and _is_exec(ctx, part.tool_name)):
         given, said = dict(inputs.get(result.tool_call_id, {})), str(result.content)
         if call := given.pop("call", None):
             is_approved = result.outcome == "success" and said.startswith(APPROVED)
             resumption = resumptions.setdefault((result.tool_name, given["token"]), {**given, "answers": []})
             resumption["answers"].append([call["id"], is_approved, said, said.endswith(REST_OF_SCRIPT)])
-        elif isinstance(result.metadata, dict) and (pause := result.metadata.get(MARK)):
+        elif (pause := _pause_in(result)) and not has_moved_on:
             script = given.get("script", result.tool_call_id)
             about = {"source": "", MARK: pause["conversation"], "script": script, "token": pause["token"]}
             yield from (_new_call(result.tool_name, {**about, "call": call}) for call in pause["calls"])
@@ -140,11 +157,16 @@ def _fold(messages: Sequence[ModelMessage]) -> list[ModelMessage]:
             elif not isinstance(part, ToolReturnPart):
                 yield replace(part, args={"source": given["source"]}) if given else part
             elif not (step := steps.get(part.tool_call_id)):
-                results[part.tool_call_id] = copy = replace(part)
+                results[part.tool_call_id] = copy = replace(part, content=_for_model(part))
                 yield copy
             elif "answers" in step:
                 first = results[step["script"]]
-                first.content, first.outcome, first.metadata = part.content, part.outcome, part.metadata
+                first.content, first.outcome = _for_model(part), part.outcome
 
     folded: list[tuple[Any, list[Any]]] = [(message, list(kept(message.parts))) for message in messages]
     return [replace(message, parts=parts) for message, parts in folded if parts or not message.parts]
+
+
+def _for_model(result: ToolReturnPart) -> Any:
+    content: Any = result.content
+    return content["text"] if _pause_in(result) else content

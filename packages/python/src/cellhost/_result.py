@@ -57,6 +57,7 @@ class Result:
     calls: list[Call] = field(default_factory=list)
     paused: Paused | None = None
     _for_model: str = field(default="", repr=False)
+    _raised: Exception | None = field(default=None, repr=False)
 
     def __str__(self) -> str:
         """What a model should read: the text, and the error if there is one."""
@@ -73,7 +74,7 @@ def item_of(content: "cells.Content") -> str | Media:
     return Media(kind, getattr(content, kind).url) if kind in ("image", "audio") else content.text
 
 
-def result_of(result: "cells.ScriptResult") -> Result:
+def result_of(result: "cells.ScriptResult", raised: Exception | None) -> Result:
     outcome, token = result.outcome, result.continuation.decode()
     items = list(map(item_of, outcome.content))
     error = None
@@ -87,4 +88,5 @@ def result_of(result: "cells.ScriptResult") -> Result:
         calls=[call_of(record.call) for record in result.calls],
         paused=Paused(token, list(map(call_of, outcome.pending_calls))) if token else None,
         _for_model=result.text,
+        _raised=raised,
     )

@@ -11,7 +11,7 @@ from ._errors import ConnectionLost, Unavailable
 from ._json import encode
 from ._options import Options
 from ._result import Result, result_of
-from ._script import Order, Script
+from ._script import Credentials, Order, Script
 from ._stream import Stream
 from ._threads import off_the_loop
 from ._tools import Toolbox
@@ -33,19 +33,24 @@ class Runner:
         self._idle: deque[tuple[Any, Stream]] = deque(maxlen=_MOST_IDLE_STREAMS)
         self._described: tuple[Any, cells.DescribeToolsResponse] | None = None
 
-    def describe(self, toolbox: Toolbox) -> "cells.DescribeToolsResponse":
-        key, described = (toolbox.definitions, toolbox.asking), self._described
+    def describe(self, toolbox: Toolbox, credentials: Credentials = None) -> "cells.DescribeToolsResponse":
+        known = self._credentials_with(credentials)
+        key, described = (toolbox.definitions, toolbox.asking, known), self._described
         if not described or described[0] != key:
             request = cells.DescribeToolsRequest(
                 tools=toolbox.definitions,
                 asking_tools=toolbox.asking,
                 mcp_servers=self.connection.mcp_servers,
                 max_tokens=self._options.get("max_description_tokens"),
-                credentials=self._options.get("credentials"),
+                credentials=known,
                 credentials_come_later=True,
             )
             described = self._described = key, self.connection.call("CellService.DescribeTools", request)
         return described[1]
+
+    def _credentials_with(self, own: Credentials) -> dict[str, str]:
+        given = {**self._options.get("credentials", {}), **(own or {})}
+        return {name: value for name, value in given.items() if value is not None}
 
     def run(self, order: Order) -> Result:
         return self._run(Script(order))
@@ -81,7 +86,7 @@ class Runner:
             # A stream may break while it is idle. A script could then have run unnoticed, but not called our tools.
             is_shared = order.session and self._options.get("server")
             may_have_acted = isinstance(error, ConnectionLost) and (is_shared or self.connection.mcp_servers)
-            if not idle or script.has_begun or (may_have_acted and not request.continuation):
+            if not idle or script.cell_id or (may_have_acted and not request.continuation):
                 raise
             stream = self._open(order)
             result = script.run(stream)
@@ -91,7 +96,7 @@ class Runner:
             self._store_version += bool(result.stored)
             if is_up_to_date:
                 self._idle.appendleft((self._key(order), stream))
-        return result_of(result)
+        return result_of(result, script.raised)
 
     def _key(self, order: Order) -> Any:
         return order.session or self._store_version, dict(order.credentials or {}), order.toolbox.definitions
@@ -108,7 +113,7 @@ class Runner:
             session_id=order.session,
             mcp_servers=self.connection.mcp_servers,
             can_approve=True,
-            credentials={**self._options.get("credentials", {}), **(order.credentials or {})},
+            credentials=self._credentials_with(order.credentials),
         )
         try:
             return Stream(self.connection, request)

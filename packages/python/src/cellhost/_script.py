@@ -16,6 +16,8 @@ from ._workers import Ending, Workers, rejection
 DECLINED = "the call was not approved"
 OnOutput = Callable[[str | Media], Any] | None
 OnCall = Callable[[Call], Any] | None
+Credentials = Mapping[str, str | None] | None
+"""None stands for a credential that the user lacks."""
 
 
 def starting(source: str) -> "cells.RunScriptRequest":
@@ -44,7 +46,7 @@ class Order:
     request: "cells.RunScriptRequest"
     toolbox: Toolbox
     session: str | None = None
-    credentials: Mapping[str, str] | None = None
+    credentials: Credentials = None
     on_output: OnOutput = None
     on_call: OnCall = None
     is_strict: bool = False
@@ -55,7 +57,10 @@ class Order:
 class Script:
     def __init__(self, order: Order, loop: asyncio.AbstractEventLoop | None = None):
         self.order, self._loop = order, loop
-        self.has_begun = False
+        self.cell_id = ""
+        """Empty until the script has begun."""
+        self.raised: Exception | None = None
+        """The exception of a tool for which a strict script was stopped."""
         self._workers = Workers(loop, order.is_strict)
         self._stream: Stream | None = None
         self._announced: set[str] = set()
@@ -86,10 +91,10 @@ class Script:
         while not self._failure:
             response = stream.receive()
             match response.WhichOneof("response"):
-                case "tool_call":
+                case "tool_call" if not self.raised:
                     self._take_call(response.tool_call)
                 case "started":
-                    self.has_begun = True
+                    self.cell_id = response.started.cell_id
                 case "tool_call_cancelled":
                     self._workers.cancel(response.tool_call_cancelled.invocation_id)
                 case "output" if self.order.on_output:
@@ -116,7 +121,11 @@ class Script:
             self._end_call(rejection(call.invocation_id, message, cells.CALL_STATUS_NOT_SENT))
 
     def _end_call(self, ending: Ending) -> None:
-        if isinstance(ending, BaseException):
+        if isinstance(ending, Exception) and (stream := self._stream):
+            self.raised = self.raised or ending
+            self._workers.cancel_all()
+            stream.send(cells.SessionRequest(terminate={"cell_id": self.cell_id}))
+        elif isinstance(ending, BaseException):
             self.stop(ending)
         elif stream := self._stream:
             try:

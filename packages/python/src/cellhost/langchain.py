@@ -12,16 +12,20 @@ from typing_extensions import Unpack
 
 from ._adapter import Adapter, AdapterOptions, pause_of
 from ._langchain_calls import Caller, Catalog
+from ._langchain_news import News
 from ._langchain_questions import Polls
-from ._langgraph import Middleware, ask, middleware_of, reviewed_tools
+from ._langchain_state import ScriptState
+from ._langgraph import Middleware, ask, middleware_of, reviewed_tools, serializer_of
 from ._result import Media, Result
 from ._script import Order, resuming, starting
+from ._threads import off_the_loop
 
 __all__ = ["code_mode"]
 
 _MARK = "cellhost"
+_RAISED = "_cellhost_raised"
 Step = dict[str, Any]
-"""How far a script has come, for a checkpoint: its `pause` and `questions`, or the `content` for the model."""
+"""How far a script has come, for a checkpoint: its `news`, and its `pause` or the `content` for the model."""
 
 
 def code_mode(
@@ -40,8 +44,12 @@ def code_mode(
     catalog, adapter = Catalog(tools, interrupt_on), Adapter(options)
 
     def script_for(source: str, runtime: Any, is_async: bool) -> _Script:
+        # A middleware that retries has retried the tool already, and must not have the script's other calls repeated.
+        if raised := getattr(runtime, _RAISED, None):
+            raise raised
         middleware = middleware_of(runtime.config) if use_middleware else Middleware()
-        return _Script(adapter, Caller(catalog, middleware, runtime, is_async), runtime, source)
+        caller = Caller(catalog, middleware, runtime, News(adapter.connection), is_async)
+        return _Script(adapter, caller, runtime, source)
 
     def run(source: str, runtime: ToolRuntime[Any, Any]) -> Any:
         script = script_for(source, runtime, is_async=False)
@@ -103,31 +111,37 @@ class _Script:
         return self._step_of(self._adapter.run(self._order()))
 
     async def advance_async(self) -> Step:
-        return self._step_of(await self._adapter.carry_out(self._order()))
+        result = await self._adapter.finish(self._order())
+        return await off_the_loop(lambda: self._step_of(result))
 
     def _step_of(self, result: Result) -> Step:
+        # The step is checkpointed before a tool's exception is raised. A graph that goes on then tells the model what
+        # the script had done, and does not run it again.
+        setattr(self._runtime, _RAISED, result._raised)
+        news = self._caller.news.all()
+        text = "\n".join([str(result), *(each["notice"] for each in news if "notice" in each)])
         media = [
             {"type": each.kind, "base64": each.url.partition(",")[2], "mime_type": each.media_type}
             for each in (*result.images, *result.audio)
         ]
-        content = [{"type": "text", "text": str(result)}, *media] if media else str(result)
-        news = {"questions": dict(self._caller.questions), "commands": list(self._caller.state.commands)}
-        return {
-            "pause": pause_of(result, self._conversation),
-            "content": content,
-            "has_failed": bool(result.error),
-            **news,
-        }
+        content = [{"type": "text", "text": text}, *media] if media else text
+        pause = pause_of(result, self._conversation)
+        return {"pause": pause, "content": content, "has_failed": bool(result.error), "news": news}
 
     def take(self, step: Step) -> list[Any] | None:
         """If the script has paused, returns its interrupts, each with whether its answer must name it."""
-        self._step = step
-        self._conversation = (step["pause"] or {}).get("conversation", self._conversation)
-        self._caller.questions.clear()
-        self._caller.state.catch_up(step.get("commands", []))
-        if not step["pause"]:
+        if raised := getattr(self._runtime, _RAISED, None):
+            raise raised
+        self._step, pause, news = step, step["pause"], step.get("news", [])
+        commands = [each["command"] for each in news if "command" in each]
+        self._caller.state = ScriptState(self._runtime, self._caller.news, commands)
+        if not pause:
             return None
-        questions = self.polls.begin(step["pause"]["calls"], step["questions"])
+        self._conversation = pause.get("conversation", self._conversation)
+        self._caller.news.share(pause["token"], news, serializer_of(self._runtime.config))
+        # A step of an earlier release has `questions`.
+        asked = step.get("questions") or {each["call"]: each["question"] for each in news if "question" in each}
+        questions = self.polls.begin(pause["calls"], asked)
         is_first = not (self._has_asked or self._may_have_asked)
         self._has_asked = True
         return [(each, index > 0 or not is_first) for index, each in enumerate(questions)]

@@ -15,7 +15,7 @@ from ._adapter import Adapter, AdapterOptions, conversation_of, pause_of
 from ._pydantic_calls import MARK, Caller, toolbox_in
 from ._pydantic_steps import ADAPTERS, APPROVED, REST_OF_SCRIPT, Input, install_steps, written_input
 from ._result import Media
-from ._script import DECLINED, answer, resuming, starting
+from ._script import answer, resuming, starting
 
 __all__ = ["REST_OF_SCRIPT", "CodeModeToolset", "ScriptOutput"]
 
@@ -110,7 +110,8 @@ class CodeModeToolset(WrapperToolset[AgentDepsT]):
         if result.error:
             raise exceptions.ToolFailed(str(result))
         if pause := pause_of(result, conversation):
-            return ToolReturn(str(result), content=caller.content or None, metadata={MARK: pause})
+            # A browser sends a result back, but not its metadata.
+            return ToolReturn({"text": str(result), MARK: pause}, content=caller.content or None)
         media = [BinaryContent(each.data, media_type=each.media_type) for each in (*result.images, *result.audio)]
         return ToolReturn(str(result), content=content) if (content := [*caller.content, *media]) else str(result)
 
@@ -121,7 +122,8 @@ class CodeModeToolset(WrapperToolset[AgentDepsT]):
 
 def _decide(question: dict[str, Any], given: dict[str, Any], ctx: RunContext[Any], carried: dict[str, Any]) -> str:
     if not ctx.tool_call_approved:
-        raise exceptions.ApprovalRequired(metadata={"calls": [question["call"]], "denial": DECLINED})
+        raise exceptions.ApprovalRequired
     if given != question:
         raise exceptions.ToolFailed("the approval had other arguments, and a script's call cannot be changed")
-    return f"{APPROVED} {REST_OF_SCRIPT}" if carried.get("rest_of_script") else APPROVED
+    is_lasting = carried.get("rest_of_script") or question.get("rest_of_script")
+    return f"{APPROVED} {REST_OF_SCRIPT}" if is_lasting else APPROVED
