@@ -5,7 +5,6 @@ import contextlib
 import contextvars
 import logging
 from collections.abc import Awaitable, Callable
-from concurrent.futures import Future
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -32,7 +31,7 @@ class Workers:
         self._loop, self._is_strict = loop, is_strict
         self._context = contextvars.copy_context()
         self._running: dict[str, Invocation] = {}
-        self._tasks: dict[str, Future[None]] = {}
+        self._tasks: dict[str, asyncio.Task[None]] = {}
 
     def start(self, tool: Tool, call: "cells.ToolCall", then: Callable[[Ending], None]) -> None:
         """`then` is called when the call has ended, unless it was cancelled."""
@@ -49,7 +48,7 @@ class Workers:
             invocation.cancelled.set()
         if task := self._tasks.pop(invocation_id, None):
             with contextlib.suppress(RuntimeError):  # The loop has closed, and its tasks with it.
-                task.cancel()
+                task.get_loop().call_soon_threadsafe(task.cancel)
 
     def cancel_all(self) -> None:
         for invocation_id in list(self._running):
@@ -77,9 +76,13 @@ class Workers:
                 ending = self._ending_of(invocation, error)
             self._end(invocation, ending, then)
 
-        self._tasks[invocation.invocation_id] = asyncio.run_coroutine_threadsafe(finish(), self._loop or pool.loop())
-        if invocation.invocation_id not in self._running:
-            self.cancel(invocation.invocation_id)
+        def begin() -> None:
+            self._tasks[invocation.invocation_id] = asyncio.create_task(finish())
+            if invocation.invocation_id not in self._running:
+                self.cancel(invocation.invocation_id)
+
+        # `run_coroutine_threadsafe` would cost more than a quick tool does, for a future that nobody reads.
+        (self._loop or pool.loop()).call_soon_threadsafe(begin)
 
     def _end(self, invocation: Invocation, ending: Ending, then: Callable[[Ending], None]) -> None:
         self._tasks.pop(invocation.invocation_id, None)
