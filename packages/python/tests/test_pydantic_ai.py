@@ -18,7 +18,7 @@ from pydantic_ai import (
     UserError,
 )
 from pydantic_ai.capabilities import AbstractCapability
-from pydantic_ai.messages import ModelMessage, ModelResponse, TextPart, ToolCallPart, ToolReturnPart
+from pydantic_ai.messages import ModelMessage, ModelRequest, ModelResponse, TextPart, ToolCallPart, ToolReturnPart
 from pydantic_ai.models.function import AgentInfo, FunctionModel
 from pydantic_ai.ui.vercel_ai import VercelAIAdapter
 
@@ -217,6 +217,23 @@ def test_a_pause_beside_a_direct_tools_question_is_asked_about_after_a_trip_thro
     yes = first.output.build_results(approve_all=True)
     second = runner.run_sync(message_history=history, deferred_tool_results=yes, deps=done)
     assert ([each["calls"][0]["input"] for each in second.output.metadata.values()], done) == ([{"amount": 1}], [2])
+
+
+def test_a_new_message_after_a_stopped_request_brings_the_model_the_scripts_outcome() -> None:
+    def answer(messages: list[ModelMessage], _: AgentInfo) -> ModelResponse:
+        results = [str(part.content) for each in messages for part in each.parts if isinstance(part, ToolReturnPart)]
+        script = ToolCallPart("exec", {"source": "await tools.refund({amount: 1})"})
+        return ModelResponse([TextPart("|".join(results)) if results else script])
+
+    runner: Any = Agent(
+        FunctionModel(answer), toolsets=[CodeModeToolset(shop())], output_type=[str, DeferredToolRequests]
+    )
+    first = runner.run_sync("go", deps=(done := list[Any]()))
+    yes = first.output.build_results(approve_all=True)
+    whole = runner.run_sync(message_history=first.all_messages(), deferred_tool_results=yes, deps=done).all_messages()
+    # The browser has the call that resumed the script, but not its result.
+    history = [*whole[:-2], ModelRequest.user_text_prompt("and?")]
+    assert (runner.run_sync(message_history=history, deps=done).output, done) == ("refunded", [1])
 
 
 def test_a_rule_on_an_mcp_tool_asks_in_the_same_way(billing: Billing) -> None:

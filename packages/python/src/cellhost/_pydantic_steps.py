@@ -138,6 +138,11 @@ def _next_calls(ctx: RunContext[Any], messages: Sequence[ModelMessage]) -> Itera
             script = given.get("script", result.tool_call_id)
             about = {"source": "", MARK: pause["conversation"], "script": script, "token": pause["token"]}
             yield from (_new_call(result.tool_name, {**about, "call": call}) for call in pause["calls"])
+    # A resumed script goes on without its request, and a repeat gets its outcome.
+    ended = {part.tool_call_id for part in parts if isinstance(part, ToolReturnPart) and part.outcome != "interrupted"}
+    for step in (part for part in parts if isinstance(part, ToolCallPart) and part.tool_call_id not in ended):
+        if "answers" in (given := inputs[step.tool_call_id]):
+            resumptions[step.tool_name, given["token"]] = given
     yield from (_new_call(name, arguments) for (name, _), arguments in resumptions.items())
 
 
