@@ -4,6 +4,7 @@ mod acceptance;
 mod caller;
 pub mod catalogs;
 mod limits;
+mod modules;
 mod quota;
 mod refusal;
 mod validity;
@@ -17,6 +18,7 @@ pub use self::{
         AskedLimits, CONTINUATION_BYTES, ENVELOPE_BYTES, HostLimits, JOURNAL_BYTES, SessionLimits,
         UNPACKED_CONTINUATION_BYTES,
     },
+    modules::{MODULE_BYTES, Modules},
     quota::{Quota, Slot},
     refusal::{MAX_ID_BYTES, Refusal, check_id, check_json, check_optional_id},
     validity::{Trust, Validity},

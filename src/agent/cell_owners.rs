@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use uuid::Uuid;
 
-use super::{events::Event, turn_log::TurnLog};
+use super::{events::Event, script_tools::ScriptTools, turn_log::TurnLog};
 use crate::{admission::Caller, ledger::SessionKey, telemetry::Parent};
 
 /// An event must stay well below the 4 MiB that gRPC clients accept by default.
@@ -36,6 +36,8 @@ pub struct CellOwner {
     /// Holds the conversation's store. A turn without a conversation has none.
     pub session: Option<Arc<SessionKey>>,
     turn: Mutex<Option<(Arc<TurnLog>, Parent)>>,
+    /// Those of the latest turn.
+    pub tools: Mutex<ScriptTools>,
     /// Whether the turn waits for an approval. The timers of its scripts stand still meanwhile.
     pub is_asking: watch::Sender<bool>,
     has_cells_here: AtomicBool,
@@ -59,6 +61,7 @@ impl CellOwners {
             caller: caller.in_turns(),
             session,
             turn: Mutex::default(),
+            tools: Mutex::default(),
             is_asking: watch::Sender::default(),
             has_cells_here: has_cells_here.into(),
         });

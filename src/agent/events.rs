@@ -59,6 +59,7 @@ pub enum Event {
         item: String,
         tool: String,
         input: String,
+        undeclared_keys: Vec<String>,
     },
     /// A tool call or approval that needs no answer any more.
     Withdrawn(Uuid),

@@ -29,6 +29,8 @@ pub struct HostedTools {
     pub catalog: SharedCatalog,
     /// Each tool's place in the catalog.
     places: HashMap<ToolName, usize>,
+    /// By server.
+    namespaces: BTreeMap<String, String>,
     pub mark: HostedMark,
 }
 
@@ -62,13 +64,22 @@ impl HostedTools {
             places.insert((namespace.clone(), name), place);
         }
         let fingerprint = if places.is_empty() { String::new() } else { hex::encode(hash.finalize()) };
-        Self { catalog, places, mark: HostedMark { fingerprint, namespaces: namespaces.into_values().collect() } }
+        let mark = HostedMark { fingerprint, namespaces: namespaces.values().cloned().collect() };
+        Self { catalog, places, namespaces, mark }
     }
 
     /// The namespaces whose tools give MCP results, and not plain values.
     pub fn mcp_namespaces(&self) -> BTreeSet<&str> {
         let of_mcp = self.places.iter().filter(|(_, place)| self.catalog.gives_mcp_results(**place));
         of_mcp.map(|((namespace, _), _)| &**namespace).collect()
+    }
+
+    pub fn place(&self, name: &ToolName) -> Option<usize> {
+        self.places.get(name).copied()
+    }
+
+    pub fn namespace_of(&self, server: &str) -> Option<&str> {
+        self.namespaces.get(server).map(String::as_str)
     }
 
     pub fn tool(&self, name: &ToolName) -> Option<Arc<Tool>> {
@@ -80,7 +91,7 @@ impl HostedTools {
     }
 
     fn define(&self, place: usize) -> Option<(String, Arc<Schemas>)> {
-        let Answer::Defined { description, schemas } = self.catalog.define(place)? else { return None };
+        let Answer::Defined { description, schemas, .. } = self.catalog.define(place)? else { return None };
         Some((description, schemas?))
     }
 

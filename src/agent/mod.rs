@@ -19,6 +19,7 @@ mod policy;
 mod request;
 mod rollout;
 mod script_host;
+pub mod script_tools;
 mod thread_config;
 pub mod tool_results;
 mod tools;

@@ -58,6 +58,8 @@ impl OutputSchema {
     }
 
     async fn check(&self, host: &Host, caller: &Caller, instance: Option<String>) -> Result<(), Failure> {
-        host.check_schema(caller, SchemaCheck { schema: self.0.to_string(), instance, is_tool_input: false }).await
+        host.check_schema(caller, SchemaCheck { schema: self.0.to_string(), instance, is_tool_input: false })
+            .await
+            .map(drop)
     }
 }

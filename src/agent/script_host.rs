@@ -8,7 +8,10 @@ use super::{
     cell_owners::CellOwners,
     codex::{self, Loaded},
 };
-use crate::app_server::{Connection, RpcError};
+use crate::{
+    admission::Modules,
+    app_server::{Connection, RpcError},
+};
 
 /// How long an attached Codex gets to open a session here. It takes a few hundredths of a second.
 const PROBE_TIME: Duration = Duration::from_secs(1);
@@ -41,9 +44,11 @@ pub fn describe_results(tools: &mut [Value], runs_here: bool) {
 }
 
 /// A turn's `additionalContext`. Codex adds it to the history only when it changes.
-pub fn rules_for_model(runs_here: bool, has_tools: bool, mcp_namespaces: &BTreeSet<&str>) -> Value {
+pub fn rules_for_model(runs_here: bool, has_tools: bool, mcp_namespaces: &BTreeSet<&str>, modules: &Modules) -> Value {
     let text = match (runs_here, has_tools) {
-        (true, _) => own_rules(mcp_namespaces),
+        (true, _) => {
+            own_rules(mcp_namespaces) + &modules.remark().map(|remark| format!("\n- {remark}")).unwrap_or_default()
+        }
         (false, true) => {
             "In an `exec` script, this conversation's own tools resolve to an MCP result and do not throw: \
             check `isError`, and read the value from `structuredContent`."
@@ -58,7 +63,7 @@ fn own_rules(mcp_namespaces: &BTreeSet<&str>) -> String {
     let servers = Vec::from_iter(mcp_namespaces.iter().map(|namespace| format!("`{namespace}__*`"))).join(", ");
     let exception = match &*servers {
         "" => String::new(),
-        _ => format!(" Only {servers} resolve to an MCP result, with `content` and perhaps `structuredContent`."),
+        _ => format!(" Only {servers} resolve to an MCP result, with `content`, and with its JSON in `data`."),
     };
     format!(
         "Scripts for `exec` follow these rules, in place of what its description or earlier scripts suggest:\n\
@@ -66,6 +71,8 @@ fn own_rules(mcp_namespaces: &BTreeSet<&str>) -> String {
          A call that fails or is declined throws an Error. Codex's built-in and `mcp__*` tools are as described.\n\
          - A promise that a top-level statement leaves, such as `main()`, is awaited. An unhandled rejection fails the \
          script. If it prints nothing, its last value is shown.\n\
-         - `searchTools(query)`, `describeTool(name)`, `console`, `URL`, `Buffer` and `crypto` exist."
+         - A call throws if its input has an undeclared key. Whole numbers past 2^53 are exact BigInts.\n\
+         - `searchTools(query)`, `describeTool(name)`, `console`, `URL`, `Buffer`, `crypto`, `CSV.parse`, \
+         `CSV.stringify`, `YAML`, `DOMParser` and the module `node:zlib` exist."
     )
 }

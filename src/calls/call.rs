@@ -18,6 +18,8 @@ pub struct Call {
     pub tool: Arc<Tool>,
     pub marks: Marks,
     pub input: Option<Arc<Held<String>>>,
+    /// The places of the input's keys that the tool's schema lacks.
+    pub undeclared_keys: Vec<String>,
     pub span: Parent,
     pub state: CallState,
     pub approval: Approval,
@@ -47,6 +49,7 @@ impl Call {
             tool,
             marks: Marks::default(),
             input: input.map(Arc::new),
+            undeclared_keys: Vec::new(),
             span: Parent::default(),
             state: CallState::Deferred,
             approval: Approval::Impossible,
@@ -115,6 +118,14 @@ impl Call {
     }
 }
 
+/// What follows a call's input where a person is asked about it. It is empty if every key is declared.
+pub fn warning_of(undeclared_keys: &[String]) -> String {
+    match undeclared_keys {
+        [] => String::new(),
+        _ => format!(" (not declared by the tool, which may ignore them: {})", undeclared_keys.join(", ")),
+    }
+}
+
 #[derive(Debug)]
 pub enum Verdict {
     Send,
@@ -173,6 +184,8 @@ pub enum CallEnding {
     Declined,
     Refused,
     Cancelled,
+    /// It got the result of the same call of an earlier script.
+    Reused,
 }
 
 impl CallEnding {
@@ -187,6 +200,7 @@ impl CallEnding {
             Self::Declined => "declined",
             Self::Refused => "refused",
             Self::Cancelled => "cancelled",
+            Self::Reused => "reused",
         }
     }
 }

@@ -176,7 +176,7 @@ impl Gate {
         let event = match ending {
             CallEnding::Refused => return,
             CallEnding::Declined => "decision",
-            CallEnding::Completed | CallEnding::Failed | CallEnding::Cancelled => "call",
+            CallEnding::Completed | CallEnding::Failed | CallEnding::Cancelled | CallEnding::Reused => "call",
         };
         let duration_ms = Some(took.as_micros() as f64 / 1000.0);
         self.note(call, |entry| Entry { event, outcome: ending.name(), duration_ms, ..entry });

@@ -8,7 +8,7 @@ use super::call::Call;
 use crate::plumbing::json;
 
 /// As many as a script may make by default. Beyond that, older calls are only counted.
-const MOST_KEPT: usize = 10_000;
+pub(super) const MOST_KEPT: usize = 10_000;
 /// A failure lists the first and the last calls, this many of each.
 const LISTED: usize = 10;
 const COUNTED_TOOLS: usize = 10;
@@ -85,9 +85,9 @@ impl CallHistory {
             *self.counted.entry(old.tool).or_default() += 1;
         }
         let input = call.input().unwrap_or_default();
-        let start = &input[..input.floor_char_boundary(PREVIEW_BYTES)];
-        let preview = [start, if start.len() < input.len() { "…" } else { "" }].concat();
-        let mut call = Call { span: Default::default(), is_repeated: false, ..call.clone() };
+        let preview = preview(input);
+        let mut call =
+            Call { span: Default::default(), is_repeated: false, undeclared_keys: Vec::new(), ..call.clone() };
         match self.input_room.checked_sub(input.len()) {
             Some(left) => self.input_room = left,
             None => call.input = None,
@@ -102,6 +102,10 @@ impl CallHistory {
         } else if promise > self.latest_promise() {
             self.early_results.insert(promise, status);
         }
+    }
+
+    pub fn status(&self, promise: u64) -> Option<CallStatus> {
+        Some(self.entries.get(&promise)?.record.status)
     }
 
     pub fn latest_promise(&self) -> u64 {
@@ -155,4 +159,10 @@ impl CallHistory {
         text.extend(last.iter().map(|entry| line(entry)));
         text
     }
+}
+
+/// The start of an input, for a list of calls.
+pub(super) fn preview(input: &str) -> String {
+    let start = &input[..input.floor_char_boundary(PREVIEW_BYTES)];
+    [start, if start.len() < input.len() { "…" } else { "" }].concat()
 }

@@ -8,6 +8,7 @@ mod condition;
 mod deadline;
 mod dispatcher;
 mod execution;
+mod finished;
 mod gate;
 mod history;
 mod pattern;
@@ -18,9 +19,10 @@ mod state;
 pub use self::call::Ruling;
 pub use self::{
     audit::{Audit, Entry, Scope},
-    call::{Answer, Approval, Call, CallEnding, Judge, Verdict},
+    call::{Answer, Approval, Call, CallEnding, Judge, Verdict, warning_of},
     dispatcher::{Dispatcher, UpstreamAnswer},
     execution::{CellId, Execution},
+    finished::{CallLog, Credential, FinishedCalls, Reuse},
     gate::{CallPolicy, Gate},
     history::{CallHistory, CallRecord, CallStatus},
     pattern::Pattern,

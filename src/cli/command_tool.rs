@@ -6,11 +6,11 @@ use anyhow::{Context, bail, ensure};
 use cellhost::client::{Tool, ToolCall};
 use cellhost_frames::Limit;
 use rustix::process::{Pid, Signal, kill_process_group};
-use serde_json::Value;
 use tokio::{io::AsyncWriteExt, process::Command, sync::Semaphore};
 use tokio_util::task::TaskTracker;
 
 use super::run::read_text;
+use crate::plumbing::json;
 
 /// A script may fan out to a thousand calls, and each command takes a process and two pipes.
 const CONCURRENT_COMMANDS: usize = 64;
@@ -34,7 +34,7 @@ impl CommandTool {
     /// `running` tracks each call until its command has exited.
     pub fn into_tool(self, output_bytes: usize, running: TaskTracker) -> Tool {
         let shared = Arc::new((self.clone(), Semaphore::new(CONCURRENT_COMMANDS)));
-        Tool::new(self.name, move |call| {
+        Tool::with_json_text(self.name, move |call| {
             let shared = shared.clone();
             running.track_future(async move {
                 let (tool, turns) = &*shared;
@@ -44,13 +44,13 @@ impl CommandTool {
         })
     }
 
-    async fn call(&self, call: ToolCall, output_bytes: usize) -> anyhow::Result<Value> {
+    async fn call(&self, call: ToolCall, output_bytes: usize) -> anyhow::Result<String> {
         ensure!(!call.cancellation.is_cancelled(), "cancelled");
         let mut shell = Command::new("sh");
         shell.args(["-c", &self.command]).stdin(Stdio::piped()).stdout(Stdio::piped()).process_group(0);
         let mut child = shell.spawn().context("starting sh")?;
         let (mut stdin, stdout) = child.stdin.take().zip(child.stdout.take()).context("opening its pipes")?;
-        let input = format!("{}\n", call.input.unwrap_or_default());
+        let input = format!("{}\n", call.input_json.as_deref().unwrap_or("null"));
         // A command need not read its input.
         tokio::spawn(async move { stdin.write_all(input.as_bytes()).await.is_ok() });
 
@@ -71,8 +71,9 @@ impl CommandTool {
         };
         ensure!(status.success(), "the command failed with {status}");
         if output.trim().is_empty() {
-            return Ok(Value::Null);
+            return Ok("null".into());
         }
-        serde_json::from_str(&output).context("the command's output is not JSON")
+        json::check(&output).context("the command's output is not JSON")?;
+        Ok(output)
     }
 }

@@ -42,7 +42,7 @@ pub async fn main((address, config): (Address, Config)) -> anyhow::Result<ExitCo
         login_folder: granted.login_folder.clone(),
         ..granted
     };
-    let host = Host::start(config.limits, false, mcp, CallPolicy::default(), config.ledger).await?;
+    let host = Host::start(config.limits, false, mcp, CallPolicy::default(), config.ledger, config.modules).await?;
     let layers = host.sandbox.layers;
     let mut is_fit = (layers.seccomp || config.allow_no_seccomp) && access_problems.is_empty();
     println!("cells        a trial cell ran");

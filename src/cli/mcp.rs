@@ -44,7 +44,7 @@ pub async fn main(args: Args, file: ConfigFile) -> anyhow::Result<ExitCode> {
     let (config, mcp) = (args.settings.into_config()?, args.mcp.into_config(file.mcp, false, true)?);
     ensure!(!mcp.lists_this_process(), "this process is one of the MCP servers that it would start");
     let (policy, ledger) = (args.rules.into_policy(file.rules)?, args.ledger.into_options(None));
-    let host = Host::start(config.limits, !config.allow_no_seccomp, mcp, policy, ledger).await?;
+    let host = Host::start(config.limits, !config.allow_no_seccomp, mcp, policy, ledger, config.modules).await?;
     let [terminate, interrupt, hangup] =
         [SignalKind::terminate(), SignalKind::interrupt(), SignalKind::hangup()].map(signal);
     let (mut terminate, mut interrupt, mut hangup) = (terminate?, interrupt?, hangup?);

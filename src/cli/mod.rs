@@ -16,6 +16,7 @@ mod logging;
 mod login;
 mod mcp;
 mod mcp_settings;
+mod module_files;
 mod private_host;
 mod remote;
 mod rule_settings;

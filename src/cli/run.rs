@@ -58,12 +58,17 @@ pub async fn main(args: Args) -> anyhow::Result<ExitCode> {
         .await
         .with_context(|| format!("reading {}", args.file.display()))?;
     let message_bytes = config.limits.session.message_bytes;
+    // They go with the request, so that another host has them too.
+    let modules = std::mem::take(&mut config.modules);
     let client =
         if args.remote.server.is_some() { args.remote.connect().await? } else { connect_to_embedded(config).await? };
     let commands = tokio_util::task::TaskTracker::new();
     let mut session = client.session().edition(args.edition.edition());
     for tool in args.tools {
         session = session.tool(tool.into_tool(message_bytes, commands.clone()));
+    }
+    for (name, source) in modules {
+        session = session.module(name, source);
     }
     let session = session.open().await?;
     let result = tokio::select! {

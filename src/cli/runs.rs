@@ -159,10 +159,11 @@ fn need_of(call: &PendingCall) -> &'static str {
     }
 }
 
-fn describe(PendingCall { namespace, name, input_json, .. }: &PendingCall) -> String {
+fn describe(PendingCall { namespace, name, input_json, undeclared_keys, .. }: &PendingCall) -> String {
     format!(
-        "{namespace}{}{name} {}",
+        "{namespace}{}{name} {}{}",
         if namespace.is_empty() { "" } else { "/" },
-        input_json.as_deref().unwrap_or("{}")
+        input_json.as_deref().unwrap_or("{}"),
+        crate::calls::warning_of(undeclared_keys)
     )
 }

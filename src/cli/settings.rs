@@ -7,6 +7,7 @@ use bytesize::ByteSize;
 use cellhost_frames::{MIB, ScriptRules};
 use cellhost_sandbox::kernel;
 
+use super::module_files::ModuleFiles;
 use crate::{
     admission::{HostLimits, SessionLimits},
     server::{Access, Config},
@@ -21,6 +22,8 @@ pub struct HostSettings {
     /// Run cells even if the kernel cannot filter their system calls
     #[arg(long, env = "CELLHOST_ALLOW_NO_SECCOMP")]
     allow_no_seccomp: bool,
+    #[command(flatten)]
+    modules: ModuleFiles,
     #[command(flatten)]
     limits: Limits,
 }
@@ -88,6 +91,7 @@ impl HostSettings {
         Ok(Config {
             limits: self.limits.resolve()?,
             allow_no_seccomp: self.allow_no_seccomp,
+            modules: self.modules.read()?,
             access: Access::default(),
             turns: None,
             mcp: Default::default(),

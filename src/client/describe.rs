@@ -34,6 +34,12 @@ impl Describe {
         self
     }
 
+    /// Tells the model that scripts can import `name`.
+    pub fn module(mut self, name: impl Into<String>, source: impl Into<String>) -> Self {
+        self.0.modules.insert(name.into(), source.into());
+        self
+    }
+
     /// 1 describes the rules of Codex's wire, and not cellhost's own.
     pub fn edition(mut self, edition: u32) -> Self {
         self.0.edition = edition;

@@ -62,6 +62,8 @@ pub struct PendingCall {
     pub answered_by_host: bool,
     /// Nobody may carry the call out until it is approved.
     pub needs_approval: bool,
+    /// The places of the input's keys that the tool's schema lacks, and that the tool may therefore ignore.
+    pub undeclared_keys: Vec<String>,
     /// An earlier response may have listed the call. Use `invocation_id` to carry it out only once.
     pub repeated: bool,
 }
@@ -81,9 +83,17 @@ impl PendingCall {
 
     pub(super) fn from_wire(call: pb::ToolCall) -> Self {
         let pb::ToolCall {
-            invocation_id, name, namespace, input_json, answered_by_host, needs_approval, repeated, ..
+            invocation_id,
+            name,
+            namespace,
+            input_json,
+            answered_by_host,
+            needs_approval,
+            undeclared_keys,
+            repeated,
+            ..
         } = call;
-        Self { invocation_id, name, namespace, input_json, answered_by_host, needs_approval, repeated }
+        Self { invocation_id, name, namespace, input_json, answered_by_host, needs_approval, undeclared_keys, repeated }
     }
 }
 

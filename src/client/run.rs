@@ -85,6 +85,12 @@ impl Run {
         self
     }
 
+    /// Lets the script import `name`, which is the ES module in `source`.
+    pub fn module(mut self, name: impl Into<String>, source: impl Into<String>) -> Self {
+        self.0.modules.insert(name.into(), source.into());
+        self
+    }
+
     /// 1 runs the script as Codex would, and not under cellhost's own rules.
     pub fn edition(mut self, edition: u32) -> Self {
         self.0.edition = edition;

@@ -85,6 +85,12 @@ impl SessionBuilder {
         self
     }
 
+    /// Lets scripts import `name`, which is the ES module in `source`.
+    pub fn module(mut self, name: impl Into<String>, source: impl Into<String>) -> Self {
+        self.open.modules.insert(name.into(), source.into());
+        self
+    }
+
     /// 1 runs scripts as Codex would, and not under cellhost's own rules.
     pub fn edition(mut self, edition: u32) -> Self {
         self.open.edition = edition;

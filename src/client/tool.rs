@@ -2,6 +2,7 @@
 
 use std::{fmt, pin::Pin, sync::Arc};
 
+use futures_util::TryFutureExt;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio_util::sync::CancellationToken;
@@ -67,7 +68,7 @@ pub(super) type Boxed<T> = Pin<Box<dyn Future<Output = T> + Send>>;
 pub struct Tool {
     pub(super) definition: pb::Tool,
     pub(super) format: pb::ResultFormat,
-    handler: Arc<dyn Fn(ToolCall) -> Boxed<Result<Value, ToolError>> + Send + Sync>,
+    handler: Arc<dyn Fn(ToolCall) -> Boxed<Result<String, ToolError>> + Send + Sync>,
 }
 
 /// One call, as its handler gets it.
@@ -78,6 +79,8 @@ pub struct ToolCall {
     pub invocation_id: String,
     /// The script's argument, if it passed one.
     pub input: Option<Value>,
+    /// The same, as the script wrote it.
+    pub input_json: Option<String>,
     /// The call has been approved.
     pub approved: bool,
     /// Cancelled when nobody waits for the result any more: the call was withdrawn, or its cell or session closed.
@@ -87,7 +90,7 @@ pub struct ToolCall {
 impl ToolCall {
     /// The input as a `T`. A missing input reads as `null`.
     pub fn parse<T: DeserializeOwned>(&self) -> serde_json::Result<T> {
-        T::deserialize(self.input.as_ref().unwrap_or(&Value::Null))
+        serde_json::from_str(self.input_json.as_deref().unwrap_or("null"))
     }
 }
 
@@ -96,6 +99,15 @@ impl Tool {
     pub fn new<F>(name: impl Into<String>, handler: impl Fn(ToolCall) -> F + Send + Sync + 'static) -> Self
     where
         F: Future<Output = Result<Value, ToolError>> + Send + 'static,
+    {
+        Self::with_json_text(name, move |call| handler(call).map_ok(|value| value.to_string()))
+    }
+
+    /// As [`Self::new`], for a handler that returns JSON text. With that and [`ToolCall::input_json`], a whole number
+    /// of more than 64 bits stays exact.
+    pub fn with_json_text<F>(name: impl Into<String>, handler: impl Fn(ToolCall) -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = Result<String, ToolError>> + Send + 'static,
     {
         Self {
             definition: pb::Tool { name: name.into(), kind: pb::ToolKind::Function.into(), ..Default::default() },
@@ -170,15 +182,16 @@ impl Tool {
         pb::ToolCall { invocation_id, input_json, approved, .. }: pb::ToolCall,
         cancellation: CancellationToken,
     ) -> Result<String, ToolFailure> {
-        let input = input_json.map(|json| serde_json::from_str(&json)).transpose();
+        let input = input_json.as_deref().map(serde_json::from_str).transpose();
         let input = input.map_err(|error| ToolFailure::not_sent(format!("the tool's input is not JSON: {error}")))?;
         let handler = self.handler.clone();
         // The handler runs in its own task, so that a panic fails only this call.
-        let result =
-            tokio::spawn(async move { handler(ToolCall { invocation_id, input, approved, cancellation }).await }).await;
+        let result = tokio::spawn(async move {
+            handler(ToolCall { invocation_id, input, input_json, approved, cancellation }).await
+        })
+        .await;
         result
             .map_err(|_| ToolFailure::unknown("the tool's handler panicked"))?
-            .map(|value| value.to_string())
             .map_err(|error| error.downcast().map_or_else(|other| ToolFailure::new(other.to_string()), |own| *own))
     }
 }

@@ -1,13 +1,13 @@
 //! Joins a [`Session`] to processes and the clock.
 
 use std::{
-    collections::HashMap,
+    collections::{BTreeMap, HashMap},
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use cellhost_catalog::Tool;
-use cellhost_frames::{CallError, Delivery, Input, Job, Limit};
+use cellhost_frames::{CallError, Delivery, Input, Job, Limit, text::abridge};
 use cellhost_sandbox::{Assignment, CellLimits, Ending, Failure, FailureKind, Meter, Worker};
 use tokio::sync::mpsc;
 use tokio_util::task::task_tracker::TaskTrackerToken;
@@ -16,7 +16,7 @@ use uuid::Uuid;
 use super::{
     Host,
     cell_task::{CellTask, Credit, ReportChannel, Signal},
-    stores,
+    finished_calls, stores,
 };
 use crate::{
     admission::{Caller, Refusal, Slot},
@@ -29,6 +29,9 @@ use crate::{
 /// How long a process is kept for its session's next cell. After that, an idle session holds no process.
 /// On a busy host, a session's cells are further apart just because they queue, so the window must allow for that.
 const REUSE_WINDOW: Duration = Duration::from_millis(500);
+
+/// How much of a note may list a server's new tools.
+const NAMES_BYTES: usize = 600;
 
 /// An adapter calls `session` or [`Driver::advance`], then drains [`Driver::next_event`], and repeats.
 /// Dropping the driver ends its cells.
@@ -67,15 +70,28 @@ impl<O> Driver<O> {
         let (reports, signals) = ReportChannel::new();
         let scope = Scope::Session(Uuid::new_v4().to_string());
         let dispatcher = Dispatcher::new(Gate::new(host.policy.clone(), caller.clone(), scope));
-        let session = Session::new(caller, settings, store);
+        let mut session = Session::new(caller, settings, store);
+        session.set_modules(host.modules.clone());
         let (tasks, credit, used) = Default::default();
         let _presence = host.drivers.token();
         Self { session, host, tasks, reports, signals, credit, used, dispatcher, _presence }
     }
 
     pub fn with_toolbox(mut self, toolbox: Option<Toolbox>) -> Self {
-        self.gate().toolbox = toolbox;
+        self.set_toolbox(toolbox);
         self
+    }
+
+    pub fn set_toolbox(&mut self, toolbox: Option<Toolbox>) {
+        self.session.set_credentials(toolbox.iter().flat_map(Toolbox::credentials).collect());
+        self.gate().toolbox = toolbox;
+    }
+
+    /// Adds a request's modules to the host's.
+    pub fn add_modules(&mut self, modules: BTreeMap<String, String>) -> Result<(), Refusal> {
+        let all = self.session.modules().with(modules, &self.session.caller().memory())?;
+        self.session.set_modules(all);
+        Ok(())
     }
 
     /// The gate of the calls that are sent from now on.
@@ -149,7 +165,7 @@ impl<O> Driver<O> {
         }
     }
 
-    fn take_answer(&mut self, UpstreamAnswer { call, result, has_restarted }: UpstreamAnswer) {
+    fn take_answer(&mut self, UpstreamAnswer { call, result, has_restarted, new_tools }: UpstreamAnswer) {
         let Some(result) = result else {
             let failure = Failure::external(FailureKind::Stopped, "the host is shutting down");
             return self.session.handle_loss(Instant::now(), call.execution.cell, failure);
@@ -163,20 +179,49 @@ impl<O> Driver<O> {
             );
             self.session.add_note(call.execution.cell, &note);
         }
+        if let Some(names) = new_tools.filter(|_| self.session.settings().rules.are_own()) {
+            let server = call.tool.namespace.as_deref().unwrap_or_default();
+            let new = if names.is_empty() {
+                String::new()
+            } else {
+                format!(" New: {}.", abridge(names.join(", "), NAMES_BYTES, "…"))
+            };
+            let note = format!(
+                "The tools of the server {server:?} have changed with the call to {}, and the next script has them.{new} \
+                 describeTool(name) shows a tool's input.",
+                call.tool.name
+            );
+            self.session.add_note(call.execution.cell, &note);
+        }
         // The call may have been cancelled meanwhile.
         _ = self.session.settle(Instant::now(), call.invocation, result.release());
     }
 
-    /// Carries out what the session wants done, and returns its next event. It waits only for the store of a named
-    /// session, and must then not be cancelled.
+    /// Carries out what the session wants done, and returns its next event. It waits only for what the ledger
+    /// keeps of a named session, and must then not be cancelled.
     pub async fn next_event(&mut self) -> Option<Outgoing<O>> {
         loop {
             self.carry_out_actions();
             let credit = self.credit.take();
-            let event = self.session.poll_event()?;
+            let mut event = self.session.poll_event()?;
+            if let Event::Ended(ending) = &mut event
+                && ending.finished_calls.is_some()
+            {
+                Box::pin(finished_calls::save(&self.host.ledger, &mut self.session, ending)).await;
+            }
             match event {
                 Event::Load { cell, session, key } => {
                     Box::pin(stores::load(&self.host.ledger, &mut self.session, cell, &session, key)).await;
+                    continue;
+                }
+                Event::LoadFinishedCalls { cell, session } => {
+                    Box::pin(finished_calls::load(&self.host.ledger, &mut self.session, cell, &session)).await;
+                    continue;
+                }
+                Event::DropFinishedCalls(session) => {
+                    Box::pin(finished_calls::remove(&self.host.ledger, &session)).await;
+                    // The credit belongs to the call that follows.
+                    self.credit = credit;
                     continue;
                 }
                 // A run in the ledger saves its writes with its last commit.

@@ -2,11 +2,13 @@
 
 mod cell_task;
 mod driver;
+mod finished_calls;
 mod kept_runs;
 mod schema;
 mod stores;
 
 use std::{
+    collections::BTreeMap,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -14,12 +16,14 @@ use std::{
 use anyhow::{Context, bail, ensure};
 use cellhost_catalog::Description;
 use cellhost_frames::{Content, Limit, MIB, ScriptRules};
-use cellhost_sandbox::{Charge, Meter, Sandbox, zygote};
+use cellhost_sandbox::{Allowance, Charge, Meter, Sandbox, zygote};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use self::kept_runs::KeptRuns;
 use crate::{
-    admission::{Caller, HostLimits, JOURNAL_BYTES, Quota, Refusal, SharedCatalog, Slot, UNPACKED_CONTINUATION_BYTES},
+    admission::{
+        Caller, HostLimits, JOURNAL_BYTES, Modules, Quota, Refusal, SharedCatalog, Slot, UNPACKED_CONTINUATION_BYTES,
+    },
     calls::CallPolicy,
     ledger::{Ledger, LedgerOptions},
     plumbing::{heavy, json},
@@ -56,6 +60,8 @@ pub struct Host {
     pub upstreams: Upstreams,
     pub policy: Arc<CallPolicy>,
     pub ledger: Arc<Ledger>,
+    /// What every script can import.
+    pub modules: Modules,
     pub kept_runs: KeptRuns,
     /// Cancelled when the host has been told to shut down.
     pub stopping: CancellationToken,
@@ -80,6 +86,7 @@ impl Host {
         mcp: UpstreamsConfig,
         policy: CallPolicy,
         ledger: LedgerOptions,
+        modules: BTreeMap<String, String>,
     ) -> anyhow::Result<Arc<Self>> {
         policy.rules.expect_servers(mcp.servers.keys().map(String::as_str));
         let (memory_bytes, cpu_time) = (limits.session.memory_bytes, limits.session.cpu_time);
@@ -87,6 +94,7 @@ impl Host {
         let (draining, closing) = (CancellationToken::new(), CancellationToken::new());
         let host = Arc::new(Self {
             limits,
+            modules: Modules::default().with(modules, &Allowance::default())?,
             sandbox: Sandbox::start(settings, limits.memory_bytes, telemetry::count_limit)
                 .await
                 .context("starting the sandbox")?,

@@ -11,7 +11,11 @@ use super::{
 
 /// Applied in order, once each. A released migration never changes. A new one may only add, because hosts of earlier
 /// releases go on using the tables.
-const MIGRATIONS: [(&str, &str); 2] = [("runs", include_str!("1-runs.sql")), ("pauses", include_str!("2-pauses.sql"))];
+const MIGRATIONS: [(&str, &str); 3] = [
+    ("runs", include_str!("1-runs.sql")),
+    ("pauses", include_str!("2-pauses.sql")),
+    ("finished calls", include_str!("3-finished-calls.sql")),
+];
 
 /// The last three columns are unused, and are there because version 1 has them.
 const VERSIONS_TABLE: &str = "CREATE TABLE IF NOT EXISTS cellhost_migrations (

@@ -5,6 +5,7 @@
 
 mod approvals;
 mod database;
+mod finished_calls;
 mod handle;
 pub mod import;
 mod lease;

@@ -94,6 +94,8 @@ async fn count(mut transaction: Transaction, owner: &Owner) -> sqlx::Result<Usag
             (SELECT COALESCE(SUM($3 + step_bytes + length(brief) + length(standing)), 0) FROM cellhost_runs
              WHERE owner = $1 AND expires_ms > $2)
           + (SELECT COALESCE(SUM($3 + bytes), 0) FROM cellhost_sessions WHERE owner = $1 AND expires_ms > $2)
+          + (SELECT COALESCE(SUM($3 + calls.bytes), 0) FROM cellhost_finished_calls AS calls
+             JOIN cellhost_sessions ON id = session WHERE owner = $1 AND expires_ms > $2)
           + (SELECT COUNT(*) * $3 FROM cellhost_imports WHERE owner = $1) AS BIGINT) AS bytes,
         (SELECT COUNT(*) FROM cellhost_runs
          WHERE owner = $1 AND state IN ('running', 'pending') AND expires_ms > $2) AS runs";

@@ -25,7 +25,7 @@ const REFRESH_SHARE: i64 = 32;
 #[derive(Debug)]
 pub struct SessionKey {
     pub(super) owner: Owner,
-    id: String,
+    pub(super) id: String,
     /// What its caller knows it by.
     pub name: String,
     /// It is kept until it is deleted.
@@ -182,13 +182,7 @@ async fn put(
     existing: Existing,
     exhausted: Option<Limit>,
 ) -> sqlx::Result<Result<usize>> {
-    let (id, owner, now) = (&session.id, &session.owner, now_ms());
-    transaction.execute("DELETE FROM cellhost_sessions WHERE id = $1 AND expires_ms <= $2", values![id, now]).await?;
-    // This also locks the session against other writers.
-    let open = "INSERT INTO cellhost_sessions (id, owner, caller, bytes, expires_ms) VALUES ($1, $2, $3, 0, $4)
-        ON CONFLICT (id) DO UPDATE SET expires_ms = $4 RETURNING bytes";
-    let row = values![id, &owner.key, &owner.caller, now + session.retention(options)];
-    let before = transaction.fetch_one(open, row).await?.number("bytes")?;
+    let (id, before) = (&session.id, open(transaction, options, session).await?);
     for batch in loaded.chunks(BATCH) {
         let changed = changed_keys(transaction, id, batch).await?;
         if !changed.is_empty() {
@@ -211,6 +205,20 @@ async fn put(
             .await?;
     }
     Ok(Ok(growth.max(0) as usize))
+}
+
+/// Makes the session if it is new, and locks it against other writers. Returns the size of its store.
+pub(super) async fn open(
+    transaction: &mut Transaction,
+    options: &LedgerOptions,
+    session: &SessionKey,
+) -> sqlx::Result<i64> {
+    let (id, owner, now) = (&session.id, &session.owner, now_ms());
+    transaction.execute("DELETE FROM cellhost_sessions WHERE id = $1 AND expires_ms <= $2", values![id, now]).await?;
+    let open = "INSERT INTO cellhost_sessions (id, owner, caller, bytes, expires_ms) VALUES ($1, $2, $3, 0, $4)
+        ON CONFLICT (id) DO UPDATE SET expires_ms = $4 RETURNING bytes";
+    let row = values![id, &owner.key, &owner.caller, now + session.retention(options)];
+    transaction.fetch_one(open, row).await?.number("bytes")
 }
 
 async fn changed_keys(

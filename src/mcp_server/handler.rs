@@ -121,9 +121,10 @@ impl McpClientSession {
         let only_reads = !catalog.is_empty()
             && catalog.absent_servers().is_empty()
             && catalog.own_schemas().all(|schemas| schemas.marks.read_only);
+        let remarks = Vec::from_iter(self.host.modules.remark().filter(|_| self.options.rules.catch_slips()));
         let description = self
             .host
-            .describe(&self.caller, catalog, self.options.rules, self.options.description_tokens, Vec::new())
+            .describe(&self.caller, catalog, self.options.rules, self.options.description_tokens, remarks)
             .await?;
         Ok(ListToolsResult::with_all_items(command::tools(description.text, only_reads, meta.takes_session)))
     }

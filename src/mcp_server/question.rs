@@ -5,7 +5,7 @@ use serde_json::{Map, Value, json};
 use tokio::sync::oneshot;
 use uuid::Uuid;
 
-use crate::calls::{Answer, Call, Gate};
+use crate::calls::{Answer, Call, Gate, warning_of};
 
 /// Nobody can approve what a dialog cannot show.
 const SHOWN_BYTES: usize = MIB;
@@ -49,7 +49,8 @@ impl Question {
         let (mut lines, mut shown) = (String::new(), Vec::new());
         for call in calls {
             let name = format!("{}/{}", call.tool.namespace.as_deref().unwrap_or_default(), call.tool.name);
-            let line = format!("\n\n{} {}", visible(&name), visible(call.input().unwrap_or("{}")));
+            let (input, warning) = (call.input().unwrap_or("{}"), warning_of(&call.undeclared_keys));
+            let line = format!("\n\n{} {}{}", visible(&name), visible(input), visible(&warning));
             if line.len() > SHOWN_BYTES {
                 return Err((
                     call.invocation,

@@ -228,9 +228,8 @@ impl Task {
             named_session,
             ..Execute::default()
         };
-        let gate = self.driver.gate();
-        gate.toolbox = toolbox;
-        gate.asks_about_writes = can_ask;
+        self.driver.set_toolbox(toolbox);
+        self.driver.gate().asks_about_writes = can_ask;
         let cell = self.driver.session.execute(Instant::now(), execute)?.cell;
         let name = format!("{}{}", self.prefix, random_hex(6));
         self.names.insert(cell, name.clone());

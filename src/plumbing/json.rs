@@ -1,5 +1,11 @@
 //! JSON that the server passes on as text and never builds as a tree.
 
+use std::mem::replace;
+
+use sha2::{Digest, Sha256};
+
+use super::loose_json::tokens;
+
 use serde::de::IgnoredAny;
 
 /// Checks the syntax in one pass, at any depth and without recursion.
@@ -9,10 +15,11 @@ pub fn check(text: &str) -> serde_json::Result<()> {
 
 /// Returns the same JSON on one line. Fails on input that Codex's parser refuses: deep nesting and lone surrogates.
 pub fn compact(text: &str) -> serde_json::Result<String> {
-    let (mut parser, mut line) = (serde_json::Deserializer::from_str(text), Vec::with_capacity(text.len()));
-    serde_transcode::transcode(&mut parser, &mut serde_json::Serializer::new(&mut line))?;
+    let mut parser = serde_json::Deserializer::from_str(text);
+    serde_transcode::transcode(&mut parser, &mut serde_json::Serializer::new(std::io::sink()))?;
     parser.end()?;
-    String::from_utf8(line).map_err(serde::de::Error::custom)
+    // The parser rounds a long number, so the line is made of the text itself.
+    Ok(tokens(text).filter(|token| !token.trim().is_empty()).collect())
 }
 
 /// An upper bound on the memory that `text` would take as a `serde_json::Value`, computed without parsing it.
@@ -40,4 +47,52 @@ pub fn is_mcp_failure(result: &str) -> bool {
         is_error: bool,
     }
     result.contains("\"isError\"") && serde_json::from_str(result).is_ok_and(|Flagged { is_error }| is_error)
+}
+
+/// A digest of valid JSON in which the order of keys does not count. Unlike a parsed tree, it keeps every digit.
+pub fn digest(json: &str) -> [u8; 32] {
+    /// An array or object that has not ended. The members of an object are hashed one by one.
+    #[derive(Default)]
+    struct Open {
+        latest: Sha256,
+        members: Option<Vec<[u8; 32]>>,
+    }
+
+    let (mut open, mut outer) = (Open::default(), Vec::new());
+    for token in tokens(json).filter(|token| !token.trim().is_empty()) {
+        if let (Some(members), "," | "}") = (&mut open.members, token) {
+            members.push(open.latest.finalize_reset().into());
+        }
+        match token {
+            "{" | "[" => {
+                outer.push(replace(&mut open, Open { members: (token == "{").then(Vec::new), ..Open::default() }))
+            }
+            "}" | "]" => {
+                let Open { mut latest, members } = replace(&mut open, outer.pop().unwrap_or_default());
+                let mut members = members.unwrap_or_default();
+                members.sort_unstable();
+                latest.update(members.as_flattened());
+                open.latest.update(token);
+                open.latest.update(latest.finalize());
+            }
+            "," if open.members.is_some() => {}
+            _ => open.latest.update(token),
+        }
+    }
+    open.latest.finalize().into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_order_of_keys_and_spaces_do_not_count_in_a_digest() {
+        assert_eq!(digest(r#"{"a":[1,{"b":2,"c":"},"}],"d":{}}"#), digest(r#"{"d": {}, "a": [1, {"c":"},", "b":2}]}"#));
+        let long = ["123456789012345678901234567890", "123456789012345678901234567891"];
+        let others =
+            ["[1,2]", "[2,1]", "[12]", "[[1],2]", "[]", "{}", r#"{"a":1,"b":2}"#, r#"{"a":2,"b":1}"#, "1", "\"1\""];
+        let digests: std::collections::HashSet<_> = long.iter().chain(&others).map(|json| digest(json)).collect();
+        assert_eq!(digests.len(), long.len() + others.len());
+    }
 }

@@ -22,6 +22,7 @@ pub struct Plan {
     /// The tools of the run's MCP servers, as they were listed when it began.
     pub upstream_tools: Vec<DeclaredTool>,
     pub store: BTreeMap<String, String>,
+    pub modules: BTreeMap<String, String>,
     pub limits: AskedLimits,
     pub max_output_tokens: Option<u64>,
     pub skip_input_validation: bool,
@@ -46,7 +47,7 @@ impl Plan {
     pub fn bytes(&self) -> usize {
         let tool =
             |tool: &DeclaredTool| tool.description.len() + tool.input_schema_json.len() + tool.output_schema_json.len();
-        let store = self.store.iter().map(|(key, value)| key.len() + value.len());
+        let store = self.store.iter().chain(&self.modules).map(|(key, value)| key.len() + value.len());
         self.source.len() + self.tools.iter().chain(&self.upstream_tools).map(tool).chain(store).sum::<usize>()
     }
 }

@@ -183,6 +183,7 @@ fn store_call(call: &Call) -> stored::Call {
         namespace: call.tool.namespace.clone().unwrap_or_default(),
         freeform: call.tool.kind == ToolKind::Freeform,
         input_json: call.input().map(Into::into),
+        undeclared_keys: call.undeclared_keys.clone(),
         by_host: call.tool.route == Route::Upstream,
         needs_approval: call.state == CallState::Asking,
         approved: call.approval == Approval::Given,
@@ -201,6 +202,7 @@ fn read_call(execution: &Arc<Execution>, call: stored::Call) -> Call {
     let input = call.input_json.map(|input| Allowance::default().hold(input, 0));
     Call {
         sequence: call.sequence,
+        undeclared_keys: call.undeclared_keys,
         state: if call.needs_approval { CallState::Asking } else { CallState::Deferred },
         approval: if call.approved { Approval::Given } else { Approval::Possible },
         ..Call::new(execution.clone(), call.invocation_id.parse().unwrap_or_default(), Arc::new(tool), input)

@@ -184,7 +184,7 @@ impl Runs {
                 // A kept run must not go on with the credentials of an earlier request.
                 let earlier = single.runner.driver.gate().toolbox.take();
                 let servers = earlier.iter().flat_map(Toolbox::upstreams).map(|upstream| upstream.name()).collect();
-                single.runner.driver.gate().toolbox = self.equip(requester, &servers, &claim, false).await?;
+                single.runner.driver.set_toolbox(self.equip(requester, &servers, &claim, false).await?);
                 let view = self.view(&requester.caller, &claim.run, &request).await?;
                 single.runner.resume_kept(
                     single.cell,
@@ -217,8 +217,8 @@ impl Runs {
         let (toolbox, _) = host.connect_upstreams(caller, &requester.credentials, mcp_servers).await?;
         let limits = plan.limits.grant(&host.limits)?;
         let fitted = room::fit_one_message(limits, policy.is_some(), toolbox.is_some());
-        let options = SessionOptions { keeps_cut_text: false, ..plan.options(fitted) };
-        let Plan { source, tools, store, session_id, max_output_tokens, .. } = plan;
+        let options = SessionOptions { keeps_cut_text: false, keeps_finished_calls: false, ..plan.options(fitted) };
+        let Plan { source, tools, store, modules, session_id, max_output_tokens, .. } = plan;
         let own = catalogs::share(plan::catalog(tools, Vec::new(), &[])?, caller);
         let catalog = SessionCatalog::new(own, toolbox.as_ref()).catalog(caller)?;
         requester.charge.set(0);
@@ -227,6 +227,7 @@ impl Runs {
 
         let id = uuid::Uuid::new_v4();
         let mut runner = Runner::new(Driver::new(host.clone(), caller.clone(), options, store).with_toolbox(toolbox));
+        runner.driver.add_modules(modules)?;
         runner.driver.gate().scope = Scope::Run(id.to_string());
         runner.driver.gate().session_id = named_session.as_ref().map(|session| session.name.clone());
         let parent = Some(requester.parent.clone());
@@ -242,16 +243,18 @@ impl Runs {
 
     async fn replay(&self, requester: &Requester, claim: Box<Claim>, request: Continue) -> Result<Single, Refusal> {
         let (host, caller) = (&self.host, &requester.caller);
-        let restored = self.restore(caller, claim, request).await?;
+        let mut restored = self.restore(caller, claim, request).await?;
+        let modules = std::mem::take(&mut restored.opened.plan.modules);
         let (plan, run) = (&restored.opened.plan, &restored.claim.run);
         let has_operations = plan.upstream_tools.iter().any(|tool| tool.is_operation);
         let toolbox = self.equip(requester, &plan.servers(), &restored.claim, has_operations).await?;
         let limits = room::fit_one_message(plan.limits.grant(&host.limits)?, true, toolbox.is_some());
-        let options = SessionOptions { keeps_cut_text: false, ..plan.options(limits) };
+        let options = SessionOptions { keeps_cut_text: false, keeps_finished_calls: false, ..plan.options(limits) };
         let policy = if run.is_named { PausePolicy::ForCallerOrTimer } else { PausePolicy::ForCaller };
 
         let driver = Driver::new(host.clone(), caller.clone(), options, Default::default());
         let mut runner = Runner::new(driver.with_toolbox(toolbox));
+        runner.driver.add_modules(modules)?;
         runner.driver.gate().session_id = Some(plan.session_id.clone()).filter(|name| !name.is_empty());
         let execute = Execute {
             execution_id: run.id.to_string(),

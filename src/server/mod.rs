@@ -13,7 +13,7 @@ mod tokens;
 mod turns;
 mod unix;
 
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, net::SocketAddr, sync::Arc, time::Duration};
 
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tracing::{debug, info, warn};
@@ -55,6 +55,8 @@ const LAST_WORDS: Duration = Duration::from_secs(1);
 pub struct Config {
     pub limits: HostLimits,
     pub allow_no_seccomp: bool,
+    /// What every script can import, by name.
+    pub modules: BTreeMap<String, String>,
     pub access: Access,
     pub turns: Option<TurnsConfig>,
     pub mcp: UpstreamsConfig,
@@ -117,8 +119,15 @@ impl Server {
         let metrics = config.metrics_address.map(|address| Listener::bind(address, None)).transpose()?;
 
         raise_descriptor_limit();
-        let host =
-            Host::start(config.limits, !config.allow_no_seccomp, config.mcp, config.policy, config.ledger).await?;
+        let host = Host::start(
+            config.limits,
+            !config.allow_no_seccomp,
+            config.mcp,
+            config.policy,
+            config.ledger,
+            config.modules,
+        )
+        .await?;
         let runs = Arc::new(Runs { host: host.clone(), seals: Seals::load(config.seals)? });
         if config.carries_runs {
             host.ledger.prepare_file()?;

@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     admission::{SharedCatalog, Slot},
-    calls::{CallHistory, CallRecord, CallStatus, Execution},
+    calls::{CallHistory, CallLog, CallRecord, CallStatus, Execution, Reuse},
     ledger::SessionKey,
     telemetry::Watch,
 };
@@ -80,6 +80,9 @@ pub struct Script {
     pub recorder: Option<Box<Recorder>>,
     pub in_ledger: Option<Box<InLedger>>,
     pub history: CallHistory,
+    /// `None` if no later script could reuse the calls.
+    pub log: Option<CallLog>,
+    pub reuse: Option<Box<Reuse>>,
     pub watch: Option<Watch>,
 }
 
@@ -109,6 +112,9 @@ impl Script {
         self.inputs_sent += 1;
         if let Step::Settle { call, result } = step {
             self.history.set_status(*call, CallStatus::of(result));
+            if let Some(log) = &mut self.log {
+                log.add_result(*call, result);
+            }
             // In a replay, another host may have released it.
             self.held_errors.remove(call);
         }
@@ -231,7 +237,9 @@ impl<O> Cell<O> {
                 let journal = self.recorder().map_or(0, Recorder::held_bytes);
                 let copy = script.in_ledger.as_ref().map_or(0, |in_ledger| in_ledger.output.bytes());
                 let errors: usize = script.held_errors.values().map(|held| held.result.bytes()).sum();
-                journal + copy + errors + script.history.memory_bytes()
+                let for_reuse = script.log.as_ref().map_or(0, CallLog::memory_bytes)
+                    + script.reuse.as_ref().map_or(0, |reuse| reuse.memory_bytes);
+                journal + copy + errors + for_reuse + script.history.memory_bytes()
             }
             Phase::Finished { result: Err(failure), .. } => failure.message.len(),
             Phase::Finished { .. } => 0,

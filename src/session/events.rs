@@ -15,10 +15,14 @@ use super::{
 };
 use crate::{
     admission::{SharedCatalog, Slot},
-    calls::{Call, CallEnding, CallRecord, CellId, Execution},
+    calls::{Call, CallEnding, CallRecord, CellId, Execution, FinishedCalls},
     ledger::{SessionKey, StoreWrites},
     telemetry::Parent,
 };
+
+/// Ends the failure of a script whose calls are kept.
+pub const REUSE_OFFER: &str = "\nTo go on without repeating them, send the whole corrected script with \
+    reuseFinishedCalls() as its first line. A call with the same input then gets its earlier result.";
 
 #[derive(Default)]
 pub struct Execute {
@@ -124,11 +128,17 @@ pub enum Event<O> {
         session: Arc<SessionKey>,
         key: String,
     },
+    /// The cell waits for the calls that its named session's failed script has finished.
+    LoadFinishedCalls {
+        cell: CellId,
+        session: Arc<SessionKey>,
+    },
+    DropFinishedCalls(Arc<SessionKey>),
     /// A replay is over, or the cell has stopped in order to pause.
     AtRest(CellId),
     /// A cell in the ledger cannot go on here. It is left open, so that the cause does not become its outcome.
     Interrupted(CellId, Box<Failure>),
-    /// A cell has ended that has a journal or has written to a named session. This comes before its outcome.
+    /// A cell has ended that has a journal or leaves something to a named session. This comes before its outcome.
     Ended(Box<Ending>),
 }
 
@@ -144,6 +154,8 @@ pub struct Ending {
     pub output: OutputBuffer,
     pub store: Store,
     pub writes: Option<StoreWrites>,
+    /// Of a script that has failed in a named session.
+    pub finished_calls: Option<(Arc<SessionKey>, FinishedCalls)>,
     /// Of a cell in the ledger.
     pub calls: Vec<CallRecord>,
     /// The calls, in the words that end a failure's message.

@@ -7,7 +7,7 @@ use cellhost_frames::{CallResult, Fact, Input, Origin};
 use sha2::{Digest, Sha256};
 use uuid::Uuid;
 
-use crate::calls::CallState;
+use crate::calls::{CallState, FinishedCalls, Reuse};
 
 /// The fixed size that an entry counts for, in addition to its text. It is more than the entry takes in memory.
 pub const ENTRY_BYTES: usize = 128;
@@ -22,6 +22,8 @@ pub struct Journal {
     pub facts: Vec<Fact>,
     pub releases: Vec<Release>,
     pub loads: Vec<Load>,
+    /// The JSON of the calls that the script has asked to reuse.
+    pub finished_calls: Option<Arc<str>>,
     /// The results that the script did not get at once, because it had no process or they were held for approved calls.
     /// It has got those that are also among the steps.
     pub saved_results: Vec<(u64, CallResult)>,
@@ -63,6 +65,8 @@ pub struct MadeCall {
     pub invocation: Uuid,
     /// As of the moment when the script made the call.
     pub state: CallState,
+    /// The place of the finished call whose result it got. It then counts as refused, since it was never sent.
+    pub reused: Option<usize>,
 }
 
 #[derive(Clone, Debug)]
@@ -91,7 +95,12 @@ impl From<Step> for Input {
 impl Journal {
     pub fn new(run: Uuid, origin: Origin) -> Self {
         let (calls, steps, facts, releases, loads, saved_results) = Default::default();
-        Self { run, origin, calls, steps, facts, releases, loads, saved_results, pause: None }
+        Self { run, origin, calls, steps, facts, releases, loads, finished_calls: None, saved_results, pause: None }
+    }
+
+    /// The reuse as it stood before the script's first call.
+    pub(super) fn reuse(&self) -> Option<Box<Reuse>> {
+        Some(Box::new(Reuse::new(FinishedCalls::from_json(self.finished_calls.as_deref()?))))
     }
 
     pub fn is_empty(&self) -> bool {
@@ -115,7 +124,9 @@ impl Journal {
         let loads = self.loads.iter().map(Load::bytes);
         let saved = self.saved_results.iter().map(|(_, result)| ENTRY_BYTES + result.bytes());
         let fixed = (self.calls.len() + self.releases.len()) * ENTRY_BYTES;
-        steps.chain(facts).chain(loads).chain(saved).sum::<usize>() + fixed
+        steps.chain(facts).chain(loads).chain(saved).sum::<usize>()
+            + fixed
+            + self.finished_calls.as_deref().map_or(0, str::len)
     }
 }
 

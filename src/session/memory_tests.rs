@@ -52,7 +52,7 @@ impl Rig {
         let mut report = |report| self.session.handle_report(now, cell, report, &|_| Verdict::Send.into());
         match step {
             Step::Execute => self.execute(bytes),
-            Step::Call => report(Report::Call { call: 1, tool: 0, input: Some(text()) }),
+            Step::Call => report(Report::Call { call: 1, tool: 0, input: Some(text()), undeclared_keys: Vec::new() }),
             Step::Answer => drop(self.calls.pop().map(|call| self.session.settle(now, call, CallResult::Json(text())))),
             Step::StoreUnderLongKey => report(store(text(), "1".into())),
             Step::OverwriteValue => report(store("k".into(), text())),

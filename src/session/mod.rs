@@ -26,7 +26,9 @@ mod truncate;
 
 pub use self::{
     budget::{DEFAULT_BUDGET, TokenBudget},
-    events::{Action, Ending, Event, Execute, Journaled, Observation, Outcome, RunMode, State, Usage, YieldWhen},
+    events::{
+        Action, Ending, Event, Execute, Journaled, Observation, Outcome, REUSE_OFFER, RunMode, State, Usage, YieldWhen,
+    },
     journal::{ENTRY_BYTES, Journal, Load, MadeCall, Pause, Release, Step},
     output::{OutputBuffer, Overflow},
     recorder::PausePolicy,

@@ -185,7 +185,7 @@ impl Rig {
                     self.session.handle_report(
                         now,
                         life.cell,
-                        Report::Call { call: life.calls_made, tool, input: None },
+                        Report::Call { call: life.calls_made, tool, input: None, undeclared_keys: Vec::new() },
                         &judge,
                     );
                 }

@@ -2,6 +2,7 @@
 
 use std::{
     collections::{HashMap, HashSet},
+    sync::Arc,
     time::Duration,
 };
 
@@ -88,6 +89,7 @@ pub struct Repeated {
     /// Its answer also covered the later calls to its tool.
     pub approves_rest: bool,
     pub declines_rest: bool,
+    pub reused: Option<usize>,
 }
 
 impl Recorder {
@@ -112,6 +114,7 @@ impl Recorder {
         self.journal.facts.extend(sequel.facts);
         self.journal.releases.extend(sequel.releases);
         self.journal.loads.extend(sequel.loads);
+        self.journal.finished_calls = self.journal.finished_calls.take().or(sequel.finished_calls);
         self.journal.saved_results.extend(sequel.saved_results);
     }
 
@@ -127,6 +130,7 @@ impl Recorder {
             was_approved: releases.iter().any(|release| release.is_approved),
             approves_rest: releases.iter().any(|release| release.rest_of_cell && release.is_approved),
             declines_rest: releases.iter().any(|release| release.rest_of_cell && !release.is_approved),
+            reused: None,
         })
     }
 
@@ -167,6 +171,10 @@ impl Recorder {
         self.record(load.bytes(), |journal| journal.loads.push(load));
     }
 
+    pub fn record_finished_calls(&mut self, json: Arc<str>) {
+        self.record(json.len(), |journal| journal.finished_calls = Some(json));
+    }
+
     pub fn record_step(&mut self, step: &Step) {
         self.record(step.bytes(), |journal| journal.steps.push(step.clone()));
     }
@@ -189,7 +197,7 @@ impl Recorder {
         let made = self.journal.calls.get(replay.calls_seen).filter(|made| made.invocation == invocation);
         let made = made.ok_or_else(|| diverged(format_args!("call {call} is not the one that it made before")))?;
         replay.calls_seen += 1;
-        Ok(self.replayed(call, made.state))
+        Ok(self.replayed(call, made.state).map(|repeated| Repeated { reused: made.reused, ..repeated }))
     }
 
     /// The next steps to replay. When there are none, the replay is over.

@@ -251,7 +251,7 @@ impl Rig {
                 seen.calls += 1;
                 let (call, tool) = (seen.calls, usize::from(matches!(step, Step::CallUpstream)));
                 seen.unsettled.insert(call);
-                self.report(cell, Report::Call { call, tool, input: None });
+                self.report(cell, Report::Call { call, tool, input: None, undeclared_keys: Vec::new() });
             }
             Step::Notify => {
                 notifications = usize::from(seen.running && self.unanswered.len() < PENDING_LIMIT);
@@ -336,7 +336,11 @@ impl Rig {
                     self.session.finish_pausing(self.now, cell, outcome, None);
                 }
                 Event::Ended(ending) => assert!(self.cells[&ending.cell].can_pause),
-                other @ (Event::Output { .. } | Event::Load { .. } | Event::Interrupted(..)) => panic!("{other:?}"),
+                other @ (Event::Output { .. }
+                | Event::Load { .. }
+                | Event::Interrupted(..)
+                | Event::LoadFinishedCalls { .. }
+                | Event::DropFinishedCalls(_)) => panic!("{other:?}"),
                 Event::Closed { execution, final_sequence } => {
                     let seen = self.open(&execution);
                     seen.closed = true;
@@ -426,8 +430,8 @@ fn the_newest_finished_executions_are_remembered() {
 #[test]
 fn a_lying_process_ends_only_its_own_cell() {
     let lies = [
-        Report::Call { call: 1, tool: 9, input: None },
-        Report::Call { call: 1, tool: 0, input: Some("{".into()) },
+        Report::Call { call: 1, tool: 9, input: None, undeclared_keys: Vec::new() },
+        Report::Call { call: 1, tool: 0, input: Some("{".into()), undeclared_keys: Vec::new() },
         Report::Store { key: "k".into(), json: "nope".into(), wants_answer: true },
         Report::Store { key: "k".repeat(33 << 20), json: "1".into(), wants_answer: false },
     ];

@@ -64,6 +64,14 @@ impl Toolbox {
         self.upstreams().map(|upstream| upstream.listed().borrow().offered.clone()).collect()
     }
 
+    /// For each upstream that has the request's credentials: its name, and what tells those from others.
+    pub fn credentials(&self) -> impl Iterator<Item = (String, [u8; 32])> {
+        self.upstreams().filter_map(|upstream| {
+            let identity = upstream.view().headers.as_ref().ok()?.identity?;
+            Some((upstream.name().into(), identity))
+        })
+    }
+
     pub(super) fn is_empty(&self) -> bool {
         self.0.is_empty()
     }

@@ -9,6 +9,7 @@ use crate::{
         Files, Server, assert_has,
         codex::Codex,
         mcp::FakeMcp,
+        shop::Shop,
         turns::{result_of, script},
     },
 };
@@ -67,6 +68,36 @@ async fn a_servers_tool_gives_its_whole_result_and_a_declined_call_throws() {
     });
     let failed = exec("await tools.fake__echo({}).catch(e => [e.message, e.result.isError])");
     assert_eq!(output(&client, failed).await, r#"["no dir",true]"#);
+}
+
+#[tokio::test]
+#[ignore = "needs Codex"]
+async fn a_turns_scripts_have_their_slips_caught_and_reuse_their_calls() {
+    let (codex, shop, mcp, files) = (Codex::set_up().await, Shop::default(), FakeMcp::start().await, Files::new());
+    let (servers, module) = (listing(&files, &json!({ "fake": mcp.stdio() })), files.write("m.js", "export default 7"));
+    let host = codex.host(&["--mcp-config", &servers, &format!("--module=seven={module}")]).await;
+    let client = host.client().await;
+    let exec = |source| {
+        let tools = shop.tools().into_iter().filter(|tool| !format!("{tool:?}").contains("pay"));
+        tools.fold(script(json!([{ "exec": source }])), Prompt::tool).mcp_server("fake").conversation("c")
+    };
+    for (source, part, calls) in [
+        ("await tools.echo({}); await tools.edit({dry_run: true})", "did you mean dryRun?", 0),
+        ("await tools.echo({}); await tools.fake__echo({n: '1'})", "Nothing was run", 0),
+        ("await tools.mail({to: `${(await tools.user({})).mail}`})", "made from the field", 1),
+        (
+            "await tools.echo(await tools.find({}))",
+            r#"{"id":9007199254740993,"huge":-123456789012345678901234567890}"#,
+            2,
+        ),
+        ("(await tools.fake__echo({n: require('seven')})).data", r#"{"n":7}"#, 0),
+        ("await tools.mail({to: 'a'}); oops()", "reuseFinishedCalls()", 1),
+        ("reuseFinishedCalls(); await tools.mail({to: 'a'})", "1 of 1 finished calls were reused", 0),
+    ] {
+        assert_has(output(&client, exec(source)).await, part);
+        assert_eq!(shop.take_calls().len(), calls, "{source}");
+    }
+    assert!(codex.model.latest_with("can import these modules: seven").is_some());
 }
 
 #[tokio::test]

@@ -9,7 +9,7 @@ use crate::{
     approvals::ECHOES,
     mcp::{host_of, listing},
     runs::{answer, assert_reason, calls},
-    support::{BINARY, Files, Server, assert_has, cellhost, finish, mcp::FakeMcp},
+    support::{BINARY, Files, Server, assert_has, cellhost, finish, mcp::FakeMcp, said, shop::Shop},
 };
 
 /// Each holds a cell that was suspended for an approval, after a result, a failure and an earlier approval.
@@ -196,6 +196,24 @@ async fn a_version_2_ledger_has_its_pause_its_session_and_its_lasting_approval()
     assert_eq!(stored.outcome.text(), r#"[80,"refunded"]"#);
     assert_eq!(client.get_run("ended").await.unwrap().outcome.text(), "stored");
     assert_has(finish(cellhost().args(["approvals", "--ledger", &ledger]), "").await.1, "fake/echo");
+}
+
+/// Its rows expire in a hundred years. Ann's script has mailed a and b, and failed. Bo's has mailed c and d and failed,
+/// and his next one has imported a module, reused the call for c, read a long number, and paused.
+#[tokio::test]
+async fn a_version_3_ledger_has_its_finished_calls_and_its_pause_with_a_module() {
+    let (files, shop) = (Files::new(), Shop::default());
+    let server =
+        Server::start(&["--ledger", &files.write("ledger", include_bytes!("../fixtures/ledger-v3.sqlite"))]).await;
+    let client = server.client().await;
+    let ann = shop.session(&client).session_id("ann").open().await.unwrap();
+    said(&ann, "reuseFinishedCalls(); for (const to of 'abx') await tools.mail({to, body: 'Hi'})").await;
+    assert_eq!(shop.take_calls(), [r#"mail {"to":"x","body":"Hi"}"#]);
+
+    let bo = shop.session(&client).session_id("bo").can_approve().open().await.unwrap();
+    let approval = Fixture::of(include_str!("../fixtures/ledger-v3-pause.json")).approval();
+    assert_has(bo.run(Script::resume(approval)).await.unwrap().text, "9007199254740993\n[Note: 2 of 2 finished calls");
+    assert_eq!(shop.take_calls(), [r#"pay {"id":9007199254740995}"#, r#"mail {"to":"e","body":"Hi"}"#]);
 }
 
 async fn finish_waiting_run(client: &Client) {

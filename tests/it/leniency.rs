@@ -52,7 +52,7 @@ async fn a_top_level_return_ends_the_cell_and_prints() {
         ("const n: number = 0; if (!n) return n; text('no')", "0"),
         ("return; text('no')", ""),
         ("import 'fs'; return 1", "FAILED Unsupported import in exec: fs"),
-        ("await import('fs'); return 1", "FAILED Error: unsupported import in exec"),
+        ("await import('fs'); return 1", "FAILED Unsupported import in exec: fs"),
     ])
     .await;
 }

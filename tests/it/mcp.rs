@@ -79,7 +79,9 @@ async fn pages_changes_deadlines_and_deaths_are_handled() {
     let builder =
         server.client().await.session().mcp_server("fake").on_mcp_call(move |call| drop(seen.send_replace(call.name)));
     let session = builder.open().await.unwrap();
-    assert_eq!(said(&session, "text(ALL_TOOLS.length); await tools.fake__grow()").await, "5");
+    let grown = said(&session, "text(ALL_TOOLS.length); await tools.fake__grow()").await;
+    assert_has(&grown, "5\n[Note: The tools of the server \"fake\" have changed with the call to grow");
+    assert_has(grown, "the next script has them. New: tools.fake__grown.");
     assert_eq!(*watched.borrow(), "grow");
     eventually(async || said(&session, "text(await tools.fake__grown({ n: 2 }))").await.contains(r#"{"n":2}"#)).await;
 

@@ -25,7 +25,7 @@ async fn exec_and_wait_run_cells_over_the_listed_servers() {
     let mut tools = mcp.ask("tools/list", json!({})).await;
     assert_eq!([&tools["tools"][0]["name"], &tools["tools"][1]["name"]], ["exec", "wait"]);
     let description = tools["tools"][0]["description"].take();
-    assert_has(&description, "fake__echo(input?: { n?: number }): Promise<McpResult>");
+    assert_has(&description, "fake__echo(input?: { n?: number; [key: string]: unknown }): Promise<McpResult>");
     assert!(!description.to_string().contains("itself__"));
 
     let source =

@@ -112,6 +112,12 @@ async fn operations_become_requests_and_answers_become_values() {
             "age",
         ),
         ("post_form({ body: { 'ids[]': [1] } })", "POST /v1/form", "ids%5B%5D=1", "age"),
+        (
+            "delete_pets_id({ id: 2n ** 70n, body: { age: -(2n ** 70n), n: [9007199254740993] } })",
+            "DELETE /v1/pets/1180591620717411303424",
+            r#"{"age":-1180591620717411303424,"n":[9007199254740993]}"#,
+            "age",
+        ),
         ("pets_get({ id: 'text' })", "GET /v1/pets/text", "", "a,b"),
         ("pets_get({ id: 'photo' })", "GET /v1/pets/photo", "", r#"{"mimeType":"image/png","data":"iVA="}"#),
         (
@@ -131,6 +137,21 @@ async fn operations_become_requests_and_answers_become_values() {
         (6, 1, "")
     );
     assert_has(said(&session, "describeTool('shop__pets_get')").await, "mother?: T_Pet");
+}
+
+#[tokio::test]
+async fn a_key_that_the_description_lacks_is_sent_with_a_note_unless_it_is_a_near_miss() {
+    let (server, api, _far, _files) = shop(&[]).await;
+    let session = server.client().await.session().mcp_server("shop").credential("shop", "a-secret");
+    let session = session.open().await.unwrap();
+    let remove = async |body: &str| {
+        said(&session, &format!("await tools.shop__delete_pets_id({{ id: 'p', body: {body} }})")).await
+    };
+    assert_has(remove("{ Age: 1 }").await, "did you mean age?");
+    assert_eq!(api.count("DELETE /v1/pets/p"), 0);
+    let told = remove("{ colour: 'red' }").await;
+    assert_has(told.split_once("[Note: ").expect(&told).1, "body.colour");
+    assert_eq!(api.last().body, r#"{"colour":"red"}"#);
 }
 
 #[tokio::test]

@@ -13,6 +13,7 @@ use tokio::{
 };
 
 use crate::{
+    finished_calls::reuse_on_other_hosts_and_across_a_pause,
     imports::check_version_1_ledger,
     runs::{answer, calls, run_of},
     support::{Files, Server, assert_has, cellhost, certificates::Authority, eventually, finish, soon},
@@ -103,6 +104,13 @@ async fn pause_and_remember(client: &Client, session_id: &str) {
     assert_eq!(client.run(Run::new("load('k')").session_id(session_id)).await.unwrap().outcome.text(), "2");
     client.delete_session(session_id).await.unwrap();
     assert!(client.list_runs(None, None).await.unwrap().runs.len() >= 2);
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL's initdb and postgres"]
+async fn finished_calls_are_reused_on_other_hosts() {
+    let (postgres, _) = started().await;
+    reuse_on_other_hosts_and_across_a_pause(&["--ledger", &postgres.url]).await;
 }
 
 #[tokio::test]

@@ -78,7 +78,7 @@ async fn work_that_is_lost_is_reported() {
     for (source, parts) in [
         ("[1, 2].forEach(async n => text(await tools.hang(n)))", &["tools.hang (2)", "must await"][..]),
         ("const lost = tools.fail(); await tools.echo(); await tools.echo()", &["ToolError: too fast"]),
-        ("text([1, 2].filter(async n => n > 1))", &["filter does not wait for an async function"]),
+        ("text([1, 2].filter(async n => n > 1))", &["The callback returned a Promise"]),
         ("async function main() { await tools.echo() }; text('starting')", &["main was never called"]),
         (
             "[1].forEach(async () => { await new Promise(go => setTimeout(go, 1e6)); await Promise.race([]) })",
@@ -93,7 +93,7 @@ async fn work_that_is_lost_is_reported() {
         ("async () => { await tools.echo() }; text(1)", &["made a function and did not call it"]),
         ("await tools.echo({ ids: new Set([1]).values() })", &["spread it into an array"]),
         ("text((await tools.echo({ n: 1 })).structuredContent)", &["undefined\n[Note: ", "plain value"]),
-        ("text(JSON.parse('[9007199254740993]'))", &["9007199254740993 has too many digits"]),
+        ("text(Number('9007199254740993'))", &["9007199254740993 has too many digits"]),
         (
             "const rows = []; [1].forEach(async n => rows.push(await tools.echo(n))); const sent = [...rows]; while (!rows.length) await tools.echo(sent)",
             &["forEach does not wait"],
@@ -116,9 +116,9 @@ async fn work_that_is_lost_is_reported() {
         ("const text = await tools.echo('a'); text(text)", &["Rename the variable"]),
         ("await echo(1)", &["await tools.echo(input)"]),
         ("tools.echo([1]).map(text)", &["an await may be missing"]),
-        ("import fs from 'fs'", &["cannot import"]),
-        ("new DOMParser()", &["no DOM"]),
-        ("Temporal.Now", &["Use Date"]),
+        ("import fs from 'fs'", &["can import only node:zlib"]),
+        ("document.body", &["new DOMParser()"]),
+        ("Temporal.Now", &["use Date"]),
     ] {
         let told = said(&session, source).await;
         parts.iter().for_each(|part| assert_has(&told, part));

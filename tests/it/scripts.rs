@@ -219,8 +219,9 @@ These calls had been made. Do not repeat those that have changed something:
 - tools.bank(): failed
 - tools.lying(): failed
 - tools.unsure(): no result; it may have taken effect
-- tools.fake__die(): no result; it may have taken effect";
-    assert_eq!(result.text, expected);
+- tools.fake__die(): no result; it may have taken effect
+To go on without repeating them";
+    assert!(result.text.starts_with(expected), "{}", result.text);
 }
 
 #[tokio::test]

@@ -24,6 +24,8 @@ pub struct Catalog {
     schemas: Vec<Option<Arc<Schemas>>>,
     pooled: Vec<Option<Arc<PoolUses>>>,
     has_input_schemas: bool,
+    /// Each description holds its tool's declaration, as those from Codex do.
+    has_declaring_descriptions: bool,
     pub notes: Vec<ServerNote>,
 }
 
@@ -54,8 +56,13 @@ impl Catalog {
             schemas,
             pooled,
             has_input_schemas,
+            has_declaring_descriptions: false,
             notes: Vec::new(),
         }
+    }
+
+    pub fn with_declaring_descriptions(self) -> Self {
+        Self { has_declaring_descriptions: true, ..self }
     }
 
     /// The first two tools that scripts would call by the same name: the index of each, and that name.
@@ -107,7 +114,11 @@ impl Catalog {
 
     pub fn define(&self, index: usize) -> Option<Answer> {
         let description = self.listings.get(index)?.description.clone();
-        Some(Answer::Defined { description, schemas: self.whole_schemas(index) })
+        Some(Answer::Defined {
+            description,
+            is_declared: self.has_declaring_descriptions,
+            schemas: self.whole_schemas(index),
+        })
     }
 
     pub fn definitions(&self) -> impl Iterator<Item = Definition> {

@@ -27,18 +27,21 @@ const LEAST_TOKENS: u64 = 600;
 
 /// The parts of a description that depend on the script's rules.
 struct Wording {
+    script_rules: ScriptRules,
     rules: &'static str,
     search_globals: &'static str,
     search_example: &'static str,
 }
 
 const OWN: Wording = Wording {
+    script_rules: ScriptRules::Own,
     rules: include_str!("rules-own.txt"),
     search_globals: include_str!("search.d.ts"),
     search_example: "for (const t of searchTools(\"create issue\", 3)) text(describeTool(t.name))",
 };
 
 const CODEX: Wording = Wording {
+    script_rules: ScriptRules::Codex,
     rules: include_str!("rules-codex.txt"),
     search_globals: "declare const ALL_TOOLS: { name: string; description: string }[];\n",
     search_example: "text(ALL_TOOLS.filter((t) => /issue/.test(t.name)))",
@@ -85,7 +88,7 @@ impl Description {
         let identifiers = catalog.identifiers();
         let names: Vec<_> = identifiers.lines().collect();
         let declared = [(Detail::Full, ""), (Detail::Brief, BRIEF)].into_iter().find_map(|(detail, remark)| {
-            let tools = declare_tools(catalog.signatures(), detail, bytes)?;
+            let tools = declare_tools(catalog.signatures(), wording.script_rules, detail, bytes)?;
             let short = Self::new(wording, rules, &tools, remark, true);
             if short.text.len() <= SURELY_SHOWN_BYTES {
                 return Some(short);

@@ -8,12 +8,15 @@ mod description;
 mod dialects;
 mod input_check;
 mod overview;
+mod partial_input;
+mod place;
 mod pointer;
 mod pool;
 mod references;
 mod schema_check;
 mod search;
 mod tool;
+mod undeclared;
 mod words;
 
 pub use self::{
@@ -21,9 +24,12 @@ pub use self::{
     declarations::{Detail, declare_operation, declare_tools, summary},
     description::{BudgetTooSmall, Description, exec_input_schema},
     input_check::InputCheck,
+    partial_input::PartialInput,
+    place::{BytesFormat, Place, Schema, member_path},
     pool::{PoolUses, PooledSchema},
     references::{holds_data, holds_named_schemas},
     schema_check::check_schema,
     search::SearchIndex,
     tool::{Definition, Route, Tool, ToolKind, identifier},
+    undeclared::{UndeclaredKey, near_miss},
 };

@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 
 use crate::words::words;
 
+const START: &str = "Among them: ";
+
 /// Lists every name if that fits, and otherwise the namespaces and then the largest groups within them.
 pub fn overview(names: &[&str], room: usize) -> String {
     let all = format!("Their names: {}", names.join(", "));
@@ -18,16 +20,22 @@ pub fn overview(names: &[&str], room: usize) -> String {
         Some(&name[..end + usize::from(name[end..].starts_with('_'))])
     });
     by_first_word.retain(|(_, members)| members.len() < names.len() || namespaces.is_empty());
-    let entries = namespaces.iter().chain(&by_first_word).map(|(start, members)| match members[..] {
+    let entry = |(start, members): &(&str, Vec<&str>)| match members[..] {
         [only] => only.into(),
         _ => format!("{start}* ({})", members.len()),
-    });
+    };
+    // To show every namespace matters more than to show a count or a tool's name.
+    let is_tight =
+        namespaces.iter().map(|namespace| entry(namespace).len() + ", ".len()).sum::<usize>() + START.len() > room;
+    let entries =
+        namespaces.iter().map(|namespace| if is_tight { format!("{}*", namespace.0) } else { entry(namespace) });
+    let entries = entries.chain(by_first_word.iter().map(entry));
     // Where there are only a few groups, some whole names show how the tools are called.
     let stride = names.len() / (room / 32).max(1) + 1;
     let samples = by_first_word.iter().filter(|(_, members)| members.len() > 1).flat_map(|(_, members)| members);
     let mut text = String::new();
     for entry in entries.chain(samples.step_by(stride).map(|name| (*name).into())) {
-        let entry = format!("{}{entry}", if text.is_empty() { "Among them: " } else { ", " });
+        let entry = format!("{}{entry}", if text.is_empty() { START } else { ", " });
         if text.len() + entry.len() > room {
             break;
         }

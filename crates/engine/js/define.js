@@ -4,7 +4,7 @@ const { defineProperty, entries } = Object;
 const { load: loadModule } = import.meta.host;
 
 /** The rules of the running cell. Restoring the heap image sets them back. */
-export const rules = { areOwn: false };
+export const rules = { areOwn: false, catchSlips: false };
 
 /** @type {Partial<LazyModules>} */
 const loaded = Object.create(null);

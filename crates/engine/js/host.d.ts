@@ -35,9 +35,36 @@ interface Host {
   changeUrl(href: string, part: string, value: string): string[] | undefined;
   parseQuery(query: string): [string, string][];
   formatQuery(pairs: [string, string][]): string;
+  require(name: string): Record<string, unknown>;
+  reuseFinishedCalls(): void;
+  bytesFormat(tool: number, path: string): "base64" | "base64url" | "";
+  madeOfNaN(text: string): string;
+  learnText(tool: number, parsed: unknown): void;
+  parseCsv(text: string, hasHeader: boolean, delimiter: number): unknown[];
+  writeCsv(rows: string[][], delimiter: number): string;
+  parseYaml(text: string): unknown[];
+  writeYaml(json: string): string;
+  zlib(method: string, data: Uint8Array, level: number): Uint8Array<ArrayBuffer>;
+  parseDocument(number: number, text: string, isXml: boolean): void;
+  dropDocument(number: number): void;
+  describeNode(address: NodeAddress): [type: number, prefix: string | undefined, name: string, namespace: string, attributes: [string, string][]];
+  relatives(address: NodeAddress, relation: Relation): number[];
+  select(address: NodeAddress, selector: string, among: Among): number[];
+  nodeText(address: NodeAddress): string;
+  nodeHtml(address: NodeAddress, isInner: boolean): string;
+  removeNode(address: NodeAddress): void;
 }
 
+type NodeAddress = [document: number, node: number];
+type Relation = "parent" | "children" | "next" | "previous";
+type Among = "all" | "first" | "self" | "closest";
+
 interface LazyModules {
+  "formats/csv.js": typeof import("./formats/csv.js");
+  "formats/dom.js": typeof import("./formats/dom.js");
+  "formats/yaml.js": typeof import("./formats/yaml.js");
+  "inputs.js": typeof import("./inputs.js");
+  "require.js": typeof import("./require.js");
   "settled.js": typeof import("./settled.js");
   "web/abort.js": typeof import("./web/abort.js");
   "web/buffer.js": typeof import("./web/buffer.js");

@@ -1,18 +1,19 @@
 // Runs once, in the zygote. What it exports, Rust calls.
 
-import { defineLazyGlobal, load, rules } from "./define.js";
+import { defineHidden, defineLazyGlobal, load, rules } from "./define.js";
 import { tools } from "./tools.js";
 import "./date.js";
 import "./locale-methods.js";
 
 export { describeAbort, describeFailure, mcpFailure } from "./failures.js";
 export { faithfulJson, printable, thrownDetails } from "./printing.js";
+export { defineData, watchParsing, watchTexts } from "./results.js";
 export { trackMatches } from "./regexp.js";
 export { defineTools, defineToolsOnDemand } from "./tools.js";
 export { watchPlainResult, watchRaces } from "./watches.js";
 export { blankError, recordTrace, traced, withMessage } from "./stack.js";
 
-const { listTools, contentBlock, now, elapsed } = import.meta.host;
+const { listTools, contentBlock, now, elapsed, reuseFinishedCalls } = import.meta.host;
 
 // These would let a script block, or make errors that nothing can catch.
 for (const name of ["Atomics", "SharedArrayBuffer", "InternalError"]) {
@@ -41,11 +42,37 @@ defineLazyGlobal("crypto", () => load("web/crypto.js").crypto);
 defineLazyGlobal("structuredClone", () => load("web/clone.js").structuredClone);
 defineLazyGlobal("performance", () => ({ now: elapsed, timeOrigin: now() - elapsed() }));
 
-export function beginOwnRules() {
+/** A BigInt may stand where a script expects a Number. Inheriting these costs a cell less than defining them. */
+const numberMethods = {};
+for (const name of /** @type {const} */ (["toFixed", "toPrecision", "toExponential"])) {
+  const method = Number.prototype[name];
+  defineHidden(numberMethods, {
+    /** @param {number} [digits] */
+    [name](digits) {
+      return method.call(Number(this), digits);
+    },
+  });
+}
+
+/** @param {boolean} catchSlips */
+export function beginOwnRules(catchSlips) {
   rules.areOwn = true;
+  rules.catchSlips = catchSlips;
+  if (catchSlips) Object.setPrototypeOf(BigInt.prototype, numberMethods);
   defineLazyGlobal("AbortController", () => load("web/abort.js").AbortController);
   defineLazyGlobal("AbortSignal", () => load("web/abort.js").AbortSignal);
 }
+
+export function defineOwnGlobals() {
+  defineLazyGlobal("CSV", () => load("formats/csv.js").CSV);
+  defineLazyGlobal("YAML", () => load("formats/yaml.js").YAML);
+  defineLazyGlobal("DOMParser", () => load("formats/dom.js").DOMParser);
+  defineLazyGlobal("require", () => load("require.js").require);
+  defineHidden(globalThis, { reuseFinishedCalls });
+}
+
+/** @type {LazyModules["inputs.js"]["exactInput"]} */
+export const exactInput = (tool, input) => load("inputs.js").exactInput(tool, input);
 
 /** @param {Iterable<unknown>} blocks */
 export function forEachBlock(blocks) {

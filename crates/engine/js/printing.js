@@ -1,5 +1,7 @@
 // How cellhost's own rules turn values into JSON, where plain JSON would say `{}` or flood the model.
 
+import { rules } from "./define.js";
+
 const { stringify } = JSON;
 const { isError } = Error;
 
@@ -44,7 +46,7 @@ function replacer(convert) {
   /** @type {Map<object, unknown>} */
   const converted = new Map();
   return (_, value) => {
-    if (typeof value === "bigint") return `${value}`;
+    if (typeof value === "bigint" && !rules.catchSlips) return `${value}`;
     if (typeof value !== "object" || value === null) return value;
     const replacement = converted.get(value) ?? convert(value);
     if (replacement !== value) converted.set(value, replacement);
@@ -94,14 +96,24 @@ export function thrownDetails(thrown) {
 export function faithfulJson(value, refusesAllOpaque) {
   /** @param {object} part */
   const checked = (part) => {
-    if (part instanceof Promise) throw new TypeError("The value holds a Promise: an await is missing");
-    if (part instanceof Map) throw new TypeError("JSON cannot hold a Map: convert it with Object.fromEntries(map)");
-    if (part instanceof Set) throw new TypeError("JSON cannot hold a Set: convert it with [...set]");
-    if (isAnyError(part)) return errorAsObject(part);
-    if (refusesAllOpaque) refuseIfOpaque(part);
-    return part;
+    if (rules.catchSlips && ArrayBuffer.isView(part)) throw new TypeError("JSON cannot hold bytes: convert them with bytes.toBase64() or [...bytes]");
+    return faithful(part, refusesAllOpaque);
   };
   return stringify(value, replacer(checked));
+}
+
+/**
+ * What JSON should write for an object.
+ * @param {object} part
+ * @param {boolean} refusesAllOpaque
+ */
+export function faithful(part, refusesAllOpaque) {
+  if (part instanceof Promise) throw new TypeError("The value holds a Promise: an await is missing");
+  if (part instanceof Map) throw new TypeError("JSON cannot hold a Map: convert it with Object.fromEntries(map)");
+  if (part instanceof Set) throw new TypeError("JSON cannot hold a Set: convert it with [...set]");
+  if (isAnyError(part)) return errorAsObject(part);
+  if (refusesAllOpaque) refuseIfOpaque(part);
+  return part;
 }
 
 /**

@@ -18,6 +18,8 @@ pub struct OpenCall {
     pub reject: Callback,
     /// Lets a failure point at the line that made the call.
     pub site: Option<Persistent<Object<'static>>>,
+    /// Only while the call waits to be sent.
+    pub undeclared_keys: Vec<String>,
 }
 
 #[derive(Default)]
@@ -84,15 +86,15 @@ impl Calls {
         Some(call)
     }
 
-    /// The number, tool and input of the oldest waiting call, if there is room to send it now.
-    pub fn next_to_send(&mut self) -> Option<(u64, usize, WaitingInput)> {
+    /// The number, tool, input and undeclared keys of the oldest waiting call, if there is room to send it now.
+    pub fn next_to_send(&mut self) -> Option<(u64, usize, WaitingInput, Vec<String>)> {
         while self.waiting.pop_front_if(|(number, _)| !self.open.contains_key(number)).is_some() {}
         let input_bytes = self.open.get(&self.waiting.front()?.0)?.input_bytes;
         self.has_room(input_bytes).then_some(())?;
         let (number, input) = self.waiting.pop_front()?;
         let call = self.open.get_mut(&number)?;
         (call.is_sent, self.sent, self.sent_bytes) = (true, self.sent + 1, self.sent_bytes + input_bytes);
-        Some((number, call.tool, input))
+        Some((number, call.tool, input, std::mem::take(&mut call.undeclared_keys)))
     }
 
     /// A call that is too large even alone is sent, so that the server refuses it.

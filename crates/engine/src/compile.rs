@@ -1,24 +1,26 @@
 //! Compiles the cell's source and, if that fails, a repaired form of it.
 
-use std::ffi::CString;
-
 use cellhost_frames::{Fault, Report};
 use rquickjs::{Ctx, Promise, Result, Value, qjs};
 
 use crate::{
-    cell, channel, errors, roots,
-    source::{CELL_FILE, Lines, MissingTool, Mistake, Position, Repair, Source, find_mistake, prepare, repair},
+    cell, channel, errors, modules, roots,
+    source::{
+        CELL_FILE, Flaw, Lines, Mistake, Position, Prepared, Repair, Source, find_mistake, prepare, python, repair,
+        with_real_line_breaks,
+    },
+    tools,
     values::owned,
 };
 
 const SHALLOW_SOURCE_BYTES: usize = 1000;
 
 pub fn compile<'js>(ctx: &Ctx<'js>) -> std::result::Result<Compiled<'js>, Fault> {
-    let written = cell::with(|cell| cell.source.code.clone());
     let attempt = |code: &str| compile_cell(ctx, code).map_err(|error| errors::fault(ctx, Fault::Syntax, error));
     if cell::has_own_rules()
-        && let Some(source) = prepared(&written)?
+        && let Some(prepared) = prepared()?
     {
+        let source = checked(prepared)?;
         let code = source.code.clone();
         let as_written = cell::with(|cell| std::mem::replace(&mut cell.source, source));
         match attempt(&code) {
@@ -27,6 +29,7 @@ pub fn compile<'js>(ctx: &Ctx<'js>) -> std::result::Result<Compiled<'js>, Fault>
             other => return other,
         }
     }
+    let written = cell::with(|cell| cell.source.code.clone());
     let first = match attempt(&written) {
         Err(Fault::Syntax(message)) if is_syntax_error(&message) => message,
         other => return other,
@@ -39,6 +42,9 @@ pub fn compile<'js>(ctx: &Ctx<'js>) -> std::result::Result<Compiled<'js>, Fault>
         }
         if written.trim_start().starts_with("```") || written.lines().any(|line| line.trim() == "```") {
             message += "\nSend one script, with no Markdown or prose around it.";
+        }
+        if cell::has_own_rules() && python::is_likely(&written) {
+            message.extend(["\n", python::ADVICE]);
         }
         message
     };
@@ -67,23 +73,49 @@ pub fn compile<'js>(ctx: &Ctx<'js>) -> std::result::Result<Compiled<'js>, Fault>
 }
 
 /// The source as cellhost's own rules run it, or `None` if it does not parse.
-fn prepared(written: &str) -> std::result::Result<Option<Source>, Fault> {
+fn prepared() -> std::result::Result<Option<Prepared>, Fault> {
+    let (written, tools, rules) = cell::with(|cell| (cell.source.code.clone(), cell.tools.clone(), cell.rules));
     // oxc does not check how deep the stack is, but a short source cannot be nested deep enough to matter.
     let may_overflow = written.len() > SHALLOW_SOURCE_BYTES;
     if may_overflow {
         channel::send(&Report::IfLost(Some("SyntaxError: the source is nested too deeply".into())));
     }
-    let tools = cell::with(|cell| cell.tools.clone());
-    let prepared = prepare(written, &tools, cell::rules());
+    let mut prepared = prepare(&written, &tools, rules);
+    if rules.catch_slips()
+        && let Some(repaired) = with_real_line_breaks(&written, !matches!(prepared, Ok(None)))
+    {
+        let source = Source::new(repaired);
+        prepared = prepare(&source.code, &tools, rules);
+        cell::with(|cell| cell.source = source);
+    }
     if may_overflow {
         channel::send(&Report::IfLost(None));
     }
-    prepared.map_err(|MissingTool { name, position }| {
-        let (hint, place) =
-            (errors::nearest_tool(&name, &tools), position.map(|at| format!("\n    at {CELL_FILE}:{at}")));
-        let place = place.unwrap_or_default();
-        Fault::Syntax(format!("TypeError: tools.{name} is not a function{hint} Nothing was run.{place}"))
+    if rules.catch_slips() && matches!(prepared, Ok(Some(_))) && python::is_certain(&written) {
+        return Err(Fault::Syntax(format!("SyntaxError: {} Nothing was run.", python::ADVICE)));
+    }
+    prepared.map_err(|(flaw, position)| {
+        let problem = match flaw {
+            Flaw::MissingTool(name) => format!("tools.{name} is not a function{}", errors::nearest_tool(&name, &tools)),
+            Flaw::PromiseAsCondition(callee) => {
+                format!("{callee}(…) gives a Promise, which as a condition is always true. Write `await {callee}(…)`.")
+            }
+        };
+        Fault::Syntax(not_run(&format!("TypeError: {problem}"), position))
     })
+}
+
+/// Refuses a script whose imports or literal inputs are sure to fail.
+fn checked(Prepared { source, calls, imports }: Prepared) -> std::result::Result<Source, Fault> {
+    let mut problems = modules::fetch(imports);
+    problems.extend(tools::check_literal_inputs(&calls));
+    let messages: Vec<_> = problems.into_iter().map(|(problem, position)| not_run(&problem, position)).collect();
+    if messages.is_empty() { Ok(source) } else { Err(Fault::Syntax(messages.join("\n"))) }
+}
+
+fn not_run(problem: &str, position: Option<Position>) -> String {
+    let place = position.map(|at| format!("\n    at {CELL_FILE}:{at}")).unwrap_or_default();
+    format!("{problem} Nothing was run.{place}")
 }
 
 /// Compiling also fails for an import, or for want of stack.
@@ -99,19 +131,11 @@ fn reported_position(error: &str) -> Option<Position> {
 /// The cell's source, parsed.
 pub struct Compiled<'js>(Value<'js>);
 
-/// Goes round `Module::declare`, which refuses a source with a NUL in it.
 fn compile_cell<'js>(ctx: &Ctx<'js>, source: &str) -> Result<Compiled<'js>> {
     if may_read_regexp_statics(source) {
         roots::prelude(ctx, "trackMatches")?.call::<_, ()>(())?;
     }
-    let (terminated, file) = ([source.as_bytes(), b"\0"].concat(), CString::new(CELL_FILE)?);
-    let flags = (qjs::JS_EVAL_TYPE_MODULE | qjs::JS_EVAL_FLAG_COMPILE_ONLY) as i32;
-    // SAFETY: the text is followed by a NUL as QuickJS requires, and the value that it returns is ours.
-    let module = unsafe {
-        let raw = ctx.as_raw().as_ptr();
-        owned(ctx, qjs::JS_Eval(raw, terminated.as_ptr().cast(), source.len() as _, file.as_ptr(), flags))
-    };
-    module.map(Compiled)
+    modules::compile(ctx, CELL_FILE, source).map(Compiled)
 }
 
 fn may_read_regexp_statics(source: &str) -> bool {

@@ -1,7 +1,6 @@
 //! How values leave a script as text or JSON.
 
-use cellhost_frames::ScriptRules;
-use rquickjs::{Error, Result, Type, Value};
+use rquickjs::{Ctx, Error, Result, Type, Value};
 
 use crate::{
     cell, roots,
@@ -25,19 +24,24 @@ pub fn to_text(value: &Value<'_>) -> Result<String> {
     }
 }
 
-/// As a tool's input or a stored value.
+/// As a stored value, or as a tool's input under rules that catch no slips.
 pub fn to_json(value: &Value<'_>) -> Result<String> {
-    let mut json = stringify(value)?;
-    // JSON has nothing but `{}` for a promise, an error, a Map or a Set, so only then is a second look needed.
-    if cell::has_own_rules() && json.as_ref().is_some_and(|json| json.contains("{}")) {
-        json =
-            as_text(&roots::prelude(value.ctx(), "faithfulJson")?.call((value, cell::rules() == ScriptRules::Own))?)?;
+    let (mut json, rules) = (stringify(value)?, cell::rules());
+    // JSON has nothing but these for a promise, an error, a Map, a Set or bytes, so only then is a second look needed.
+    let is_doubtful = |json: &String| json.contains("{}") || rules.catch_slips() && json.contains("{\"0\":");
+    if rules.are_own() && json.as_ref().is_some_and(is_doubtful) {
+        json = as_text(&roots::prelude(value.ctx(), "faithfulJson")?.call((value, rules.follow_edition_2()))?)?;
     }
-    let json = json.ok_or("it has no JSON form").and_then(|json| portable(&json).map(|()| json));
-    json.map_err(|problem| throw(value.ctx(), &format!("failed to serialize JavaScript value: {problem}")))
+    portable(value.ctx(), json)
 }
 
-fn stringify(value: &Value<'_>) -> Result<Option<String>> {
+/// Throws unless there is JSON that other parsers take too.
+pub fn portable(ctx: &Ctx<'_>, json: Option<String>) -> Result<String> {
+    let json = json.ok_or("it has no JSON form").and_then(|json| check(&json).map(|()| json));
+    json.map_err(|problem| throw(ctx, &format!("failed to serialize JavaScript value: {problem}")))
+}
+
+pub fn stringify(value: &Value<'_>) -> Result<Option<String>> {
     let ctx = value.ctx();
     match ctx.json_stringify(value) {
         Ok(json) => json.as_ref().map(lossy).transpose(),
@@ -49,8 +53,7 @@ fn stringify(value: &Value<'_>) -> Result<Option<String>> {
     }
 }
 
-/// Checks the engine's own JSON for what other parsers would refuse.
-fn portable(json: &str) -> std::result::Result<(), &'static str> {
+fn check(json: &str) -> std::result::Result<(), &'static str> {
     let (bytes, mut at, mut depth) = (json.as_bytes(), 0, 0_usize);
     while let Some(byte) = bytes.get(at) {
         match byte {

@@ -3,7 +3,7 @@
 use cellhost_frames::{Fault, Input, Job, Report};
 use rquickjs::{Ctx, Error, Promise, Result, Value, qjs};
 
-use crate::{cell, channel, compile::compile, ending, errors, heap, notes, timers, tools, world};
+use crate::{cell, channel, compile::compile, ending, errors, heap, notes, results, slips, timers, tools, world};
 
 /// How many timers may fire, with no call open, before a rejection that still has no handler fails the cell.
 const TIMERS_AFTER_A_REJECTION: u32 = 20;
@@ -13,7 +13,8 @@ pub fn run(ctx: &Ctx<'_>, mut job: Job) -> std::result::Result<(), Fault> {
     let recording = job.recording.take();
     cell::begin(job);
     let failed = |error| errors::fault(ctx, Fault::Exception, error);
-    world::begin(ctx, recording).and_then(|()| tools::begin(ctx)).map_err(failed)?;
+    world::begin(ctx, recording).map_err(failed)?;
+    [tools::begin, slips::begin, results::begin].iter().try_for_each(|begin| begin(ctx)).map_err(failed)?;
     let module = compile(ctx)?;
     cell::with(|cell| cell.compiling = false);
     let evaluated = notes::begin(ctx).and_then(|()| module.evaluate());

@@ -14,6 +14,7 @@ use crate::{
     convert::{to_json, to_text},
     define::define,
     mcp,
+    slips::{self, Origin},
     throw::{throw, throw_instead},
     values::{coerce, or_undefined},
     world,
@@ -76,6 +77,9 @@ pub fn print(values: &[Value<'_>]) -> Result<()> {
     if cell::has_own_rules() && (line.contains("[object Promise]") || line.contains("Promise { <pending>")) {
         cell::with(|cell| cell.loose_ends.has_printed_a_promise = true);
     }
+    if let Some(first) = values.first() {
+        slips::see_printed(first.ctx(), &line, values.iter().any(|value| value.as_float().is_some_and(f64::is_nan)));
+    }
     emit(Content::Text(line));
     Ok(())
 }
@@ -125,7 +129,8 @@ fn load<'js>(ctx: Ctx<'js>, key: Opt<Value<'js>>) -> Result<Value<'js>> {
     if key.len() <= cell::with(|cell| cell.store_bytes)
         && let Answer::Loaded(Some(json)) = channel::ask(&Report::Load { key })
     {
-        return ctx.json_parse(&*json);
+        slips::see_json(&json);
+        return ctx.json_parse(&*json).inspect(|value| slips::learn(Origin::Other, value));
     }
     cell::with(|cell| cell.loose_ends.missing_key = Some(quoted));
     Ok(Value::new_undefined(ctx))

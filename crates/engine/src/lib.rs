@@ -20,11 +20,13 @@ mod compile;
 mod convert;
 mod date_parse;
 mod define;
+mod definitions;
 mod ending;
 mod errors;
 mod event_loop;
 #[cfg(not(feature = "stock"))]
 mod fast;
+mod formats;
 mod heap;
 mod helpers;
 mod intl;
@@ -35,8 +37,11 @@ mod media;
 mod modules;
 mod notes;
 pub mod place;
+mod results;
 mod roots;
 mod rounding;
+mod slip_table;
+mod slips;
 mod source;
 mod throw;
 mod timer_table;
@@ -49,7 +54,7 @@ mod world;
 use std::fs::File;
 
 use anyhow::anyhow;
-use cellhost_frames::{Fault, Input, Job, Report};
+use cellhost_frames::{Content, Fault, Input, Job, Report};
 use rquickjs::{CatchResultExt, Context, Ctx, Object, Runtime};
 
 use self::{
@@ -109,10 +114,26 @@ fn next_script() -> Box<Job> {
     loop {
         match channel::receive() {
             Input::Run(job) => return job,
-            Input::Check(check) => finish(cellhost_catalog::check_schema(*check).map_err(Fault::Exception)),
+            Input::Check(check) => {
+                let print = |place| channel::send(&Report::Output(Content::Text(place)));
+                let checked = cellhost_catalog::check_schema(*check).map_err(Fault::Exception);
+                finish(checked.map(|undeclared| undeclared.into_iter().for_each(print)))
+            }
             _ => {}
         }
     }
+}
+
+/// Gives a realm that is no cell's all that cellhost changes in the engine itself. The example `patched` uses it.
+pub fn patch_realm(ctx: &Ctx<'_>, has_own_rules: bool) -> rquickjs::Result<()> {
+    #[cfg(not(feature = "stock"))]
+    fast::install(ctx);
+    if has_own_rules {
+        slips::switch_on_rules(ctx);
+        let learn = |parsed: rquickjs::Value<'_>| slips::learn(slips::Origin::Other, &parsed);
+        ctx.globals().set("takeAsResult", rquickjs::Function::new(ctx.clone(), learn)?)?;
+    }
+    Ok(())
 }
 
 fn install(ctx: &Ctx<'_>) -> rquickjs::Result<()> {
@@ -129,6 +150,9 @@ fn install(ctx: &Ctx<'_>) -> rquickjs::Result<()> {
     tools::install(&host)?;
     world::install(&host)?;
     intl::install(&host)?;
+    slips::install(&host)?;
+    formats::install(&host)?;
+    modules::install(&host)?;
     rounding::install();
     math::install(&ctx.globals().get("Math")?)?;
     date_parse::install(&host)?;

@@ -6,7 +6,7 @@ use rquickjs::{Result, Value};
 use serde::de::{Deserialize, Deserializer, MapAccess, Visitor};
 use serde_json::value::RawValue;
 
-use crate::roots;
+use crate::{cell, roots};
 
 /// Values that are nested deeper count as different. Each level parses its text again.
 const MAX_DEPTH: usize = 128;
@@ -35,7 +35,28 @@ fn repeats_content(result: &Members<'_>) -> bool {
         let plain = block.0.len() == 2 && block.get("type")? == "\"text\"";
         Some(plain && same(parse::<&RawValue>(&text)?.get(), structured, MAX_DEPTH)?)
     };
-    result.get("isError").is_none_or(|flag| flag == "false") && repeated() == Some(true)
+    let is_repeated = repeated() == Some(true) || cell::rules().catch_slips() && is_wrapped(result) == Some(true);
+    result.get("isError").is_none_or(|flag| flag == "false") && is_repeated
+}
+
+/// `structuredContent` must be an object, so servers put a text, a list or the blocks themselves under its only key.
+fn is_wrapped(result: &Members<'_>) -> Option<bool> {
+    let Members(members) = parse(result.get("structuredContent")?)?;
+    let ([(_, only)], content) = (&members[..], result.get("content")?) else { return None };
+    let holds = |block: &Members<'_>, value: &RawValue| {
+        let text = block.get("text").filter(|_| block.0.len() == 2)?;
+        let as_json = || same(parse::<&RawValue>(&parse::<String>(text)?)?.get(), value.get(), MAX_DEPTH);
+        same(text, value.get(), MAX_DEPTH).filter(|is_same| *is_same).or_else(as_json)
+    };
+    let blocks: Vec<Members<'_>> = parse(content)?;
+    let items: Vec<&RawValue> = parse(only.get()).unwrap_or_default();
+    Some(
+        matches!(&blocks[..], [block] if holds(block, only) == Some(true))
+            || blocks.len() == items.len()
+                && blocks.iter().zip(items).all(|(block, item)| holds(block, item) == Some(true))
+                && !blocks.is_empty()
+            || same(content, only.get(), MAX_DEPTH) == Some(true),
+    )
 }
 
 /// Whether two JSON texts are the same value, with numbers as exact decimals.

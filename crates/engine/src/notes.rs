@@ -9,7 +9,7 @@ use rquickjs::{Ctx, Object, Result, Value, qjs};
 use crate::{
     cell, channel,
     define::define,
-    roots, source,
+    definitions, roots, slips, source,
     values::{coerce, describe},
 };
 
@@ -84,7 +84,7 @@ pub fn send(ctx: &Ctx<'_>, has_succeeded: bool) {
         notes.push(only_declarations().or_else(unused_entry));
     }
     notes.extend([plain_result_read_as_mcp(), rounded_number()]);
-    for note in notes.into_iter().flatten() {
+    for note in notes.into_iter().flatten().chain(slips::notes(ctx, has_succeeded)) {
         channel::send(&Report::Output(Content::note(&note)));
     }
 }
@@ -144,7 +144,7 @@ fn unused_entry() -> Option<String> {
 }
 
 fn object_as_text() -> Option<String> {
-    let name = cell::with(|cell| cell.tools.lines().nth(cell.loose_ends.tool_given_object_text?).map(String::from))?;
+    let name = definitions::name(cell::with(|cell| cell.loose_ends.tool_given_object_text)?)?;
     Some(format!(
         "tools.{name} was sent the text \"[object Object]\" or \"[object Promise]\". If you did not mean that, await the \
          value, pick its field or use JSON.stringify."
@@ -244,8 +244,13 @@ fn plain_result_read_as_mcp() -> Option<String> {
 
 fn rounded_number() -> Option<String> {
     let (written, number) = cell::with(|cell| cell.loose_ends.rounded_number.take())?;
+    let advice = if cell::rules().catch_slips() {
+        "`BigInt(text)` keeps every digit, and a tool gets those digits."
+    } else {
+        "Keep such numbers as strings: `JSON.parse(json, (key, value, { source }) => …)` gives the exact digits."
+    };
     Some(format!(
         "The whole number {written} has too many digits for a Number, and became {number}. Do not use it as an id. \
-         Keep such numbers as strings: `JSON.parse(json, (key, value, {{ source }}) => …)` gives the exact digits."
+         {advice}"
     ))
 }

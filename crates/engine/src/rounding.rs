@@ -23,7 +23,7 @@ pub fn install() {
 }
 
 /// `text` is a decimal number of any form.
-pub fn see_number(text: &[u8]) {
+fn see_number(text: &[u8]) {
     if cell::with(|cell| cell.loose_ends.rounded_number.is_none())
         && let Ok(text) = str::from_utf8(text)
         && let Some(number) = rounded(text)

@@ -15,7 +15,8 @@ use crate::{
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub enum Input {
     Run(Box<Job>),
-    /// A job that runs no script. The process answers `Done`, with an exception for what is wrong.
+    /// A job that runs no script. The process prints the place of each undeclared key of a tool's input, and answers
+    /// `Done`, with an exception for what is wrong.
     Check(Box<SchemaCheck>),
     Settle {
         call: u64,
@@ -48,10 +49,12 @@ impl Input {
             Self::Facts(facts) => facts.iter().map(Fact::bytes).sum(),
             Self::Answer(Answer::Loaded(json)) => json.as_deref().map_or(0, str::len),
             Self::Answer(Answer::Listings(listings)) => listings.iter().map(Listing::bytes).sum(),
-            Self::Answer(Answer::Defined { description, schemas }) => {
+            Self::Answer(Answer::Defined { description, schemas, .. }) => {
                 description.len() + schemas.as_deref().map_or(0, Schemas::bytes)
             }
-            Self::Wake { .. } | Self::Hold { .. } | Self::Answer(Answer::Stored { .. }) | Self::Doze => 0,
+            Self::Answer(Answer::Module { source, names }) => source.as_deref().map_or(0, str::len) + names.len(),
+            Self::Wake { .. } | Self::Hold { .. } | Self::Doze => 0,
+            Self::Answer(Answer::Stored { .. } | Answer::Reusing(_)) => 0,
         }
     }
 }
@@ -106,9 +109,17 @@ pub enum Answer {
         fits: bool,
     },
     Listings(Arc<[Listing]>),
-    /// A tool of Codex's wire has no schemas, since its description declares it.
     Defined {
         description: String,
+        /// The description declares the tool, as Codex's do. Such a tool has schemas only in a turn.
+        is_declared: bool,
         schemas: Option<Arc<Schemas>>,
     },
+    Module {
+        source: Option<Arc<str>>,
+        /// Of all the caller's modules, one a line.
+        names: Arc<str>,
+    },
+    /// The error says why there are no calls to reuse.
+    Reusing(Result<(), String>),
 }

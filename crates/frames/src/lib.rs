@@ -20,7 +20,7 @@ pub use self::{
     input::{Answer, CallLimits, Input, Job, SchemaCheck},
     limit::{Amount, Limit, LimitOf, MIB},
     recording::{Fact, Origin, Place, Recording, since_1970},
-    report::{Fault, NextTimer, Report, store_cost},
+    report::{Fault, LISTED_KEY_BYTES, LISTED_KEYS, NextTimer, Report, store_cost},
     rules::{ScriptRules, UnknownEdition},
     tool::{Listing, Marks, Schemas},
 };

@@ -45,6 +45,8 @@ limits! {
     Id(usize) => Bytes, "id";
     MessageSize(usize) => Bytes, "message size";
     Source(usize) => Bytes, "source";
+    ModuleCount(usize) => Count, "module count";
+    ModuleSize(usize) => Bytes, "module size";
     FileSize(usize) => Bytes, "file size";
     ToolCount(usize) => Count, "tool count";
     ListLength(usize) => Count, "list length";

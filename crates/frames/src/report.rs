@@ -8,6 +8,9 @@ use crate::{content::Content, recording::Fact};
 
 /// What an entry of the store costs besides its key and value.
 const STORE_ENTRY_BYTES: usize = 64;
+/// How many undeclared keys a call may list, and how long the place of each may be.
+pub const LISTED_KEYS: usize = 20;
+pub const LISTED_KEY_BYTES: usize = 200;
 
 /// From a process to the server.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -21,6 +24,8 @@ pub enum Report {
         call: u64,
         tool: usize,
         input: Option<String>,
+        /// The places in the input, such as `input.rows[2].id`, of keys that the tool's schema lacks.
+        undeclared_keys: Vec<String>,
     },
     /// The script aborted a call, and wants no result for it.
     Cancel {
@@ -45,6 +50,12 @@ pub enum Report {
     Define {
         tool: usize,
     },
+    /// Asks for the source of one of the caller's modules.
+    Import {
+        name: String,
+    },
+    /// The script has called `reuseFinishedCalls()`.
+    Reuse,
     Fact(Fact),
     /// The syntax error to give the caller if the process dies before its next report.
     IfLost(Option<String>),

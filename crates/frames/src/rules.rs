@@ -16,6 +16,9 @@ pub enum ScriptRules {
     /// Only for a stored pause that recorded edition 2. They are cellhost's own, but choose the function to call
     /// less carefully, let an iterator or the like become `{}` in JSON, and lack `error.delivery`.
     StoredEdition2,
+    /// Only for a stored pause that recorded these. They are cellhost's own, but round long numbers, catch no slips in
+    /// a call's input or result, and lack modules, reuse and the formats.
+    StoredUnchecked,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -38,7 +41,17 @@ impl ScriptRules {
     }
 
     pub fn are_own(self) -> bool {
-        matches!(self, Self::Own | Self::StoredEdition2)
+        matches!(self, Self::Own | Self::StoredEdition2 | Self::StoredUnchecked)
+    }
+
+    /// Whether they are cellhost's own, with none of the differences of edition 2 as it was stored.
+    pub fn follow_edition_2(self) -> bool {
+        matches!(self, Self::Own | Self::StoredUnchecked)
+    }
+
+    /// Whether values cross exactly and slips are caught. Modules, reuse and the formats come with that.
+    pub fn catch_slips(self) -> bool {
+        self == Self::Own
     }
 
     /// Whether a failed tool or a misused helper throws a string, and not an Error.
@@ -48,7 +61,7 @@ impl ScriptRules {
 
     /// Whether the Error of a failed call has `delivery`.
     pub fn show_delivery(self) -> bool {
-        self == Self::Own
+        self.follow_edition_2()
     }
 
     /// Whether scripts have `searchTools` and `describeTool`.

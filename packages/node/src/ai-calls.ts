@@ -6,6 +6,7 @@ import type { ToolApprovalConfiguration, ToolExecutionStartEvent, TimeoutConfigu
 import { createTelemetryDispatcher, mergeAbortSignals, mergeCallbacks, resolveToolApproval } from "ai/internal";
 
 import { Declined, ForTheProgram } from "./errors.js";
+import { withNumbers } from "./json.js";
 import type { Definition } from "./toolbox.js";
 import { isStandard, schemaJson, type Invocation } from "./tools.js";
 
@@ -170,6 +171,8 @@ async function lastValue(output: unknown, onValue: (value: unknown) => void): Pr
 
 async function checked(schema: Tool["inputSchema"] | undefined, value: unknown): Promise<unknown> {
   const result = await (schema && asSchema(schema).validate?.(value));
-  if (result && !result.success) throw result.error;
-  return result ? result.value : value;
+  if (!result || result.success) return result ? result.value : value;
+  const rounded = withNumbers(value);
+  if (rounded === undefined) throw result.error;
+  return checked(schema, rounded);
 }

@@ -1,3 +1,4 @@
+import { parse } from "./json.js";
 import { checkNames, OPTIONS, type Options, type RunOptions } from "./options.js";
 import type { Result } from "./result.js";
 import { Runner } from "./runner.js";
@@ -47,7 +48,7 @@ export class CodeMode {
 
   /** A copy of what scripts without a `session` have kept with store(). */
   get store(): Record<string, unknown> {
-    return Object.fromEntries([...this.#runner.store].map(([key, json]) => [key, JSON.parse(json)]));
+    return Object.fromEntries([...this.#runner.store].map(([key, json]) => [key, parse(json)]));
   }
 
   /** Runs a script until it ends or needs an approval. A script's failure is in the result, and is not thrown. */

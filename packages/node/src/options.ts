@@ -50,6 +50,8 @@ export interface Options extends HostOptions {
   limits?: Limits;
   /** What scripts can load() from the start. */
   store?: Record<string, unknown>;
+  /** What scripts can import: the source of one ES module for each name. */
+  modules?: Record<string, string>;
   maxOutputTokens?: number;
   maxDescriptionTokens?: number;
 }
@@ -71,7 +73,7 @@ export interface RunOptions {
 
 const PRIVATE_HOST_OPTIONS = ["rules", "ledger", "hostArgs"];
 export const HOST_OPTIONS = ["server", "token", "tls", "headers", "mcpServers", "credentials", ...PRIVATE_HOST_OPTIONS];
-export const OPTIONS = [...HOST_OPTIONS, "limits", "store", "maxOutputTokens", "maxDescriptionTokens"];
+export const OPTIONS = [...HOST_OPTIONS, "limits", "store", "modules", "maxOutputTokens", "maxDescriptionTokens"];
 
 /** Refuses a misspelt option, because one such as `rules` must not be dropped in silence. */
 export function checkNames(given: object, known: string[]): void {

@@ -1,12 +1,16 @@
 import { ScriptError } from "./errors.js";
 import { CellErrorKind, type Content, type ScriptResult } from "./generated/cellhost/v1/cell_service_pb.js";
+import { parse, withoutBigints } from "./json.js";
 
 /** A tool call that a script made. */
 export interface Call {
   id: string;
   /** The tool's name, which is SERVER/TOOL for a tool of an MCP server. */
   name: string;
+  /** A whole number past `Number.MAX_SAFE_INTEGER` is a bigint. `JSON.stringify` of the call writes it as a string. */
   input: unknown;
+  /** Set if the input has keys that the tool's schema lacks, and that the tool may therefore ignore: their places. */
+  undeclaredKeys?: string[];
 }
 
 /** An image or a sound from a script. */
@@ -68,14 +72,21 @@ export function itemOf(content?: Content): string | Media {
   return { kind: item.case, url, mediaType, data: Buffer.from(data, "base64") };
 }
 
-export function callOf(call: { invocationId: string; namespace: string; name: string; inputJson?: string }): Call {
-  const name = call.namespace ? `${call.namespace}/${call.name}` : call.name;
-  return { id: call.invocationId, name, input: parseLeniently(call.inputJson) };
+type WireCall = { invocationId: string; namespace: string; name: string; inputJson?: string; undeclaredKeys?: string[] };
+
+export function callOf({ invocationId, namespace, name, inputJson, undeclaredKeys }: WireCall): Call {
+  const call = {
+    id: invocationId,
+    name: namespace ? `${namespace}/${name}` : name,
+    input: parseLeniently(inputJson),
+    ...(undeclaredKeys?.length && { undeclaredKeys }),
+  };
+  return Object.defineProperty(call, "toJSON", { value: () => ({ ...call, input: withoutBigints(call.input) }) });
 }
 
 export function parseLeniently(text?: string): unknown {
   try {
-    return text ? JSON.parse(text) : undefined;
+    return text ? parse(text) : undefined;
   } catch {
     return text; // A model's arguments are not always JSON.
   }

@@ -57,6 +57,7 @@ export class Runner {
       maxTokens: big(this.options.maxDescriptionTokens),
       credentials,
       credentialsComeLater: true,
+      modules: Object.fromEntries(Object.keys(this.options.modules ?? {}).map((name) => [name, ""])),
     });
     return (this.#described = { key, description, inputSchema: JSON.parse(inputSchemaJson) as JsonSchema });
   }
@@ -108,6 +109,7 @@ export class Runner {
       limits: { ...this.#limits, wallTimeMs: big(wallTimeMs) ?? this.#limits.wallTimeMs },
       store: session ? { ...this.#firstStore, ...store } : Object.fromEntries(this.store),
       sessionId: session,
+      modules: this.options.modules,
       mcpServers: this.connection.mcpServers,
       canApprove: true,
       credentials: this.#credentialsWith(credentials),

@@ -6,6 +6,7 @@ import type { MessageInitShape } from "@bufbuild/protobuf";
 
 import { Declined, ForTheProgram, ToolError } from "./errors.js";
 import { CallStatus, type ToolCall, type ToolSchema } from "./generated/cellhost/v1/cell_service_pb.js";
+import { parse, stringify } from "./json.js";
 import { checkNames } from "./options.js";
 import { schemaJson, validate, type Invocation, type Tool, type Tools } from "./tools.js";
 
@@ -47,7 +48,7 @@ export function define(tools: Tools): Definition[] {
 export async function carryOut(tool: Tool, call: ToolCall, invocation: Invocation): Promise<Answer> {
   const { invocationId } = invocation;
   try {
-    const input = await validate(tool.inputSchema, JSON.parse(call.inputJson || "{}"), "input");
+    const input = await validate(tool.inputSchema, parse(call.inputJson || "{}"), "input");
     if (!invocation.approved && (typeof tool.ask === "function" ? await tool.ask(input, invocation) : tool.ask)) {
       return { invocationId, result: { case: "ask", value: {} } };
     }
@@ -63,7 +64,7 @@ export async function carryOut(tool: Tool, call: ToolCall, invocation: Invocatio
 
 export function encode(output: unknown): string {
   try {
-    return JSON.stringify(output, keepContents) ?? "null";
+    return stringify(output, keepContents) ?? "null";
   } catch (error) {
     throw new TypeError(`the tool ran, but its result is not JSON: ${(error as Error).message}`, { cause: error });
   }

@@ -1,5 +1,7 @@
 import type { StandardJSONSchemaV1, StandardSchemaV1 } from "@standard-schema/spec";
 
+import { withNumbers } from "./json.js";
+
 export type JsonSchema = Record<string, unknown>;
 
 /** The call that a tool is carrying out. */
@@ -69,6 +71,9 @@ export async function validate(schema: unknown, value: unknown, root: string): P
   if (!isStandard(schema)) return value;
   const checked = await schema["~standard"].validate(value);
   if (!checked.issues) return checked.value;
+  // A schema that wants a number gets one, unless that would lose digits.
+  const rounded = withNumbers(value);
+  if (rounded !== undefined) return validate(schema, rounded, root);
   const faults = checked.issues.map(({ path = [], message }) => {
     const keys = path.map((step) => String(typeof step === "object" ? step.key : step));
     return `${[root, ...keys].join(".")}: ${message}`;

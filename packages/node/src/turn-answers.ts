@@ -16,6 +16,8 @@ export interface Approval {
   input?: unknown;
   command?: string;
   reason?: string;
+  /** As in `Call`. */
+  undeclaredKeys?: string[];
 }
 
 /** "always" also approves the like for the rest of the conversation. For your own tools it counts as true. */

@@ -4,6 +4,7 @@ import type { Message } from "@bufbuild/protobuf";
 
 import { CellhostError, TurnError } from "./errors.js";
 import * as api from "./generated/cellhost/v1/agent_service_pb.js";
+import { parse } from "./json.js";
 import { plain, type Plain } from "./plain.js";
 import { validate } from "./tools.js";
 import type { Answers, Decision } from "./turn-answers.js";
@@ -100,8 +101,8 @@ export class Turn<Output = string> {
     if (news.type === "started" && (news.steered || news.repeated)) this.#following.isOurs = false;
     if (news.type === "toolCallCancelled") answers.cancel(news.invocationId);
     if (news.type === "approvalRequest" && !news.closed) {
-      const { approvalId: id, kind, tool, input, command, reason } = news;
-      answers.takeApproval({ id, kind, tool, input, command, reason });
+      const { approvalId: id, kind, tool, input, command, reason, undeclaredKeys } = news;
+      answers.takeApproval({ id, kind, tool, input, command, reason, undeclaredKeys });
     }
     if (news.type === "result") {
       this.#ending = news;
@@ -118,7 +119,7 @@ export class Turn<Output = string> {
     if (status !== "completed") throw new TurnError("the turn was interrupted", "canceled");
     try {
       const schema = this.#following.output;
-      const value = schema ? await validate(schema, output ?? JSON.parse(text), "output") : text;
+      const value = schema ? await validate(schema, output ?? parse(text), "output") : text;
       return { turnId: this.id, text, output: value as Output, model, usage };
     } catch (invalid) {
       throw new TurnError((invalid as Error).message, "invalid_output");

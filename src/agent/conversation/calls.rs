@@ -76,7 +76,8 @@ enum Check {
 }
 
 pub enum Step {
-    Checked(Uuid, Result<(), Failure>),
+    /// With the places of the input's undeclared keys.
+    Checked(Uuid, Result<Vec<String>, Failure>),
     Unanswered(Uuid),
     Answered(Uuid, Held<CallResult>),
 }
@@ -124,7 +125,10 @@ impl Calls {
 
     pub fn handle_step(&mut self, step: Step, notes: &Notes) {
         match step {
-            Step::Checked(id, Ok(())) => self.route(id, notes),
+            Step::Checked(id, Ok(undeclared_keys)) => {
+                self.open.entry(id).and_modify(|open| open.call.undeclared_keys = undeclared_keys);
+                self.route(id, notes);
+            }
             Step::Checked(id, Err(Failure { kind: FailureKind::Exception, message, .. })) => self.refuse(id, &message),
             Step::Checked(id, Err(Failure { message, .. })) => {
                 self.refuse(id, &format!("its input could not be checked against its schema ({message})"));
@@ -248,7 +252,8 @@ impl Calls {
                 }));
             }
             Ok(CallState::Asking) => {
-                log.append(Event::ToolApproval { id, item, tool, input: input.unwrap_or_default() });
+                let undeclared_keys = open.call.undeclared_keys.clone();
+                log.append(Event::ToolApproval { id, item, tool, input: input.unwrap_or_default(), undeclared_keys });
                 let patience = tokio::time::sleep(*approval_time);
                 open.set_task(self.work.spawn(async move {
                     patience.await;

@@ -15,6 +15,7 @@ use crate::{
         policy::ConversationSettings,
         request::TurnRequest,
         script_host,
+        script_tools::ScriptTools,
         thread_config::load_params,
         tools::{ToolName, Tools},
     },
@@ -34,6 +35,13 @@ pub struct Kit {
     pub schemas: Arc<Held<HashMap<ToolName, String>>>,
     /// The fingerprint of the tools that `schemas` describes.
     schemas_of: String,
+}
+
+impl Kit {
+    pub fn script_tools(&self) -> ScriptTools {
+        let credentials = self.toolbox.iter().flat_map(Toolbox::credentials).collect();
+        ScriptTools { schemas: self.schemas.clone(), hosted: self.hosted.clone(), credentials }
+    }
 }
 
 impl ConversationTask {

@@ -221,8 +221,12 @@ impl ConversationTask {
         let reader = self.begin(log, Origin::Asked, Some(request), slot)?.waiters.log.hold(request.detach);
         let trace = self.ticket.as_ref().map(|ticket| ticket.traceparent());
         let has_tools = !self.kit.schemas.is_empty() || !self.kit.hosted.mark.is_empty();
-        let rules =
-            script_host::rules_for_model(self.kit.runs_scripts_here, has_tools, &self.kit.hosted.mcp_namespaces());
+        let rules = script_host::rules_for_model(
+            self.kit.runs_scripts_here,
+            has_tools,
+            &self.kit.hosted.mcp_namespaces(),
+            &self.agent.host.modules,
+        );
         let (thread, active) = self.running()?;
         let params = json!({
             "additionalContext": rules,

@@ -233,6 +233,7 @@ impl ConversationTask {
             let enrol = || agent.cell_owners.enrol(caller, agent.session_of(caller, key), !agent.link.is_attached);
             let ticket = ticket.get_or_insert_with(enrol);
             ticket.set_turn(Some((log.clone(), watch.as_parent())));
+            *ticket.owner.tools.lock() = kit.script_tools();
             let calls = Calls::new(calls::Setup {
                 host: agent.host.clone(),
                 gate: gate.clone(),

@@ -203,8 +203,9 @@ impl Turn {
         }
         let (TurnControl { mut service, turn_id }, handler) = (self.control(), self.on_approval.clone());
         let command = (request.kind() == pb::ApprovalKind::Command).then(|| request.command.clone());
-        let pb::ApprovalRequest { approval_id, reason, json, tool, input_json, .. } = request;
-        let approval = Approval { command, reason, json, tool: conversation::unless_empty(tool), input_json };
+        let pb::ApprovalRequest { approval_id, reason, json, tool, input_json, undeclared_keys, .. } = request;
+        let approval =
+            Approval { command, reason, json, tool: conversation::unless_empty(tool), input_json, undeclared_keys };
         self.handlers.spawn(async move {
             let consent = if let Some(handler) = handler { handler(approval).await } else { Consent::Decline };
             let request = pb::ResolveApprovalRequest {

@@ -42,6 +42,8 @@ pub struct Approval {
     pub tool: Option<String>,
     /// Exactly the input that the tool would get.
     pub input_json: String,
+    /// The places of the input's keys that the tool's schema lacks, and that the tool may therefore ignore.
+    pub undeclared_keys: Vec<String>,
 }
 
 /// The answer to an [`Approval`].

@@ -55,12 +55,13 @@ pub fn entry(Entry { sequence, event, closed }: Entry) -> v1::RunTurnResponse {
         Event::ScriptOutput { id, text, finished, error } => {
             Wire::ScriptOutput(v1::ScriptOutput { id, text, finished, error })
         }
-        Event::ToolApproval { id, item, tool, input } => Wire::ApprovalRequest(v1::ApprovalRequest {
+        Event::ToolApproval { id, item, tool, input, undeclared_keys } => Wire::ApprovalRequest(v1::ApprovalRequest {
             approval_id: id.to_string(),
             kind: v1::ApprovalKind::ToolCall.into(),
             item_id: item,
             tool,
             input_json: input,
+            undeclared_keys,
             closed,
             ..Default::default()
         }),

@@ -98,6 +98,7 @@ pub fn run(request: v1::RunRequest) -> Result<(Plan, Vec<String>), Refusal> {
         tools: catalogs::convert("tools", request.tools, declared)?,
         upstream_tools: Vec::new(),
         store: request.store,
+        modules: request.modules,
         limits: limits(request.limits),
         max_output_tokens: request.max_output_tokens,
         skip_input_validation: request.skip_input_validation,

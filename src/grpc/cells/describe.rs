@@ -40,7 +40,9 @@ pub async fn describe(
     let asking = catalog.definitions().zip(identifiers.lines()).filter(|(listed, _)| may_ask(listed));
     let asking: Vec<_> = heavy::run(catalog.bytes(), || asking.map(|(_, identifier)| identifier).collect());
 
-    let remarks = remarks(&asking, &unlisted);
+    let modules = host.modules.with(request.modules, &caller.memory())?;
+    let remarks =
+        modules.remark().filter(|_| rules.catch_slips()).into_iter().chain(remarks(&asking, &unlisted)).collect();
     let description = host.describe(&caller, catalog, rules, request.max_tokens, remarks).await?;
     Ok(v1::DescribeToolsResponse {
         tokens: description.tokens() as u64,

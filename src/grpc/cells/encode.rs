@@ -41,6 +41,7 @@ pub fn call(call: &Call) -> v1::ToolCall {
         namespace: call.tool.namespace.clone().unwrap_or_default(),
         kind: kind(call.tool.kind),
         input_json: call.input().map(Into::into),
+        undeclared_keys: call.undeclared_keys.clone(),
         closed: false,
         answered_by_host: call.tool.route == Route::Upstream,
         needs_approval: call.state == CallState::Asking,

@@ -35,10 +35,10 @@ pub struct Terms {
 }
 
 impl Options {
-    /// A turn's cells follow cellhost's own rules. The turn checks their inputs itself.
+    /// A turn's cells follow cellhost's own rules.
     pub fn for_turns(&self) -> SessionOptions {
         let SessionOptions { limits, overflow, reports_memory, .. } = self.settings;
-        SessionOptions { overflow, reports_memory, checks_inputs: false, ..SessionOptions::new(limits) }
+        SessionOptions { overflow, reports_memory, ..SessionOptions::new(limits) }
     }
 
     pub fn budget(&self, terms: Terms) -> Option<TokenBudget> {

@@ -17,8 +17,8 @@ use super::{
     waits::{Observer, Waits},
 };
 use crate::{
-    admission::{Caller, Refusal},
-    agent::{CellOwner, tool_results},
+    admission::{Caller, Refusal, SharedCatalog, catalogs},
+    agent::{CellOwner, script_tools::ScriptTools, tool_results},
     calls::CellId,
     grpc::{codex as pb, codex::session_event::Event as LeaseEvent, replies::Replies, status::status},
     host::{Driver, Host, Outgoing},
@@ -87,6 +87,8 @@ pub struct Lease {
     execute_tokens: HashMap<CellId, Uuid>,
     /// Set if the session belongs to one of this host's conversations, whose turns then hear of its scripts.
     owner: Option<Arc<CellOwner>>,
+    /// The latest catalog from Codex, the turn's tools at the time, and the catalog that was made of both.
+    completed: Option<(SharedCatalog, ScriptTools, SharedCatalog)>,
 }
 
 impl Lease {
@@ -110,7 +112,18 @@ impl Lease {
             driver.gate().policy = Arc::default();
         }
         let (subscriptions, revisions, waits, execute_tokens) = Default::default();
-        Self { id: id.to_string(), options, driver, events, subscriptions, revisions, waits, execute_tokens, owner }
+        Self {
+            id: id.to_string(),
+            options,
+            driver,
+            events,
+            subscriptions,
+            revisions,
+            waits,
+            execute_tokens,
+            owner,
+            completed: None,
+        }
     }
 
     /// Runs until the session is to end, and returns the `CloseSession` that asked for that, if one did.
@@ -243,6 +256,21 @@ impl Lease {
         // A refused request must not change the cached catalog.
         session.admits(&execute.execution_id, &execute.source)?;
         execute.catalog = self.revisions.resolve(revision, execute.catalog)?;
+        if let Some(tools) = self.owner.as_ref().map(|owner| owner.tools.lock().clone()) {
+            session.set_credentials(tools.credentials_by_namespace());
+            self.completed.take_if(|(of_codex, known, _)| {
+                !(known.has_same_schemas(&tools)
+                    && (Arc::ptr_eq(of_codex, &execute.catalog) || ***of_codex == **execute.catalog))
+            });
+            let (.., completed) = self.completed.get_or_insert_with(|| {
+                let completed = catalogs::share(
+                    heavy::run(execute.catalog.bytes(), || tools.complete(&execute.catalog)),
+                    session.caller(),
+                );
+                (execute.catalog.clone(), tools, completed)
+            });
+            execute.catalog = completed.clone();
+        }
         let token = observer.token;
         let execution = session.execute_observed(now, execute, self.options.observation(observer, terms))?;
         self.execute_tokens.insert(execution.cell, token);
@@ -296,7 +324,13 @@ impl Lease {
                 }
                 return respond(observer.reply, Ok::<_, Status>(observed));
             }
-            Event::Output { .. } | Event::Load { .. } | Event::AtRest(_) | Event::Interrupted(..) | Event::Ended(_) => {
+            Event::Output { .. }
+            | Event::Load { .. }
+            | Event::LoadFinishedCalls { .. }
+            | Event::DropFinishedCalls(_)
+            | Event::AtRest(_)
+            | Event::Interrupted(..)
+            | Event::Ended(_) => {
                 return;
             }
             Event::CallCancelled { invocation, .. } => {

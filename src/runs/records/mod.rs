@@ -28,11 +28,12 @@ const STORED_DELIVERIES: [(stored::Delivery, Delivery); 3] = [
 ];
 
 /// The number under which each set of rules is stored.
-const STORED_RULES: [(u32, ScriptRules); 4] = [
+const STORED_RULES: [(u32, ScriptRules); 5] = [
     (0, ScriptRules::StoredEdition1),
     (2, ScriptRules::StoredEdition2),
     (3, ScriptRules::Codex),
-    (4, ScriptRules::Own),
+    (4, ScriptRules::StoredUnchecked),
+    (5, ScriptRules::Own),
 ];
 
 /// Adds a fixed cost for each record. Otherwise a flood of empty records could take far more memory than its size in

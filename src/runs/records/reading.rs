@@ -58,7 +58,7 @@ pub fn open_sequel(packed: &[u8], earlier: &Journal, most_bytes: usize, charge: 
     let (plan, spent, weight) = Default::default();
     let mut opened = Opened { plan, journal: Journal::new(earlier.run, earlier.origin.clone()), spent, weight };
     let weight = for_each_record(packed, most_bytes, charge, |record| match record {
-        Kind::Tool(_) | Kind::McpTool(_) | Kind::StoreEntry(_) | Kind::LoweredLimits(_) => {
+        Kind::Tool(_) | Kind::McpTool(_) | Kind::StoreEntry(_) | Kind::Module(_) | Kind::LoweredLimits(_) => {
             Err(damaged("its plan changes"))
         }
         record => opened.add(record),
@@ -104,6 +104,8 @@ impl Opened {
             Kind::Tool(stored) => plan.tools.push(tool(stored)?),
             Kind::McpTool(stored) => plan.upstream_tools.push(tool(stored)?),
             Kind::StoreEntry(entry) => drop(plan.store.insert(entry.key, entry.json)),
+            Kind::Module(module) => drop(plan.modules.insert(module.name, module.source)),
+            Kind::FinishedCalls(json) => journal.finished_calls = Some(json.into()),
             Kind::LoweredLimits(limits) => plan.limits = copy_limits!(limits => AskedLimits),
             Kind::Call(stored) => journal.calls.push(call(&stored)?),
             Kind::Release(stored::Release { call, approved, rest_of_cell, still_held, needs_approval }) => {
@@ -187,7 +189,7 @@ fn call(call: &stored::Call) -> Result<MadeCall, Refusal> {
         stored::Call { deferred: true, .. } => CallState::Deferred,
         _ => CallState::Sent,
     };
-    Ok(MadeCall { invocation: uuid(&call.invocation_id)?, state })
+    Ok(MadeCall { invocation: uuid(&call.invocation_id)?, state, reused: call.reused.map(|place| place as usize) })
 }
 
 fn settlement(mut stored: stored::Settled) -> Result<(u64, CallResult), Refusal> {

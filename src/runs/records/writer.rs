@@ -30,6 +30,7 @@ pub struct Lengths {
     facts: usize,
     pub releases: usize,
     loads: usize,
+    has_finished_calls: bool,
     pub saved_results: usize,
 }
 
@@ -48,6 +49,9 @@ impl JournalWriter {
         let releases = journal.releases.iter().skip(recorded.releases).map(writing::release);
         let loads = journal.loads.iter().skip(recorded.loads).map(writing::load);
         calls.chain(steps).chain(facts).chain(releases).chain(loads).for_each(|kind| self.push(kind));
+        if let Some(json) = journal.finished_calls.as_deref().filter(|_| !recorded.has_finished_calls) {
+            self.push(Kind::FinishedCalls(json.into()));
+        }
         for (call, result) in journal.saved_results.iter().skip(recorded.saved_results) {
             self.note_saved_result(*call, result.clone());
         }
@@ -60,6 +64,7 @@ impl JournalWriter {
         self.recorded.facts += entries.facts.len();
         self.recorded.releases += entries.releases.len();
         self.recorded.loads += entries.loads.len();
+        self.recorded.has_finished_calls |= entries.finished_calls.is_some();
         self.recorded.saved_results += entries.saved_results.len();
         self.weight += weight;
     }

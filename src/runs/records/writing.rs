@@ -31,10 +31,13 @@ pub fn beginning(plan: &Plan, Journal { run, origin, .. }: &Journal) -> impl Ite
         session_id: plan.session_id.clone(),
     };
     let entries = plan.store.iter().map(|(key, json)| stored::StoreEntry { key: key.clone(), json: json.clone() });
+    let modules =
+        plan.modules.iter().map(|(name, source)| stored::Module { name: name.clone(), source: source.clone() });
     (std::iter::once(Kind::Start(start)))
         .chain(plan.tools.iter().map(tool).map(Kind::Tool))
         .chain(plan.upstream_tools.iter().map(tool).map(Kind::McpTool))
         .chain(entries.map(Kind::StoreEntry))
+        .chain(modules.map(Kind::Module))
 }
 
 fn tool(tool: &DeclaredTool) -> stored::Tool {
@@ -66,6 +69,7 @@ pub fn call(call: &MadeCall) -> Kind {
         refused: call.state == CallState::Refused,
         needs_approval: call.state == CallState::Asking,
         deferred: matches!(call.state, CallState::Deferred | CallState::Queued),
+        reused: call.reused.map(|place| place as u32),
     })
 }
 

@@ -99,6 +99,7 @@ impl Beginning {
             tools: routed(Route::Caller),
             upstream_tools: routed(Route::Upstream),
             store: self.store.export(),
+            modules: Default::default(),
             limits: self.limits,
             max_output_tokens: Some(budget.tokens()),
             skip_input_validation: !self.options.checks_inputs,
@@ -163,7 +164,11 @@ impl<O> Run<O> {
         let journal = driver.session.journal(cell).ok_or_else(|| too_large.clone())?;
         if let Some(beginning) = self.beginning.take() {
             heavy::run(beginning.bytes(), || {
-                let plan = beginning.into_plan(self.output.run_budget);
+                let mut plan = beginning.into_plan(self.output.run_budget);
+                // A script that has begun has its modules in its journal.
+                if journal.is_empty() {
+                    plan.modules = driver.session.modules().named_in(&plan.source);
+                }
                 self.needs = Needs::of(&plan, &driver.host, driver.session.caller().name()).to_json();
                 self.writer.note_plan(&plan, journal);
             });

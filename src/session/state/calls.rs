@@ -25,21 +25,32 @@ use crate::{
 const CALLER_GONE: &str = "the tool call failed: the caller has closed its side of the stream and cannot answer";
 const DECLINED_BEFORE: &str = "an earlier answer declined this tool for the rest of the script";
 
+/// A call as a cell's process reports it.
+pub(super) struct NewCall {
+    /// The number by which the process knows the call.
+    pub promise: u64,
+    /// The tool's place in the catalog.
+    pub place: usize,
+    pub input: Option<String>,
+    pub undeclared_keys: Vec<String>,
+}
+
 impl<O> Session<O> {
-    /// `promise` is the number by which the process knows the call, and `place` is the tool's place in the catalog.
     pub(super) fn take_call(
         &mut self,
         now: Instant,
         id: CellId,
-        promise: u64,
-        place: usize,
-        input: Option<String>,
+        new: NewCall,
         judge: Judge<'_>,
     ) -> Result<(), Failure> {
+        let NewCall { promise, place, input, undeclared_keys } = new;
+        if self.running(id).is_some_and(|script| script.history.latest_promise() == 0 && !script.is_replaying()) {
+            self.drop_finished_calls(id);
+        }
         let Some(cell) = self.cells.get_mut(&id) else { return Ok(()) };
         let (execution, sequence) = (cell.execution.clone(), cell.last_sequence + 1);
-        let input_bytes = input.as_ref().map_or(0, String::len);
-        let input = input.map(|input| cell.meter.held.hold(input, input_bytes));
+        let held_bytes = input.iter().chain(&undeclared_keys).map(String::len).sum();
+        let input = input.map(|input| cell.meter.held.hold(input, held_bytes));
         let Some(script) = cell.script() else { return Ok(()) };
         let tool = script.catalog.get(place).ok_or_else(|| Failure::protocol("it called an unknown tool"))?;
         // The process applies this limit itself, and rejects the call in the script.
@@ -55,6 +66,7 @@ impl<O> Session<O> {
         };
         let call = Call {
             sequence,
+            undeclared_keys,
             marks: script.catalog.marks(place),
             span: script.watch.as_ref().map(Watch::as_parent).unwrap_or_default(),
             ..Call::new(execution, invocation, tool, input)
@@ -62,6 +74,18 @@ impl<O> Session<O> {
         script.history.add(promise, place, &call);
         let expects_mcp_result = script.rules.are_own() && script.catalog.gives_mcp_results(place);
         cell.update_held_bytes();
+
+        let credential = self.credential_of(&call);
+        if repeated.is_none() && self.reuse_call(now, promise, &call) {
+            return Ok(());
+        }
+        if let Some(Script { log, reuse, .. }) = self.script(id) {
+            match (repeated.as_ref().and_then(|repeated| repeated.reused).zip(reuse.as_mut()), log) {
+                (Some((reused, reuse)), _) => reuse.take_again(reused),
+                (None, Some(log)) => log.add_call(promise, place, &call, credential),
+                (None, None) => {}
+            }
+        }
 
         let open = Invocation { call, promise, expects_mcp_result, watch: None, since: now };
         match repeated {
@@ -79,7 +103,7 @@ impl<O> Session<O> {
             call.state = CallState::Refused;
         }
         if let Some(recorder) = self.script(id).and_then(|script| script.recorder.as_mut()) {
-            recorder.record_call(MadeCall { invocation: call.invocation, state: call.state });
+            recorder.record_call(MadeCall { invocation: call.invocation, state: call.state, reused: None });
         }
         if let Err(error) = decided {
             return self.send(now, id, Step::Settle { call: open.promise, result: error.into() });

@@ -42,14 +42,15 @@ impl<O> Session<O> {
         if is_cut_short && has_written && self.settings.rules.are_own() {
             self.add_note(id, "The script was cut short, so what it had passed to store() was not kept.");
         }
+        self.note_reuse(id);
         let Some(mut ending) = self.ending_of(id) else { return };
         let Some(cell) = self.cells.get_mut(&id) else { return };
         let placeholder = Phase::Finished { result: Ok(()), at: now, calls: Vec::new(), stored: Vec::new() };
         let Phase::Running(script) = replace(&mut cell.phase, placeholder) else { return };
-        let Script { store, named_session, recorder, history, watch, .. } = *script;
-        let limits = &self.settings.limits;
+        let Script { store, named_session, recorder, history, watch, log, reuse, catalog, .. } = *script;
+        let (limits, mode) = (&self.settings.limits.clone(), cell.mode);
         let mut stored = Vec::new();
-        let mut result = match (ended, named_session) {
+        let mut result = match (ended, named_session.clone()) {
             (Ended::Aborted(failure), _) => Err(failure),
             (Ended::Finished(_), _) if ending.was_replaying => Err(diverged("it ended")),
             (Ended::Finished(result), Some(session)) => {
@@ -65,7 +66,7 @@ impl<O> Session<O> {
                 if ending.is_in_ledger {
                     ending.store = store.view().clone();
                 }
-                let writes = if cell.mode == RunMode::Observed { Vec::new() } else { store.writes() };
+                let writes = if mode == RunMode::Observed { Vec::new() } else { store.writes() };
                 let committed = store.commit(&mut self.store, limits.store_bytes, &self.caller.memory());
                 committed.map(|()| stored = writes).and(result)
             }
@@ -73,6 +74,11 @@ impl<O> Session<O> {
 
         if let Some(failure) = result.as_mut().err().filter(|_| !ending.was_replaying) {
             failure.message += &ending.calls_made;
+            if let Some(log) = log.filter(|_| history.latest_promise() > 0) {
+                let mut calls = reuse.map(|reuse| reuse.into_record()).unwrap_or_default();
+                calls.append(log.finish(&history, &catalog.identifiers()));
+                self.keep_finished_calls(calls, named_session, failure, &mut ending);
+            }
         }
         let kind = result.as_ref().err().map(|failure| failure.kind);
         if let Some(watch) = watch {
@@ -81,11 +87,12 @@ impl<O> Session<O> {
         if let Some(limit) = kind.and_then(|kind| limit_behind(kind, limits)) {
             telemetry::count_limit(limit);
         }
-        if recorder.is_some() || ending.writes.is_some() {
+        if recorder.is_some() || ending.writes.is_some() || ending.finished_calls.is_some() {
             ending.result.clone_from(&result);
             self.events.push_back(Event::Ended(Box::new(ending)));
         }
-        let calls = if cell.mode == RunMode::Observed { Vec::new() } else { history.records() };
+        let Some(cell) = self.cells.get_mut(&id) else { return };
+        let calls = if mode == RunMode::Observed { Vec::new() } else { history.records() };
         cell.phase = Phase::Finished { result, at: now, calls, stored };
         cell.update_held_bytes();
         self.review(now, id);
@@ -161,6 +168,7 @@ impl<O> Session<O> {
             output,
             store: Store::default(),
             writes: None,
+            finished_calls: None,
             calls: if is_in_ledger { script.history.records() } else { Vec::new() },
             calls_made: script.calls_made(),
             usage: cell.usage(),

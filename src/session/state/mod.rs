@@ -9,6 +9,7 @@ mod options;
 mod pauses;
 mod reports;
 mod resuming;
+mod reusing;
 mod start;
 
 use std::{
@@ -19,7 +20,7 @@ use std::{
 };
 
 use cellhost_frames::Content;
-use cellhost_sandbox::{Failure, FailureKind};
+use cellhost_sandbox::{Failure, FailureKind, Held};
 
 use super::{
     budget::TokenBudget,
@@ -33,8 +34,8 @@ use super::{
     truncate::{Omitted, fit},
 };
 use crate::{
-    admission::{Caller, SessionLimits},
-    calls::{Call, CellId},
+    admission::{Caller, Modules, SessionLimits},
+    calls::{Call, CellId, FinishedCalls},
     plumbing::{heavy, recent::Recent},
 };
 
@@ -69,6 +70,10 @@ pub struct Session<O> {
     deadlines: Deadlines,
     store: Store,
     saved_output: SavedOutput,
+    modules: Modules,
+    /// Of the scripts that have failed, outside any named session, since one last began to call tools.
+    finished_calls: Option<Held<FinishedCalls>>,
+    credentials: Vec<(String, [u8; 32])>,
     /// The caller will send nothing more.
     draining: bool,
     /// The caller waits for an approval that it has asked for itself.
@@ -91,6 +96,9 @@ impl<O> Session<O> {
             deadlines: Deadlines::default(),
             store,
             saved_output: SavedOutput::default(),
+            modules: Modules::default(),
+            finished_calls: None,
+            credentials: Vec::new(),
             draining: false,
             is_caller_asking: false,
             events: VecDeque::new(),
@@ -114,6 +122,14 @@ impl<O> Session<O> {
     /// For a session whose one cell began elsewhere.
     pub fn replace_store(&mut self, store: Store) {
         self.store = store;
+    }
+
+    pub fn modules(&self) -> &Modules {
+        &self.modules
+    }
+
+    pub fn set_modules(&mut self, modules: Modules) {
+        self.modules = modules;
     }
 
     pub fn store(&self) -> &Store {
@@ -335,8 +351,8 @@ impl<O> Session<O> {
         }
         if let Some(recorder) = &mut script.recorder {
             recorder.record_step(&step);
-            cell.update_held_bytes();
         }
+        cell.update_held_bytes();
         self.actions.push_back(Action::Send(id, step.into()));
     }
 }

@@ -11,6 +11,8 @@ pub struct SessionOptions {
     pub overflow: Overflow,
     /// The session cuts each outcome to its budget, and keeps the whole text for `load`.
     pub keeps_cut_text: bool,
+    /// Another script may follow in this very session, so the calls of one that fails are kept for reuse.
+    pub keeps_finished_calls: bool,
     /// Fails a cell that nothing can wake, even before the session drains.
     pub fails_stalled: bool,
     pub reports_memory: bool,
@@ -30,6 +32,7 @@ impl SessionOptions {
             rules,
             overflow: Overflow::DropMiddle,
             keeps_cut_text: rules.are_own(),
+            keeps_finished_calls: true,
             fails_stalled: rules.are_own(),
             reports_memory: true,
             checks_inputs: rules.check_inputs(),

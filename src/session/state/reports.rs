@@ -2,11 +2,11 @@
 
 use std::time::Instant;
 
-use cellhost_frames::{Answer, Content, Input, Limit, Report};
+use cellhost_frames::{Answer, Content, Input, LISTED_KEY_BYTES, LISTED_KEYS, Limit, Report};
 use cellhost_sandbox::{Failure, FailureKind};
 use uuid::Uuid;
 
-use super::{Ended, Session};
+use super::{Ended, Session, calls::NewCall};
 use crate::{
     calls::{CellId, Judge},
     plumbing::json,
@@ -93,9 +93,13 @@ impl<O> Session<O> {
                 }
                 cell.output.omit(bytes, limits.output_bytes, overflow).map_err(overflowed)?;
             }
-            Report::Call { call, tool, input } => {
+            Report::Call { call, tool, input, undeclared_keys } => {
+                if undeclared_keys.len() > LISTED_KEYS || undeclared_keys.iter().any(|key| key.len() > LISTED_KEY_BYTES)
+                {
+                    return Err(Failure::protocol("it listed too many undeclared keys"));
+                }
                 input.as_deref().map(json::check).transpose().map_err(Failure::protocol)?;
-                self.take_call(now, id, call, tool, input, judge)?;
+                self.take_call(now, id, NewCall { promise: call, place: tool, input, undeclared_keys }, judge)?;
             }
             Report::Cancel { call } => {
                 let is_replayed = script.is_replaying();
@@ -129,6 +133,8 @@ impl<O> Session<O> {
             Report::Define { tool } => {
                 answer(script.catalog.define(tool).ok_or_else(|| Failure::protocol("it asked about an unknown tool"))?)
             }
+            Report::Import { name } => answer(self.modules.answer(&name)),
+            Report::Reuse => self.ask_to_reuse(id),
             Report::Fact(fact) => {
                 script.recorder.as_mut().ok_or_else(|| Failure::protocol("it has no journal"))?.record_fact(fact)?;
                 cell.update_held_bytes();

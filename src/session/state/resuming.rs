@@ -224,6 +224,7 @@ impl<O> Session<O> {
         for load in &sequel.loads {
             script.store.note_loaded(load);
         }
+        script.reuse = script.reuse.take().or_else(|| sequel.reuse());
         if let Some(recorder) = &mut script.recorder {
             recorder.extend(sequel);
         }

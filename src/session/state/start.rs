@@ -8,7 +8,7 @@ use cellhost_sandbox::{Label, Meter};
 use super::Session;
 use crate::{
     admission::{ENVELOPE_BYTES, Refusal, SessionLimits},
-    calls::{CallHistory, CellId, Execution},
+    calls::{CallHistory, CallLog, CellId, Execution},
     session::{
         cell::{Cell, Phase, Script},
         events::{Action, Event, Execute, Journaled, Observation, Outcome, RunMode},
@@ -83,7 +83,10 @@ impl<O> Session<O> {
             store.note_loaded(load);
         }
         let lists_calls = mode != RunMode::Observed;
+        let may_be_reused = own.rules.catch_slips() && (named_session.is_some() || self.settings.keeps_finished_calls);
         let script = Script {
+            log: may_be_reused.then(CallLog::default),
+            reuse: recorder.as_ref().and_then(|recorder| recorder.journal()?.reuse()),
             catalog,
             store,
             named_session,

@@ -13,6 +13,7 @@ use serde_json::{Value, json};
 
 use super::{
     document::Document,
+    long_numbers::{json_of, unmarked},
     parameter::{Encoding, Style, check_key, check_nested_keys, join, text_of},
     schemas::{branches, check_plain, file_schema, is_file, is_plain},
 };
@@ -125,7 +126,7 @@ impl Body {
             Ok::<_, String>(fields.iter().filter(|(_, value)| !value.is_null()))
         };
         let (media_type, bytes) = match self.format {
-            Format::Json => (None, value.to_string().into()),
+            Format::Json => (None, json_of(value).into()),
             Format::Raw => {
                 read_file(value).map(|(media_type, bytes)| (media_type.filter(|_| self.media_type == BYTES), bytes))?
             }
@@ -185,7 +186,7 @@ impl Body {
 
 fn read_file(value: &Value) -> Result<(Option<HeaderValue>, Bytes), String> {
     if let Value::String(text) = value {
-        return Ok((None, text.clone().into()));
+        return Ok((None, unmarked(text).to_owned().into()));
     }
     let bytes = value["data"]
         .as_str()

@@ -5,6 +5,7 @@ mod api;
 mod body;
 mod document;
 mod load;
+mod long_numbers;
 mod operation;
 mod parameter;
 mod request;

@@ -4,6 +4,8 @@ use cellhost_frames::text::quote;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::Value;
 
+use super::long_numbers::{json_of, unmarked};
+
 /// Everything that has a meaning in a URL is encoded, so a value can never become more than a value.
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
 
@@ -51,9 +53,9 @@ pub fn encode(text: &str) -> String {
 
 pub fn text_of(value: &Value) -> String {
     match value {
-        Value::String(text) => text.clone(),
+        Value::String(text) => unmarked(text).into(),
         Value::Null => String::new(),
-        other => other.to_string(),
+        other => json_of(other),
     }
 }
 
@@ -88,7 +90,7 @@ impl Encoding {
         let (name, explodes) = (escape(name), self.explodes);
         let joint = if explodes { "=" } else { "," };
         let items: Vec<_> = match value {
-            _ if self.style == Style::Json => vec![escape(&value.to_string())],
+            _ if self.style == Style::Json => vec![escape(&json_of(value))],
             Value::Array(items) => items.iter().map(|item| escape(&text_of(item))).collect(),
             Value::Object(members) => {
                 members.iter().map(|(key, item)| format!("{}{joint}{}", escape(key), escape(&text_of(item)))).collect()

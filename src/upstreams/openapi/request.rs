@@ -6,6 +6,7 @@ use url::Url;
 
 use super::{
     body::Payload,
+    long_numbers,
     operation::Operation,
     parameter::{Parameter, Place, Style, check_nested_keys, encode, join, text_of},
     schemas::check_plain,
@@ -22,7 +23,7 @@ impl Request {
     /// The cell has checked the input against its schema, but the cell is not trusted.
     pub fn of(operation: &Operation, input: Option<&str>) -> Result<Self, String> {
         let input = input
-            .map(serde_json::from_str::<Option<Map<_, _>>>)
+            .map(|json| serde_json::from_str::<Option<Map<_, _>>>(&long_numbers::protect(json)))
             .transpose()
             .map_err(|_| "its input must be one object")?;
         let mut input = input.flatten().unwrap_or_default();

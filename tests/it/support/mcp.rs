@@ -129,7 +129,8 @@ impl Shared {
     fn page(&self, from: usize) -> Value {
         let names = ["echo", "whoami", "grow", "hang", "die", "grown"];
         let names = &names[..names.len() - usize::from(!self.has_grown.load(Ordering::SeqCst))];
-        let schema = json!({ "type": "object", "properties": { "n": { "type": "number" } } });
+        let schema =
+            json!({ "type": "object", "properties": { "n": { "type": "number" } }, "additionalProperties": true });
         let tools = names.iter().skip(from).take(2).map(
             |name| json!({ "name": name, "inputSchema": schema, "annotations": { "readOnlyHint": *name == "whoami" } }),
         );

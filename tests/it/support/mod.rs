@@ -9,6 +9,7 @@ mod log;
 pub mod mcp;
 pub mod model;
 mod server;
+pub mod shop;
 mod stream;
 pub mod turns;
 pub mod web;

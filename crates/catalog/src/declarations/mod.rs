@@ -6,7 +6,7 @@ mod prose;
 mod shared;
 mod types;
 
-use cellhost_frames::{Marks, Schemas};
+use cellhost_frames::{Marks, Schemas, ScriptRules};
 use serde_json::Value;
 
 use self::{
@@ -20,11 +20,14 @@ use crate::references::localize;
 pub use self::{operation::declare_operation, prose::summary, shared::Detail};
 
 const MCP_RESULT: &str = "type McpResult<T = unknown> = { content: { type: string; text?: string; data?: string; \
-                          mimeType?: string }[]; structuredContent?: T; isError?: boolean };\n";
+                          mimeType?: string }[]; structuredContent?: T; isError?: boolean";
+/// Only cellhost's own rules give a result this field.
+const MCP_DATA: &str = "; /** structuredContent, or else the one text block, parsed if it is JSON */ data: T";
 
 /// Declares `tools`, given each one's identifier, description and schemas. `None` if that takes more than `bytes`.
 pub fn declare_tools<'a>(
     tools: impl IntoIterator<Item = (&'a str, &'a str, impl std::ops::Deref<Target = Schemas>)>,
+    rules: ScriptRules,
     detail: Detail,
     bytes: usize,
 ) -> Option<String> {
@@ -33,7 +36,9 @@ pub fn declare_tools<'a>(
         members += &member(&mut all, name, description, &schemas).ok()?;
         has_mcp |= schemas.gives_mcp_result;
     }
-    let text = format!("{}{}declare const tools: {{\n{members}}};", if has_mcp { MCP_RESULT } else { "" }, all.aliases);
+    let data = if rules.catch_slips() { MCP_DATA } else { "" };
+    let mcp_result = if has_mcp { format!("{MCP_RESULT}{data} }};\n") } else { String::new() };
+    let text = format!("{mcp_result}{}declare const tools: {{\n{members}}};", all.aliases);
     (text.len() <= bytes).then_some(text)
 }
 
@@ -82,7 +87,7 @@ mod tests {
 
     fn declare(description: &str, input: &Value, bytes: usize) -> Option<String> {
         let schemas = Schemas { input: input.to_string(), ..Schemas::default() };
-        declare_tools([("t", description, &schemas)], Detail::Full, bytes)
+        declare_tools([("t", description, &schemas)], ScriptRules::Own, Detail::Full, bytes)
     }
 
     #[test]
@@ -148,7 +153,7 @@ mod tests {
             Schemas { input: input.to_string(), ..Schemas::default() }
         });
         let tools = ["a", "b", "c"].into_iter().zip(&schemas).map(|(name, schemas)| (name, "", schemas));
-        let declared = declare_tools(tools, Detail::Full, 1000).unwrap();
+        let declared = declare_tools(tools, ScriptRules::Own, Detail::Full, 1000).unwrap();
         assert_eq!(declared.matches("type T_user").count(), 2, "{declared}");
         assert!(declared.contains("b(input: T_user)") && !declared.contains("c(input: T_user)"), "{declared}");
     }

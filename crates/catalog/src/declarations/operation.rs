@@ -1,6 +1,6 @@
 //! The declaration of one operation of an API, shortened until it fits a model's budget.
 
-use cellhost_frames::{Schemas, text::abridge};
+use cellhost_frames::{Schemas, ScriptRules, text::abridge};
 use serde_json::{Value, json};
 
 use super::{Detail, declare_tools};
@@ -24,7 +24,7 @@ const SHORTER: [(Detail, usize, usize); 8] = [
 pub fn declare_operation(name: &str, description: &str, schemas: &Schemas) -> String {
     let description = abridge(description.into(), DESCRIPTION_BYTES, "…");
     let declare = |schemas: &Schemas, detail| {
-        declare_tools([(name, &*description, schemas)], detail, BUDGET_BYTES - SHORTENED.len())
+        declare_tools([(name, &*description, schemas)], ScriptRules::default(), detail, BUDGET_BYTES - SHORTENED.len())
     };
     declare(schemas, Detail::Full).unwrap_or_else(|| {
         let [input, output] =

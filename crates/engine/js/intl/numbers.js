@@ -2,7 +2,7 @@
 
 import { Reader, defined, icu, join, remembering, resolveLocale, stringify, unsupported } from "./options.js";
 
-const { formatNumber } = import.meta.host;
+const { formatNumber, madeOfNaN } = import.meta.host;
 
 const ROUNDING_MODES = "halfExpand|ceil|floor|expand|trunc|halfCeil|halfFloor|halfTrunc|halfEven";
 /** The first digit of each numbering system that some locale has as its own. */
@@ -128,7 +128,11 @@ export class NumberFormat {
     });
     this.#request = { ...this.#resolved, locale };
     const json = stringify(this.#request);
-    this.#format = (/** @type {unknown} */ value) => formatNumber(json, exact(value));
+    this.#format = (/** @type {unknown} */ value) => {
+      const digits = exact(value);
+      const text = formatNumber(json, digits);
+      return digits === "NaN" ? madeOfNaN(text) : text;
+    };
   }
 
   get format() {

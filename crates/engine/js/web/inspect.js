@@ -91,7 +91,7 @@ class Inspector {
    */
   show(value) {
     if (typeof value === "string") return this.#string(value);
-    if (typeof value === "bigint") return `${value}n`;
+    if (typeof value === "bigint") return rules.catchSlips && !Number.isSafeInteger(Number(value)) ? `${value}` : `${value}n`;
     if (Object(value) !== value) return Object.is(value, -0) ? "-0" : String(value);
     if (typeof value[CUSTOM] === "function" && value.constructor?.prototype !== value) {
       const depth = this.depth - this.#ancestors.length;

@@ -1,7 +1,7 @@
 //! What a thrown value says: stack traces, and the text of a cell's failure.
 
+mod advice;
 mod callee;
-mod slips;
 mod wording;
 
 use std::{cell::Cell, io};
@@ -13,7 +13,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use crate::{
     cell,
     define::define,
-    roots,
+    results, roots,
     source::Position,
     values::{describe, lossy},
 };
@@ -94,7 +94,8 @@ pub fn fault(ctx: &Ctx<'_>, kind: fn(String) -> Fault, error: Error) -> Fault {
     let (tools, payload_bytes) = cell::with(|cell| (cell.tools.clone(), cell.payload_bytes));
     wording::add_hint(&mut text, &tools);
     if cell::has_own_rules() {
-        text = cell::with(|cell| slips::explain(text, cell));
+        results::outline_data(ctx);
+        text = cell::with(|cell| advice::explain(text, cell));
     }
     // The error shares its message with up to half a message of output.
     kind(abridge(text, payload_bytes / 4, "…[cut to fit the message size limit]…"))

@@ -1,6 +1,6 @@
 //! A Markdown fence around a whole source. No such source is working JavaScript.
 
-const LANGUAGES: [&str; 5] = ["javascript ", "js ", "mjs ", "typescript ", "ts "];
+const LANGUAGES: [&str; 5] = ["javascript", "js", "mjs", "typescript", "ts"];
 
 /// Puts spaces in the fence's place, so that the code stays where it is.
 pub fn blank(mut source: String) -> String {
@@ -29,7 +29,9 @@ fn inside(source: &str) -> Option<(usize, usize)> {
     let is_label = first_line.len() < body.len()
         && is_language
         && words.next().is_none_or(|word| word.contains("=\"") || word.starts_with('{'));
-    let language = LANGUAGES.iter().find(|language| first_line.starts_with(**language)).copied();
+    let language = LANGUAGES.into_iter().find(|language| {
+        first_line.strip_prefix(language).is_some_and(|rest| rest.starts_with(' ') || rest.starts_with("\\n"))
+    });
     let start = source.len() - opened.len();
     Some((start + if is_label { first_line } else { language.unwrap_or_default() }.len(), start + body.len()))
 }

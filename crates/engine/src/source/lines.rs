@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use serde::{Deserialize, Serialize};
 use unicode_width::UnicodeWidthChar;
 
 /// The cell's file name in stack traces.
@@ -11,7 +12,7 @@ pub const CELL_FILE: &str = "exec_main.mjs";
 const CONTEXT_BYTES: usize = 80;
 
 /// As the engine counts: from 1, and columns in bytes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Position {
     pub line: usize,
     pub column: usize,

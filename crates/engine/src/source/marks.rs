@@ -29,11 +29,14 @@ pub fn insert(program: &Program<'_>, rules: ScriptRules) -> (String, Vec<(Positi
             other => marker.visit_statement(other),
         }
     }
-    for (method, test) in marker.survey.async_tests.clone() {
-        marker.announce(test, &format!("asyncTest('{method}')"));
+    // Under later rules, the engine throws for these.
+    if !rules.catch_slips() {
+        for (method, test) in marker.survey.async_tests.clone() {
+            marker.announce(test, &format!("asyncTest('{method}')"));
+        }
     }
     // A mark inside a function shows in that function's text, which a stored pause may have sent to a tool.
-    if rules == ScriptRules::Own {
+    if rules.follow_edition_2() {
         for list in marker.survey.lists_of_functions.clone() {
             marker.announce(list, "dropped()");
         }
@@ -105,7 +108,7 @@ impl Marker<'_> {
             }
             (None, None) => match self.survey.uncalled {
                 // A function that takes arguments is a helper, and would act on `undefined`.
-                Some(name) if only_declares(program) && (rules != ScriptRules::Own || !self.survey.is_helper(name)) => {
+                Some(name) if only_declares(program) && (!rules.follow_edition_2() || !self.survey.is_helper(name)) => {
                     name
                 }
                 uncalled => {

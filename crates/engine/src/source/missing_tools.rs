@@ -14,23 +14,44 @@ const NAME_BYTES: usize = 120;
 /// What every object has, and so `tools` too.
 const INHERITED: [&str; 3] = ["hasOwnProperty", "propertyIsEnumerable", "toString"];
 
-/// The name and offset of the first such call. A name that the script also tests for or assigns does not count.
-pub fn first(program: &Program<'_>, tools: &str) -> Option<(String, usize)> {
-    program.source_text.contains("tools").then_some(())?;
-    let mut uses = Uses::default();
-    uses.visit_program(program);
-    let mut doubtful: HashSet<_> = uses.calls.iter().map(|call| call.name).collect();
-    let is_tested_for = |name: &str| uses.members.contains(name) || uses.strings.contains(name);
-    doubtful.retain(|name| !uses.is_shadowed && !is_tested_for(name) && !INHERITED.contains(name));
-    for tool in tools.lines() {
-        if doubtful.is_empty() {
-            return None;
+impl<'a> ToolUses<'a> {
+    pub fn of(program: &Program<'a>) -> Self {
+        let mut uses = Self::default();
+        if program.source_text.contains("tools") {
+            uses.visit_program(program);
         }
-        doubtful.remove(tool);
+        uses
     }
-    let Call { name, method, offset } = uses.calls.into_iter().find(|call| doubtful.contains(call.name))?;
-    let name = method.map_or_else(|| name.into(), |method| format!("{name}.{method}"));
-    Some((name[..name.floor_char_boundary(NAME_BYTES)].into(), offset))
+
+    /// Whether `tools.name` is sure to be the tool of that name, or nothing.
+    pub fn is_tool(&self, name: &str) -> bool {
+        !self.is_shadowed && !INHERITED.contains(&name)
+    }
+
+    /// Whether the script may test for the tool, or assign it.
+    pub fn is_tested_for(&self, name: &str) -> bool {
+        self.members.contains(name) || self.strings.contains(name)
+    }
+
+    /// The name and offset of the first call to a tool that is not among `tools`.
+    pub fn first_missing(&self, tools: &str) -> Option<(String, usize)> {
+        let mut doubtful: HashSet<_> = self.calls.iter().map(|call| call.name).collect();
+        doubtful.retain(|name| self.is_tool(name) && !self.is_tested_for(name));
+        for tool in tools.lines() {
+            if doubtful.is_empty() {
+                return None;
+            }
+            doubtful.remove(tool);
+        }
+        let &Call { name, method, offset } = self.calls.iter().find(|call| doubtful.contains(call.name))?;
+        let name = method.map_or_else(|| name.into(), |method| format!("{name}.{method}"));
+        Some((name[..name.floor_char_boundary(NAME_BYTES)].into(), offset))
+    }
+}
+
+/// The name in `tools.name(…)`.
+pub fn called_tool<'a>(call: &CallExpression<'a>) -> Option<&'a str> {
+    tool_name(as_member(&call.callee).filter(|_| !call.optional)?)
 }
 
 struct Call<'a> {
@@ -41,7 +62,7 @@ struct Call<'a> {
 }
 
 #[derive(Default)]
-struct Uses<'a> {
+pub struct ToolUses<'a> {
     calls: Vec<Call<'a>>,
     /// Members of `tools` that are used in some other way.
     members: HashSet<&'a str>,
@@ -58,7 +79,7 @@ fn as_member<'e, 'a>(expression: &'e Expression<'a>) -> Option<&'e MemberExpress
     expression.as_member_expression().filter(|member| !member.optional())
 }
 
-impl<'a> Visit<'a> for Uses<'a> {
+impl<'a> Visit<'a> for ToolUses<'a> {
     fn visit_call_expression(&mut self, call: &CallExpression<'a>) {
         let called = as_member(&call.callee).filter(|_| !call.optional).and_then(|member| match tool_name(member) {
             Some(name) => Some((name, None)),

@@ -1,41 +1,85 @@
-//! Repairs what a model wrote: a Markdown fence, TypeScript, a top-level `return`. It does not use the engine.
+//! Reads what a model wrote, and repairs it: a Markdown fence, TypeScript, a top-level `return`. It does not use the engine.
 
+mod calls;
+mod conditions;
+mod escapes;
+mod facts;
 mod fence;
+mod guards;
+mod imports;
 mod lines;
+mod literal;
 mod mapped;
 mod marks;
 mod missing_tools;
+pub mod python;
 mod returns;
 mod survey;
 mod typescript;
 
+use std::cell::LazyCell;
+
 use cellhost_frames::ScriptRules;
 use oxc::{allocator::Allocator, ast::ast::Program, span::SourceType};
 
+use self::missing_tools::ToolUses;
 pub use self::{
+    calls::LiteralCall,
+    escapes::with_real_line_breaks,
+    facts::Facts,
+    imports::Import,
     lines::{CELL_FILE, Lines, Position},
     mapped::Source,
     typescript::{Mistake, find_mistake},
 };
 
-/// A tool that the script calls, although the cell does not have it.
-pub struct MissingTool {
-    pub name: String,
-    pub position: Option<Position>,
+/// What is wrong with a script that must not begin.
+pub enum Flaw {
+    /// The script calls this tool, and the cell does not have it.
+    MissingTool(String),
+    /// A call of this function is a condition, although it gives a promise.
+    PromiseAsCondition(String),
+}
+
+pub struct Prepared {
+    pub source: Source,
+    /// Each has its place in what the model wrote.
+    pub calls: Vec<(LiteralCall, Option<Position>)>,
+    pub imports: Vec<(Import, Option<Position>)>,
 }
 
 /// Makes a source ready for cellhost's own rules. `tools` has one name a line. Returns `None` if the source does not parse.
-pub fn prepare(written: &str, tools: &str, rules: ScriptRules) -> Result<Option<Source>, MissingTool> {
+pub fn prepare(written: &str, tools: &str, rules: ScriptRules) -> Result<Option<Prepared>, (Flaw, Option<Position>)> {
     let arena = Allocator::default();
     let Some((program, moved)) = as_javascript(&arena, written) else { return Ok(None) };
-    if let Some((name, offset)) = missing_tools::first(&program, tools) {
-        let position = Source { moved, ..Source::default() }.original(Lines::new(program.source_text).position(offset));
-        return Err(MissingTool { name, position });
+    let stripped = Source { moved, ..Source::default() };
+    let lines = LazyCell::new(|| Lines::new(program.source_text));
+    let locate = |offset| stripped.original(lines.position(offset));
+
+    let uses = ToolUses::of(&program);
+    if let Some((name, offset)) = uses.first_missing(tools) {
+        return Err((Flaw::MissingTool(name), locate(offset)));
     }
+    let (mut calls, mut imports) = (Vec::new(), Vec::new());
+    if rules.catch_slips() {
+        if let Some((name, offset)) = conditions::first_promise(&program, &uses) {
+            return Err((Flaw::PromiseAsCondition(name), locate(offset)));
+        }
+        let sites = guards::find_sites(&program);
+        calls.extend(calls::unguarded(&sites, &uses).map(|(call, offset)| (call, locate(offset))));
+        imports.extend(imports::find(&program, &sites).into_iter().map(|(import, offset)| (import, locate(offset))));
+    }
+
     let (code, inserted) = marks::insert(&program, rules);
     let wrapped = || returns::wrap(&typescript::parse(&arena, &code, SourceType::mjs()).ok()?);
     let source = if returns::is_in(&program) { wrapped() } else { Some(Source::of(code)) };
-    Ok(source.map(|source| Source { moved, inserted, ..source }))
+    let source = source.map(|source| Source { moved: stripped.moved, inserted, ..source });
+    Ok(source.map(|source| Prepared { source, calls, imports }))
+}
+
+/// Whether the text is JavaScript or TypeScript.
+pub fn parses(written: &str) -> bool {
+    as_javascript(&Allocator::default(), &fence::blank(written.into())).is_some()
 }
 
 /// The name of a `main` or default function that nothing in the source can call.

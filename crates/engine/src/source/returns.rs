@@ -27,6 +27,7 @@ pub fn wrap(program: &Program<'_>) -> Option<Source> {
     is_in(program).then_some(())?;
 
     let mut body = program.source_text.as_bytes().to_vec();
+    let mut imports = String::new();
     if let Some(hashbang) = &program.hashbang {
         overwrite(&mut body, range(hashbang.span), "");
     }
@@ -36,8 +37,9 @@ pub fn wrap(program: &Program<'_>) -> Option<Source> {
             Statement::ImportDeclaration(_)
             | Statement::ExportAllDeclaration(_)
             | Statement::ExportFromDeclaration(_) => {
-                // It fails the cell before anything runs, so the rest does not matter.
-                return Some(Source { code: Rc::new(program.source_text[whole].into()), ..Source::default() });
+                // A function cannot hold it. An import takes effect first wherever it stands.
+                imports.extend(["\n", &program.source_text[whole.clone()]]);
+                overwrite(&mut body, whole, ";");
             }
             Statement::ExportNamedDeclaration(_) => overwrite(&mut body, whole, ";"),
             Statement::ExportDeclaration(export) => {
@@ -57,7 +59,7 @@ pub fn wrap(program: &Program<'_>) -> Option<Source> {
     }
     let body = String::from_utf8(body).ok()?;
     let wrapped_lines = Some(Lines::new(&body).count());
-    Some(Source { code: Rc::new([HEAD, &body, TAIL].concat()), wrapped_lines, ..Source::default() })
+    Some(Source { code: Rc::new([HEAD, &body, TAIL, &imports].concat()), wrapped_lines, ..Source::default() })
 }
 
 fn range(span: Span) -> Range<usize> {

@@ -4,8 +4,11 @@ use std::path::Path;
 
 use oxc::{
     allocator::Allocator,
-    ast::ast::{Program, TSType, TSTypeParameterInstantiation},
-    ast_visit::Visit,
+    ast::{
+        ast::{Expression, Program, TSType, TSTypeParameterInstantiation},
+        builder::AstBuilder,
+    },
+    ast_visit::{Visit, VisitMut, walk_mut},
     codegen::{Codegen, CodegenOptions},
     diagnostics::Diagnostics,
     parser::{ParseOptions, Parser},
@@ -74,6 +77,7 @@ pub fn strip(arena: &Allocator, source: &str) -> Result<(String, Vec<(Position, 
     options.typescript.only_remove_type_imports = true;
     let transformer = Transformer::new(arena, Path::new(CELL_FILE), &options);
     first_mistake(&transformer.build_with_scoping(scoping, &mut program).diagnostics)?;
+    LongNumbers(arena).visit_program(&mut program);
 
     let options = CodegenOptions { source_map_path: Some(CELL_FILE.into()), ..CodegenOptions::default() };
     let printed = Codegen::new().with_options(options).build(&program);
@@ -88,6 +92,22 @@ pub fn strip(arena: &Allocator, source: &str) -> Result<(String, Vec<(Position, 
         })
         .collect();
     Ok((printed.code, moved))
+}
+
+/// The printer writes a number from its value, which has lost digits. It writes a name as it is.
+struct LongNumbers<'a>(&'a Allocator);
+
+impl<'a> VisitMut<'a> for LongNumbers<'a> {
+    fn visit_expression(&mut self, expression: &mut Expression<'a>) {
+        if let Expression::NumericLiteral(number) = expression
+            && let Some(written) = number.raw.filter(|_| number.value >= 1e15)
+        {
+            let in_parentheses = self.0.alloc_str(&format!("({written})"));
+            *expression = Expression::new_identifier(number.span, in_parentheses, &AstBuilder::new(self.0));
+        } else {
+            walk_mut::walk_expression(self, expression);
+        }
+    }
 }
 
 fn first_mistake(diagnostics: &Diagnostics) -> Result<(), Mistake> {

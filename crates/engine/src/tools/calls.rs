@@ -3,14 +3,17 @@
 use cellhost_frames::{CallError, CallResult, Delivery, Limit, Report};
 use rquickjs::{Ctx, Error, Function, Object, Persistent, Promise, Result, Value, function::Opt};
 
-use super::{shape::shape, validation};
+use super::{
+    input::{self, Input},
+    validation,
+};
 use crate::{
     call_table::OpenCall,
     cell, channel,
-    convert::to_json,
     define::define,
+    definitions,
     helpers::too_large,
-    mcp, notes, roots,
+    mcp, notes, results, roots, slips,
     throw::{call_site, host_error},
     values::lossy,
 };
@@ -22,13 +25,17 @@ pub fn install(host: &Object<'_>) -> Result<()> {
 
 /// `opened` is told the call's number, by which it can be aborted.
 fn call<'js>(ctx: Ctx<'js>, tool: usize, input: Value<'js>, opened: Opt<Function<'js>>) -> Result<Promise<'js>> {
-    let input = (!input.is_undefined()).then(|| to_json(&input)).transpose()?;
+    let input = input::read(tool, &input)?;
     let ((promise, resolve, reject), site) = (ctx.promise()?, call_site(&ctx)?);
-    if let Some(problem) = refusal(tool, input.as_deref()) {
-        reject.call::<_, ()>((tool_error(&ctx, site, tool, &problem, Delivery::NotSent, None)?,))?;
-        return Ok(promise);
-    }
+    let mut undeclared_keys = match admit(&ctx, tool, &input) {
+        Ok(undeclared_keys) => undeclared_keys,
+        Err(problem) => {
+            reject.call::<_, ()>((tool_error(&ctx, site, tool, &problem, Delivery::NotSent, None)?,))?;
+            return Ok(promise);
+        }
+    };
 
+    let input = input.json;
     let is_garbled = |json: &String| json.contains("[object Object]") || json.contains("[object Promise]");
     if cell::has_own_rules() && input.as_ref().is_some_and(is_garbled) {
         cell::with(|cell| _ = cell.loose_ends.tool_given_object_text.get_or_insert(tool));
@@ -39,20 +46,30 @@ fn call<'js>(ctx: Ctx<'js>, tool: usize, input: Value<'js>, opened: Opt<Function
     let waiting = waiting.transpose()?.map(|json| Persistent::save(&ctx, json));
     let [resolve, reject] = [resolve, reject].map(|settler| Persistent::save(&ctx, settler));
     let site = site.map(|site| Persistent::save(&ctx, site));
-    let open = OpenCall { tool, input_bytes, is_sent, resolve, reject, site };
+    let waiting_keys = if is_sent { Vec::new() } else { std::mem::take(&mut undeclared_keys) };
+    let open = OpenCall { tool, input_bytes, is_sent, resolve, reject, site, undeclared_keys: waiting_keys };
     let call = cell::with(|cell| cell.calls.insert(open, waiting));
     if is_sent {
-        channel::send(&Report::Call { call, tool, input });
+        channel::send(&Report::Call { call, tool, input, undeclared_keys });
     }
     opened.0.map(|opened| opened.call::<_, ()>((call,))).transpose()?;
     Ok(promise)
 }
 
-fn refusal(tool: usize, input: Option<&str>) -> Option<String> {
-    let spent = |most| CallError::not_sent(format_args!("the script has reached {}", Limit::ToolCalls(most))).message;
-    (input.and_then(|json| too_large("the tool call failed: its input", json)))
-        .or_else(|| validation::refusal(tool, input))
-        .or_else(|| cell::with(|cell| cell.calls.refuse_if_spent()).map(spent))
+/// Returns the places of the input's undeclared keys, or why the call must not be sent.
+fn admit(ctx: &Ctx<'_>, tool: usize, input: &Input) -> std::result::Result<Vec<String>, String> {
+    if let Some(problem) = input.json.as_deref().and_then(|json| too_large("the tool call failed: its input", json)) {
+        return Err(problem);
+    }
+    let verdict = validation::judge(ctx, tool, input);
+    if let Some(refusal) = verdict.refusal {
+        return Err(refusal);
+    }
+    if let Some(most) = cell::with(|cell| cell.calls.refuse_if_spent()) {
+        return Err(CallError::not_sent(format_args!("the script has reached {}", Limit::ToolCalls(most))).message);
+    }
+    verdict.notes.into_iter().for_each(slips::add_note);
+    Ok(verdict.undeclared_keys)
 }
 
 /// The number 0 stands for a call that was never opened.
@@ -78,9 +95,9 @@ fn describe_abort<'js>(ctx: &Ctx<'js>, reason: &Value<'js>, delivery: Delivery) 
 /// Sends the waiting calls that there is room for. It runs after the script's microtasks, so that aborting a batch
 /// of calls does not start the rest of the batch one by one.
 pub fn send_waiting(ctx: &Ctx<'_>) -> Result<()> {
-    while let Some((call, tool, input)) = cell::with(|cell| cell.calls.next_to_send()) {
+    while let Some((call, tool, input, undeclared_keys)) = cell::with(|cell| cell.calls.next_to_send()) {
         let input = input.map(|json| lossy(&json.restore(ctx)?)).transpose()?;
-        channel::send(&Report::Call { call, tool, input });
+        channel::send(&Report::Call { call, tool, input, undeclared_keys });
     }
     Ok(())
 }
@@ -104,33 +121,30 @@ fn value_of<'js>(ctx: &Ctx<'js>, tool: usize, site: Option<Object<'js>>, result:
     let fail = |message: &str, delivery, fields| {
         Err(ctx.throw(tool_error(ctx, site.clone(), tool, message, delivery, fields)?))
     };
-    let value = match result {
+    results::let_go_of_large();
+    match result {
         CallResult::Json(json) => {
+            slips::see_json(&json);
             let value = ctx.json_parse(json)?;
             notes::see_plain_result(&value)?;
-            value
+            results::see_plain(tool, &value).map(|()| value)
         }
         CallResult::McpJson(json) => {
-            let value = ctx.json_parse(json)?;
+            slips::see_json(&json);
+            let (bytes, value) = (json.len(), ctx.json_parse(json)?);
             mcp::mark_result(&value)?;
             let failure: Option<Object<'js>> =
                 if cell::has_own_rules() { roots::prelude(ctx, "mcpFailure")?.call((&value,))? } else { None };
             match failure {
-                Some(fields) => {
-                    return fail(&lossy(&fields.get("message")?)?, Delivery::Failed, Some(fields.into_value()));
-                }
-                None => value,
+                Some(fields) => fail(&lossy(&fields.get("message")?)?, Delivery::Failed, Some(fields.into_value())),
+                None => results::see_mcp(tool, &value, bytes).map(|()| value),
             }
         }
         CallResult::Failed(CallError { message, fields, delivery }) => {
-            return fail(&message, delivery, fields.map(|json| ctx.json_parse(json)).transpose()?);
+            slips::see_json(&message);
+            fail(&message, delivery, fields.map(|json| ctx.json_parse(json)).transpose()?)
         }
-    };
-    if cell::has_own_rules() {
-        let shape = shape(&value)?;
-        cell::with(|cell| cell.result_shapes.insert(tool, shape));
     }
-    Ok(value)
 }
 
 fn tool_error<'js>(
@@ -142,7 +156,7 @@ fn tool_error<'js>(
     fields: Option<Value<'js>>,
 ) -> Result<Value<'js>> {
     let error = host_error(ctx, site, message)?;
-    let name = cell::with(|cell| cell.tools.lines().nth(tool).filter(|_| cell.rules.are_own()).map(String::from));
+    let name = definitions::name(tool).filter(|_| cell::has_own_rules());
     if error.is_object() && (name.is_some() || fields.is_some()) {
         let delivery = cell::with(|cell| cell.rules.show_delivery()).then(|| delivery.name());
         roots::prelude(ctx, "describeFailure")?.call::<_, ()>((&error, name, delivery, fields))?;

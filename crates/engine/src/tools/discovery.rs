@@ -67,14 +67,17 @@ fn describe_tool<'js>(ctx: Ctx<'js>, name: Opt<Value<'js>>) -> Result<String> {
         return Err(throw(&ctx, &format!("there is no tool {}{}", quote(name), errors::nearest_tool(name, &names))));
     };
     Ok(world::lookup(|| {
-        let Answer::Defined { description, schemas } = channel::ask(&Report::Define { tool }) else {
+        let Answer::Defined { description, is_declared, schemas } = channel::ask(&Report::Define { tool }) else {
             return String::new();
         };
-        let Some(schemas) = schemas else { return abridge(description, DECLARATION_BYTES, "…") };
+        let Some(schemas) = schemas.filter(|_| !is_declared) else {
+            return abridge(description, DECLARATION_BYTES, "…");
+        };
         if schemas.is_operation {
             return declare_operation(name, &description, &schemas);
         }
-        let declare = |detail| declare_tools([(name, &*description, &*schemas)], detail, DECLARATION_BYTES);
+        let declare =
+            |detail| declare_tools([(name, &*description, &*schemas)], cell::rules(), detail, DECLARATION_BYTES);
         declare(Detail::Full).or_else(|| declare(Detail::Brief)).unwrap_or_else(|| {
             abridge(format!("tools.{name}: {description}\nInput: {}", schemas.input), DECLARATION_BYTES, "…")
         })

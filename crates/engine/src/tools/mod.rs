@@ -2,20 +2,25 @@
 
 mod calls;
 mod discovery;
-mod shape;
+mod input;
 mod validation;
 
 use cellhost_frames::{Answer, Report};
 use rquickjs::{Array, Ctx, Object, Result, Value, object::Property};
 
-pub use self::calls::{send_waiting, settle};
-use crate::{cell, channel, define::define, media, roots, values::string};
+pub use self::{
+    calls::{send_waiting, settle},
+    validation::check_literal_inputs,
+};
+use crate::{cell, channel, define::define, media, roots, throw::throw, values::string, world};
 
 /// Making a function for each of more tools than this would cost more than the rest of a short cell.
 const EAGER_TOOLS: usize = 128;
 
 pub fn install(host: &Object<'_>) -> Result<()> {
     calls::install(host)?;
+    input::install(host)?;
+    define(host, "reuseFinishedCalls", reuse_finished_calls)?;
     define(host, "listTools", list)?;
     define(host, "toolNames", names)?;
     define(host, "toolIndex", index_of)?;
@@ -30,13 +35,21 @@ pub fn begin(ctx: &Ctx<'_>) -> Result<()> {
         ctx.globals().set(name, roots::host(ctx)?.get::<_, Value<'_>>(name)?)?;
     }
     if rules.are_own() {
-        roots::prelude(ctx, "beginOwnRules")?.call::<_, ()>(())?;
+        roots::prelude(ctx, "beginOwnRules")?.call::<_, ()>((rules.catch_slips(),))?;
     }
     match names.lines().take(EAGER_TOOLS + 1).count() {
         0 => Ok(()),
         1..=EAGER_TOOLS => roots::prelude(ctx, "defineTools")?.call(()),
         _ => roots::prelude(ctx, "defineToolsOnDemand")?.call(()),
     }
+}
+
+fn reuse_finished_calls(ctx: Ctx<'_>) -> Result<()> {
+    let refusal = world::lookup(|| match channel::ask(&Report::Reuse) {
+        Answer::Reusing(Err(refusal)) => refusal,
+        _ => String::new(),
+    });
+    if refusal.is_empty() { Ok(()) } else { Err(throw(&ctx, &format!("reuseFinishedCalls() failed: {refusal}"))) }
 }
 
 fn names(ctx: Ctx<'_>) -> Result<Array<'_>> {

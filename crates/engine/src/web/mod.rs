@@ -8,7 +8,7 @@ use hmac::{Hmac, KeyInit, Mac};
 use rquickjs::{Ctx, Exception, Object, Promise, Result, Value, convert::List, promise::PromiseState, qjs};
 use sha2::Digest;
 
-use self::bytes::{Bytes, with_bytes};
+pub use self::bytes::{Bytes, with_bytes};
 use crate::{define::define, values::owned, world};
 
 pub fn install(host: &Object<'_>) -> Result<()> {

@@ -98,4 +98,7 @@ def pause_of(result: Result, conversation: str) -> Pause | None:
     if not result.paused:
         return None
     calls = list(map(dataclasses.asdict, result.paused.calls))
+    for call in calls:
+        if not call["undeclared_keys"]:
+            del call["undeclared_keys"]
     return {"token": result.paused.token, "calls": calls, "conversation": conversation}

@@ -66,8 +66,11 @@ def _review(call: dict[str, Any], question: Question | None) -> Any:
         case {"value": {"action_requests": [_], "review_configs": [_]} as review}:
             return review
         case None:
+            request = {"name": call["name"], "args": call["input"]}
+            if keys := call.get("undeclared_keys"):
+                request["description"] = f"The tool does not declare these keys, and may ignore them: {', '.join(keys)}"
             return {
-                "action_requests": [{"name": call["name"], "args": call["input"]}],
+                "action_requests": [request],
                 "review_configs": [{"action_name": call["name"], "allowed_decisions": ["approve", "reject"]}],
             }
     return None

@@ -65,7 +65,9 @@ class Approvals:
 def call_of(interruption: agents.ToolApprovalItem) -> Call:
     key, name = interruption.call_id or "", interruption.name or ""
     arguments = json.loads(interruption.arguments or "null")
-    return Call(key, arguments["name"], arguments["input"]) if name in _MCP_STAND_INS else Call(key, name, arguments)
+    if name not in _MCP_STAND_INS:
+        return Call(key, name, arguments)
+    return Call(key, arguments["name"], arguments["input"], arguments.get("undeclared_keys", []))
 
 
 def _stand_in(name: str) -> agents.FunctionTool:
@@ -96,7 +98,8 @@ class _ScriptAsModel(agents.Model):
         for call in pauses[-1]["calls"] if pauses else ():
             name, arguments = call["name"], call["input"] or {}
             if name in stand_ins:
-                name, arguments = stand_ins[name], {"name": name, "input": arguments}
+                marks = {"undeclared_keys": call["undeclared_keys"]} if "undeclared_keys" in call else {}
+                name, arguments = stand_ins[name], {"name": name, "input": arguments, **marks}
             elif name not in self._names:
                 raise CellhostError(f"a script can ask about at most {len(_MCP_STAND_INS)} different MCP tools")
             yield ResponseFunctionToolCall(

@@ -60,6 +60,8 @@ class Options(HostOptions, total=False):
     limits: Limits
     store: Mapping[str, Any]
     """What scripts can load() from the start."""
+    modules: Mapping[str, str]
+    """What scripts can import: the source of one ES module for each name."""
     max_output_tokens: int
     max_description_tokens: int
 

@@ -19,6 +19,8 @@ class Call:
     name: str
     """The tool's name, which is SERVER/TOOL for a tool of an MCP server."""
     input: Any
+    undeclared_keys: list[str] = field(default_factory=list)
+    """The places of the input's keys that the tool's schema lacks, and that the tool may therefore ignore."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ class Result:
 
 def call_of(call: "cells.ToolCall") -> Call:
     name = f"{call.namespace}/{call.name}" if call.namespace else call.name
-    return Call(call.invocation_id, name, parse_leniently(call.input_json))
+    return Call(call.invocation_id, name, parse_leniently(call.input_json), list(call.undeclared_keys))
 
 
 def item_of(content: "cells.Content") -> str | Media:

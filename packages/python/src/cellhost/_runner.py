@@ -44,6 +44,7 @@ class Runner:
                 max_tokens=self._options.get("max_description_tokens"),
                 credentials=known,
                 credentials_come_later=True,
+                modules=dict.fromkeys(self._options.get("modules", {}), ""),
             )
             described = self._described = key, self.connection.call("CellService.DescribeTools", request)
         return described[1]
@@ -110,6 +111,7 @@ class Runner:
             tools=order.toolbox.definitions,
             limits=self._limits,
             store=store,
+            modules=self._options.get("modules"),
             session_id=order.session,
             mcp_servers=self.connection.mcp_servers,
             can_approve=True,

@@ -79,9 +79,8 @@ class Turn(Generic[Output]):
         elif kind == "tool_call_cancelled":
             self._answers.workers.cancel(response.tool_call_cancelled.invocation_id)
         elif kind == "approval_request":
-            approval = Approval(
-                *(details[name] for name in ("approval_id", "kind", "tool", "input", "command", "reason"))
-            )
+            names = ("approval_id", "kind", "tool", "input", "command", "reason", "undeclared_keys")
+            approval = Approval(*(details[name] for name in names))
             if not details["closed"]:
                 self._answers.take_approval(approval)
         elif kind == "result":

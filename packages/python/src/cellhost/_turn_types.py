@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timezone
 from typing import Any, Generic, Literal, TypedDict
 
@@ -45,6 +45,8 @@ class Approval:
     input: Any = None
     command: str = ""
     reason: str = ""
+    undeclared_keys: list[str] = field(default_factory=list)
+    """As in `Call`."""
 
 
 Decision = bool | Literal["always"]

@@ -228,6 +228,7 @@ impl Stream {
             ..defaults
         };
         let mut driver = Driver::new(host, caller, settings, store).with_toolbox(toolbox);
+        driver.add_modules(request.modules)?;
         if let Some(named) = &named_session {
             driver.gate().scope = Scope::Session(named.name.clone());
         }
@@ -271,7 +272,12 @@ impl Stream {
                 cell_id: execution.cell.to_string(),
                 final_tool_call_sequence: final_sequence,
             }),
-            Event::Load { .. } | Event::AtRest(_) | Event::Interrupted(..) | Event::Ended(_) => return,
+            Event::Load { .. }
+            | Event::LoadFinishedCalls { .. }
+            | Event::DropFinishedCalls(_)
+            | Event::AtRest(_)
+            | Event::Interrupted(..)
+            | Event::Ended(_) => return,
         };
         self.replies.send(framed(request_id, response), credit);
     }

@@ -14,6 +14,7 @@ const BATCH: usize = 1024;
 unsafe extern "C" {
     fn JS_NewLatin1(ctx: *mut JSContext, bytes: *const u8, len: u32) -> JSValue;
     fn JS_NewRecord(ctx: *mut JSContext, count: u32, keys: *const JSAtom, values: *const JSValue) -> JSValue;
+    fn JS_ReadJSONNumber(ctx: *mut JSContext, text: *const u8, len: usize) -> JSValue;
 }
 
 /// `None` for anything but valid JSON in valid UTF-8.
@@ -75,7 +76,7 @@ impl<'a> Parser<'a> {
             [b't', b'r', b'u', b'e', rest @ ..] => (qjs::JS_TRUE, rest),
             [b'f', b'a', b'l', b's', b'e', rest @ ..] => (qjs::JS_FALSE, rest),
             [b'n', b'u', b'l', b'l', rest @ ..] => (qjs::JS_NULL, rest),
-            text => number(text)?,
+            text => number(self.ctx, text)?,
         };
         self.rest = rest;
         self.values.push(succeeded(value)?);
@@ -277,7 +278,7 @@ fn unescape(escape: u8) -> Option<u8> {
 }
 
 /// Returns the number at the start, and what follows it.
-fn number(text: &[u8]) -> Option<(JSValue, &[u8])> {
+fn number(ctx: *mut JSContext, text: &[u8]) -> Option<(JSValue, &[u8])> {
     fn digits(text: &[u8]) -> Option<(&[u8], &[u8])> {
         Some(text.split_at(text.iter().take_while(|byte| byte.is_ascii_digit()).count()))
             .filter(|(digits, _)| !digits.is_empty())
@@ -298,7 +299,8 @@ fn number(text: &[u8]) -> Option<(JSValue, &[u8])> {
     }
     let written = &text[..text.len() - rest.len()];
     if whole.len() > f64::DIGITS as usize {
-        crate::rounding::see_number(written);
+        // SAFETY: the parser's context is live, and the bytes are a valid number.
+        return Some((unsafe { JS_ReadJSONNumber(ctx, written.as_ptr(), written.len()) }, rest));
     }
     let number = str::from_utf8(written).ok()?.parse().ok()?;
     Some((qjs::JSValue { u: qjs::JSValueUnion { float64: number }, tag: qjs::JS_TAG_FLOAT64.into() }, rest))

@@ -21,6 +21,7 @@ struct Members {
 unsafe extern "C" {
     fn JS_ViewMembers(ctx: *mut JSContext, object: JSValue) -> Members;
     fn JS_ViewKey(ctx: *mut JSContext, record: JSValue, index: u32) -> RawText;
+    fn JS_WritesBigInts(ctx: *mut JSContext) -> bool;
 }
 
 enum Obstacle {
@@ -73,14 +74,28 @@ impl<U: Unit> Writer<U> {
                 qjs::JS_TAG_STRING => self.quote(JS_ViewText(value).read())?,
                 qjs::JS_TAG_INT => self.integer(qjs::JS_VALUE_GET_INT(value)),
                 qjs::JS_TAG_BOOL => self.ascii(if qjs::JS_VALUE_GET_BOOL(value) { b"true" } else { b"false" }),
-                qjs::JS_TAG_FLOAT64 if qjs::JS_VALUE_GET_FLOAT64(value).is_finite() => self.converted(value, false)?,
-                qjs::JS_TAG_FLOAT64 | qjs::JS_TAG_NULL => self.ascii(b"null"),
+                qjs::JS_TAG_FLOAT64 => self.float(value, qjs::JS_VALUE_GET_FLOAT64(value))?,
+                qjs::JS_TAG_BIG_INT | qjs::JS_TAG_SHORT_BIG_INT if JS_WritesBigInts(self.ctx) => {
+                    self.converted(value, false)?
+                }
+                qjs::JS_TAG_NULL => self.ascii(b"null"),
                 qjs::JS_TAG_UNDEFINED if depth > 0 => self.ascii(b"null"),
                 qjs::JS_TAG_STRING_ROPE => self.converted(value, true)?,
                 qjs::JS_TAG_OBJECT if depth < MAX_DEPTH => self.container(value, depth)?,
                 _ => return Err(Obstacle::Unusual),
             }
         }
+        Ok(())
+    }
+
+    fn float(&mut self, value: JSValue, number: f64) -> Written {
+        if number.is_nan() || number.abs() >= (1_u64 << f64::MANTISSA_DIGITS) as f64 {
+            crate::slips::see_inexact_json(number);
+        }
+        if number.is_finite() {
+            return self.converted(value, false);
+        }
+        self.ascii(b"null");
         Ok(())
     }
 

@@ -4,15 +4,15 @@ use std::fmt::Write;
 
 use cellhost_frames::text::abridge;
 
-use crate::cell::Cell;
+use crate::{cell::Cell, source::python};
 
 /// The most that is shown of a thrown value and its stack trace.
 const THROWN_BYTES: usize = 3000;
 /// The most that is shown of the shapes of all results together.
 const SHAPES_BYTES: usize = 1500;
 const HELPERS: [&str; 9] = ["text", "image", "audio", "content", "store", "load", "notify", "exit", "tools"];
-const INSTEAD_OF_IMPORTS: &str = "A script cannot import modules. Use `tools`, standard JavaScript, or the globals \
-    URL, Buffer, crypto, TextEncoder and TextDecoder.";
+const INSTEAD_OF_NODE: &str = "A script has no modules of Node's but node:zlib. Use `tools`, standard JavaScript, or the \
+    globals CSV, YAML, DOMParser, URL, Buffer and crypto.";
 
 pub fn explain(thrown: String, cell: &Cell) -> String {
     let advice = advice(thrown.lines().next().unwrap_or_default(), cell);
@@ -20,7 +20,9 @@ pub fn explain(thrown: String, cell: &Cell) -> String {
     text.extend(advice.map(|advice| format!("\n{advice}")));
     let names: Vec<_> = cell.tools.lines().collect();
     let mut shapes = String::new();
-    for (name, shape) in cell.result_shapes.iter().filter_map(|(&tool, shape)| names.get(tool).zip(Some(shape))) {
+    for (name, shape) in
+        cell.latest_results.iter().filter_map(|(&tool, latest)| Some((names.get(tool)?, &latest.shape)))
+    {
         // Writing to a string cannot fail.
         _ = write!(shapes, "\nThe last result of tools.{name} had the shape {shape}");
     }
@@ -34,11 +36,14 @@ fn advice(header: &str, cell: &Cell) -> Option<String> {
     if let Some(name) = hidden.filter(|name| HELPERS.contains(name)) {
         return Some(format!("The script has a variable named `{name}`, which hides the global. Rename the variable."));
     }
-    if header.to_lowercase().contains("unsupported import in exec") {
-        return Some(INSTEAD_OF_IMPORTS.into());
-    }
     if let Some(name) = between("ReferenceError: ", " is not defined") {
-        return about_missing_global(name, &cell.tools);
+        let is_python =
+            ["True", "False", "None", "len", "range"].contains(&name) || python::is_likely(&cell.source.code);
+        return if is_python && name != "print" {
+            Some(python::ADVICE.into())
+        } else {
+            about_missing_global(name, &cell.tools)
+        };
     }
     if header.starts_with("TypeError: crypto.") {
         return Some("`crypto` is the Web Crypto API, as in `await crypto.subtle.digest(\"SHA-256\", bytes)`.".into());
@@ -68,13 +73,22 @@ fn about_missing_global(name: &str, tools: &str) -> Option<String> {
         return Some(format!("Tools are members of `tools`, as in `await tools.{tool}(input)`."));
     }
     let advice = match name {
-        "DOMParser" | "document" | "window" | "XMLSerializer" | "HTMLRewriter" | "cheerio" => {
-            "There is no DOM and no HTML or XML parser. Use string methods and regular expressions."
+        "document" | "window" | "XMLSerializer" | "HTMLRewriter" | "cheerio" | "JSDOM" | "XMLParser" | "xml2js" => {
+            "There is no page. Parse HTML or XML with `new DOMParser().parseFromString(text, \"text/html\")`, or with \
+             \"text/xml\"."
+        }
+        "Papa" | "csv" | "parseCSV" | "yaml" | "jsyaml" => "Use CSV.parse(text) or YAML.parse(text).",
+        "Blob" | "File" | "FileReader" | "FormData" | "Response" | "Request" | "Headers" | "ReadableStream" => {
+            "A script has no such web API, and tools take plain JSON. For bytes, use TextEncoder, TextDecoder or Buffer."
+        }
+        "DecompressionStream" | "CompressionStream" | "pako" | "zlib" | "gzipSync" | "gunzipSync" => {
+            "Write `import { gunzipSync, gzipSync } from \"node:zlib\"`."
         }
         "Temporal" | "moment" | "dayjs" => {
-            "Use Date, and Intl.DateTimeFormat with the `timeZone` option for other time zones."
+            "Import it if it is among the modules. Otherwise use Date, and Intl.DateTimeFormat with the `timeZone` option."
         }
-        "fs" | "path" | "os" | "module" | "exports" | "_" => INSTEAD_OF_IMPORTS,
+        "_" | "lodash" | "Decimal" => "Import it if it is among the modules. Otherwise use standard JavaScript.",
+        "fs" | "path" | "os" | "module" | "exports" => INSTEAD_OF_NODE,
         "sleep" | "delay" => "Wait with `await new Promise((resolve) => setTimeout(resolve, ms))`.",
         "print" => "Print with text() or console.log().",
         _ => "Declare it with const or let. Variables of earlier scripts are gone: keep JSON with store() and load().",

@@ -11,7 +11,6 @@ const KEY_BYTES: usize = 40;
 /// No further key is added once the outline is this long, which also bounds the work.
 const ENOUGH_BYTES: usize = 400;
 
-/// `value` has just been parsed from JSON, so reading it runs none of the script's code.
 pub fn shape(value: &Value<'_>) -> Result<String> {
     let mut outline = String::new();
     write(value, 0, &mut outline).map(|()| outline)
@@ -51,7 +50,7 @@ fn write(value: &Value<'_>, depth: usize, outline: &mut String) -> Result<()> {
 fn primitive(value: &Value<'_>) -> &'static str {
     match value {
         _ if value.is_string() => "string",
-        _ if value.is_number() => "number",
+        _ if value.is_number() || value.is_big_int() => "number",
         _ if value.is_bool() => "boolean",
         _ => "null",
     }

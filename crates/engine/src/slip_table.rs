@@ -1,0 +1,57 @@
+//! What `slips` has seen of the running script.
+
+use std::{
+    collections::{HashMap, VecDeque},
+    rc::Rc,
+};
+
+use crate::source::Facts;
+
+#[derive(Default)]
+pub struct Slips {
+    pub garbled: Excerpts,
+    /// The kind of the values from each origin.
+    pub kinds: Vec<(Origin, u32)>,
+    pub facts: Option<Rc<Facts>>,
+    pub notes: Vec<String>,
+    /// Text from outside has the word, so to print it need not be a slip.
+    pub has_read_nan: bool,
+    pub has_printed_nan: bool,
+}
+
+/// Where values from outside have come from.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Origin {
+    Result(usize),
+    McpResult(usize),
+    /// The JSON in the text of that tool's result.
+    Text(usize),
+    Csv,
+    /// The store or YAML, where a field is often absent on purpose.
+    Other,
+}
+
+impl Origin {
+    pub fn tool(self) -> Option<usize> {
+        match self {
+            Self::Result(tool) | Self::McpResult(tool) | Self::Text(tool) => Some(tool),
+            Self::Csv | Self::Other => None,
+        }
+    }
+}
+
+/// What a garbled string was made of.
+#[derive(Clone, PartialEq)]
+pub enum Cause {
+    NaN,
+    Object,
+    /// The name is empty if it was computed.
+    Field(Rc<str>),
+}
+
+/// An excerpt is the word with the text around it.
+#[derive(Default)]
+pub struct Excerpts {
+    pub causes: HashMap<Rc<str>, Cause>,
+    pub latest: VecDeque<Rc<str>>,
+}
