@@ -5,14 +5,13 @@ import { fromJson } from "@bufbuild/protobuf";
 import { Connection } from "./connection.js";
 import { ConnectionLost, Unavailable } from "./errors.js";
 import { CellService, LimitsSchema } from "./generated/cellhost/v1/cell_service_pb.js";
+import { IdleStreams } from "./idle-streams.js";
 import type { Credentials, Options } from "./options.js";
 import { Result } from "./result.js";
 import { Script, type Order } from "./script.js";
 import { Stream } from "./stream.js";
 import { encode, type Definition } from "./toolbox.js";
 import type { JsonSchema } from "./tools.js";
-
-const MOST_IDLE_STREAMS = 8;
 
 const big = (count?: number) => (count === undefined ? undefined : BigInt(count));
 
@@ -26,8 +25,7 @@ export class Runner {
   readonly #limits;
   #storeVersion = 0;
   #described?: Description;
-  /** A stream that is used again spares the host a new process. Each is kept with what it was opened for. */
-  readonly #idle: { key: string; stream: Stream }[] = [];
+  readonly #idle = new IdleStreams();
 
   constructor(
     private readonly definitions: Definition[],
@@ -74,10 +72,9 @@ export class Runner {
   }
 
   async #run(order: Order, mayReuse = true): Promise<Result> {
-    const [version, key] = [this.#storeVersion, this.#key(order)];
-    const place = this.#idle.findLastIndex((idle) => mayReuse && idle.key === key && idle.stream.isOpen);
-    const idle = place < 0 ? undefined : this.#idle.splice(place, 1)[0]?.stream;
-    const stream = idle ?? (await this.#open(order));
+    const [version, failures] = [this.#storeVersion, this.#idle.failures];
+    const idle = mayReuse ? this.#idle.take(this.#key(order)) : undefined;
+    const stream = idle?.stream ?? (await this.#open(order));
     const script = new Script(stream, order);
     try {
       const result = await script.run();
@@ -85,9 +82,9 @@ export class Runner {
       const stored = Object.entries(result.stored);
       for (const [name, json] of stored) this.store.set(name, json);
       if (stored.length) this.#storeVersion++;
+      const hasFailed = Boolean(result.calls.length ? result.outcome?.error : idle?.hasFinishedCalls);
       if (!isUpToDate) stream.close();
-      else if (this.#idle.push({ key: this.#key(order), stream }) > MOST_IDLE_STREAMS)
-        this.#idle.shift()?.stream.close();
+      else this.#idle.put({ key: this.#key(order), stream, hasFinishedCalls: hasFailed && !order.session }, failures);
       return new Result(result);
     } catch (error) {
       // A stream may break while it is idle. A script could then have run unnoticed, but not called our tools.

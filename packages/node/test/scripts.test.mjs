@@ -208,3 +208,41 @@ test("no result loses its contents on the way to JSON", async (t) => {
   assert.equal((await code.run("await tools.values()")).text, '["AQ==",[2],[3],{"name":"RangeError","message":"far"}]');
   assert.match((await code.run("await tools.unawaited()")).error.message, /not JSON: it holds a promise/);
 });
+
+test("long numbers and modules reach a script, and an approval marks undeclared keys", async (t) => {
+  const [long, seen] = [2n ** 70n + 1n, []];
+  const inputSchema = { type: "object", properties: { id: { type: "integer" } } };
+  const tools = {
+    find: { execute: () => ({ id: long, etag: "x" }) },
+    remove: { inputSchema, execute: ({ id }) => void seen.push(id), ask: true },
+    count: { inputSchema: z.object({ n: z.number() }), execute: ({ n }) => typeof n },
+  };
+  const code = await start(t, { tools, modules: { math: "export const next = (n) => n + 1" }, store: { n: long } });
+  assert.match(code.description, /modules: math/);
+  const result = await code.run("import {next} from 'math'; store('n', next(load('n'))); await tools.remove(await tools.find())");
+  const [call] = result.paused.calls;
+  assert.deepEqual([call.input.id, call.undeclaredKeys], [long, ["input.etag"]]);
+  assert.match(JSON.stringify(result.paused), new RegExp(`${long}`));
+  await code.resume(result.paused.token, { approve: ids(result) });
+  assert.deepEqual([seen, code.store], [[long], { n: long + 1n }]);
+  assert.equal((await code.run("await tools.count({n: 1e18})")).text, "number");
+  assert.match(String(await code.run("await tools.count({n: 9007199254740993})")), /input\.n/);
+});
+
+test("a corrected script reuses its own calls, or none", async (t) => {
+  const [mailed, gate] = [[], latch()];
+  const tools = { mail: { execute: (to) => void mailed.push(to) }, wait: { execute: () => gate.opened } };
+  const code = await start(t, { tools });
+  const later = code.run("await tools.wait()");
+  assert.match(String(await code.run("await tools.mail('a'); oops()")), /reuseFinishedCalls\(\)/);
+  gate.open();
+  await later;
+  assert.equal((await code.run("reuseFinishedCalls(); await tools.mail('a')")).error, undefined);
+  assert.deepEqual(mailed, ["a"]);
+
+  await Promise.all([..."bcd"].map((to) => code.run(`await tools.mail('${to}'); oops()`)));
+  for (const to of "bcd") {
+    assert.match(String(await code.run(`reuseFinishedCalls(); await tools.mail('${to}')`)), /no finished calls/);
+  }
+  assert.deepEqual(mailed.sort(), [..."abcd"]);
+});

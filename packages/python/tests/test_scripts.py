@@ -223,3 +223,50 @@ def test_mistakes_in_the_arguments_are_named() -> None:
         CodeMode(server="http://127.0.0.1:1", rules=[{"tools": "*", "then": "deny"}])
     with pytest.raises(ValueError, match="tls needs a server"):
         CodeMode(tls={})
+
+
+def test_long_numbers_and_modules_reach_a_script_and_an_approval_marks_undeclared_keys() -> None:
+    long = 2**70 + 1
+    schema = {"type": "object", "properties": {"id": {"type": "integer"}}}
+    seen: list[Any] = []
+    find = Tool("find", lambda _: {"id": long, "etag": "x"}, "", {})
+    remove = Tool("remove", seen.append, "", schema, ask=True)
+    modules = {"math": "export const next = (n) => n + 1"}
+    with CodeMode([find, remove], modules=modules, store={"n": long}) as code:
+        assert "modules: math" in code.description
+        result = code.run(
+            "import {next} from 'math'; store('n', next(load('n'))); await tools.remove(await tools.find())"
+        )
+        assert result.paused
+        (call,) = result.paused.calls
+        assert (call.input["id"], call.undeclared_keys) == (long, ["input.etag"])
+        assert not code.resume(result.paused.token, approve=[call.id]).error
+        assert (seen[0]["id"], code.store) == (long, {"n": long + 1})
+
+
+def test_a_corrected_script_reuses_its_own_calls_or_none() -> None:
+    mailed: list[str] = []
+    meeting = threading.Barrier(2)
+
+    def mail(to: str) -> None:
+        mailed.append(to)
+
+    def meet() -> None:
+        meeting.wait(30)
+
+    def script(to: str, rest: str) -> str:
+        return f"await tools.mail({{to: '{to}'}}); {rest}"
+
+    with CodeMode([mail, meet]) as code, ThreadPoolExecutor() as pool:
+        failing = pool.submit(code.run, script("a", "await tools.meet(); oops()"))
+        later = pool.submit(code.run, "await tools.meet(); await tools.meet()")
+        assert "reuseFinishedCalls()" in str(failing.result())
+        meeting.wait(30)
+        later.result()
+        assert not code.run("reuseFinishedCalls();" + script("a", "")).error
+        assert mailed == ["a"]
+
+        list(pool.map(code.run, [script(to, "await tools.meet(); oops()") for to in "bc"]))
+        for to in "bc":
+            assert "no finished calls" in str(code.run("reuseFinishedCalls();" + script(to, "")))
+        assert sorted(mailed) == ["a", "b", "c"]

@@ -3,11 +3,11 @@
 import asyncio
 import contextlib
 import threading
-from collections import deque
 from typing import Any
 
 from ._connection import Connection
 from ._errors import ConnectionLost, Unavailable
+from ._idle_streams import Idle, IdleStreams
 from ._json import encode
 from ._options import Options
 from ._result import Result, result_of
@@ -16,8 +16,6 @@ from ._stream import Stream
 from ._threads import off_the_loop
 from ._tools import Toolbox
 from ._wire import cells
-
-_MOST_IDLE_STREAMS = 8
 
 
 class Runner:
@@ -29,8 +27,7 @@ class Runner:
         """JSON by key."""
         self._store_version = 0
         self._lock = threading.Lock()
-        # A stream that is used again spares the host a new process. Each is kept with what it was opened for.
-        self._idle: deque[tuple[Any, Stream]] = deque(maxlen=_MOST_IDLE_STREAMS)
+        self._idle = IdleStreams()
         self._described: tuple[Any, cells.DescribeToolsResponse] | None = None
 
     def describe(self, toolbox: Toolbox, credentials: Credentials = None) -> "cells.DescribeToolsResponse":
@@ -76,11 +73,9 @@ class Runner:
         if "max_output_tokens" in self._options:
             request.max_output_tokens = self._options["max_output_tokens"]
         with self._lock:
-            version, key = self._store_version, self._key(order)
-            idle = next((each for each in self._idle if each[0] == key and each[1].is_open()), None)
-            if idle:
-                self._idle.remove(idle)
-        stream = idle[1] if idle else self._open(order)
+            version, failures = self._store_version, self._idle.failures
+            idle = self._idle.take(self._key(order))
+        stream = idle.stream if idle else self._open(order)
         try:
             result = script.run(stream)
         except Unavailable as error:
@@ -91,12 +86,15 @@ class Runner:
                 raise
             stream = self._open(order)
             result = script.run(stream)
+        has_finished_calls = (
+            result.outcome.HasField("error") if result.calls else bool(idle and idle.has_finished_calls)
+        )
         with self._lock:
             is_up_to_date = order.session or version == self._store_version
             self.store.update(result.stored)
             self._store_version += bool(result.stored)
             if is_up_to_date:
-                self._idle.appendleft((self._key(order), stream))
+                self._idle.put(Idle(self._key(order), stream, has_finished_calls and not order.session), failures)
         return result_of(result, script.raised)
 
     def _key(self, order: Order) -> Any:
