@@ -15,6 +15,7 @@ mod import;
 mod plumbing {
     pub mod heavy;
     pub mod json;
+    pub mod loose_json;
     pub mod reloading;
     pub mod text_file;
 }

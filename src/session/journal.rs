@@ -7,7 +7,7 @@ use cellhost_frames::{CallResult, Fact, Input, Origin};
 use sha2::{Digest, Sha256};
 use uuid::Uuid;
 
-use crate::calls::{CallState, FinishedCalls, Reuse};
+use crate::calls::CallState;
 
 /// The fixed size that an entry counts for, in addition to its text. It is more than the entry takes in memory.
 pub const ENTRY_BYTES: usize = 128;
@@ -96,11 +96,6 @@ impl Journal {
     pub fn new(run: Uuid, origin: Origin) -> Self {
         let (calls, steps, facts, releases, loads, saved_results) = Default::default();
         Self { run, origin, calls, steps, facts, releases, loads, finished_calls: None, saved_results, pause: None }
-    }
-
-    /// The reuse as it stood before the script's first call.
-    pub(super) fn reuse(&self) -> Option<Box<Reuse>> {
-        Some(Box::new(Reuse::new(FinishedCalls::from_json(self.finished_calls.as_deref()?))))
     }
 
     pub fn is_empty(&self) -> bool {

@@ -54,7 +54,7 @@ test("a tool's failure is an Error in the script", async (t) => {
     [() => Promise.reject(new RangeError("no sofas")), /no sofas/],
     [() => Promise.reject(new ToolError("slow down", { retryAfter: 30 })), /slow down 30/],
     [() => Promise.reject({ odd: "\ud800" }), /odd/],
-    [() => 1n, /its result is not JSON/],
+    [() => ({ toJSON: () => JSON.parse("{") }), /its result is not JSON/],
     [() => "x".repeat(70 << 20), /its result is too large/],
   ];
   const code = await start(t, { tools: { fail: { execute: (n) => cases[n][0]() } } });
@@ -225,7 +225,7 @@ test("long numbers and modules reach a script, and an approval marks undeclared 
   assert.match(JSON.stringify(result.paused), new RegExp(`${long}`));
   await code.resume(result.paused.token, { approve: ids(result) });
   assert.deepEqual([seen, code.store], [[long], { n: long + 1n }]);
-  assert.equal((await code.run("await tools.count({n: 1e18})")).text, "number");
+  assert.equal((await code.run("await tools.count({n: 1e20})")).text, "number");
   assert.match(String(await code.run("await tools.count({n: 9007199254740993})")), /input\.n/);
 });
 

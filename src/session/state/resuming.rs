@@ -11,6 +11,7 @@ use cellhost_frames::{CallError, CallResult, Content, Input};
 use uuid::Uuid;
 
 use super::Session;
+use super::reusing::first_reuse;
 use crate::{
     admission::{Refusal, Slot},
     calls::{Answer, Approval, Call, CallEnding, CallState, CellId, Judge},
@@ -224,7 +225,7 @@ impl<O> Session<O> {
         for load in &sequel.loads {
             script.store.note_loaded(load);
         }
-        script.reuse = script.reuse.take().or_else(|| sequel.reuse());
+        script.reuse = script.reuse.take().or_else(|| first_reuse(&sequel));
         if let Some(recorder) = &mut script.recorder {
             recorder.extend(sequel);
         }

@@ -17,7 +17,7 @@ use crate::{
     ledger::SessionKey,
     session::{
         events::{Action, Ending, Event, REUSE_OFFER},
-        journal::{MadeCall, Step},
+        journal::{Journal, MadeCall, Step},
     },
 };
 
@@ -26,6 +26,11 @@ const NO_RECORD: &str = "this session has no finished calls to reuse. A failure 
 const NOT_WHOLE: &str = "the failed script's calls were too many or too large to keep. Leave out those that must not be \
     repeated";
 const TOO_LATE: &str = "it must come before the script's first call to a tool";
+
+/// The reuse as it stood before the script's first call.
+pub(super) fn first_reuse(journal: &Journal) -> Option<Box<Reuse>> {
+    Some(Box::new(Reuse::new(FinishedCalls::from_json(journal.finished_calls.as_deref()?))))
+}
 
 impl<O> Session<O> {
     /// By namespace, what tells apart the credentials that its calls are sent with from now on.

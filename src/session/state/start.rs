@@ -6,6 +6,7 @@ use cellhost_frames::{CallLimits, Job, Limit};
 use cellhost_sandbox::{Label, Meter};
 
 use super::Session;
+use super::reusing::first_reuse;
 use crate::{
     admission::{ENVELOPE_BYTES, Refusal, SessionLimits},
     calls::{CallHistory, CallLog, CellId, Execution},
@@ -86,7 +87,7 @@ impl<O> Session<O> {
         let may_be_reused = own.rules.catch_slips() && (named_session.is_some() || self.settings.keeps_finished_calls);
         let script = Script {
             log: may_be_reused.then(CallLog::default),
-            reuse: recorder.as_ref().and_then(|recorder| recorder.journal()?.reuse()),
+            reuse: recorder.as_ref().and_then(|recorder| first_reuse(recorder.journal()?)),
             catalog,
             store,
             named_session,

@@ -82,10 +82,12 @@ class Node {
   get ownerDocument() { return wrap(this, [0])[0]; }
   /** @returns {Node | null} */
   get parentNode() { return related(this, "parent")[0] ?? null; }
+  /** @returns {Element | null} */
   get parentElement() { return this.parentNode instanceof Element ? this.parentNode : null; }
   /** @returns {NodeList<Node>} */
   get childNodes() { return list(related(this, "children")); }
   get firstChild() { return this.childNodes.item(0); }
+  /** @returns {Node | null} */
   get lastChild() { return this.childNodes.at(-1) ?? null; }
   /** @returns {Node | null} */
   get nextSibling() { return related(this, "next")[0] ?? null; }
@@ -104,6 +106,7 @@ class Parent extends Node {
   get children() { return list(this.childNodes.filter((node) => node instanceof Element)); }
   get childElementCount() { return this.children.length; }
   get firstElementChild() { return this.children.item(0); }
+  /** @returns {Element | null} */
   get lastElementChild() { return this.children.at(-1) ?? null; }
   /** @param {unknown} selector @returns {Element | null} */
   querySelector(selector) { return find(this, selector, "first")[0] ?? null; }
@@ -129,10 +132,13 @@ class Parent extends Node {
 }
 
 class Element extends Parent {
+  /** @returns {string | null} */
   get prefix() { return stateOf(this).description[1] ?? null; }
   get localName() { return stateOf(this).description[2]; }
   get namespaceURI() { return stateOf(this).description[3] || null; }
+  /** @returns {boolean} */
   get #isHtml() { return !stateOf(this).tree.isXml && this.namespaceURI === HTML; }
+  /** @returns {string} */
   get tagName() { return this.#isHtml ? this.localName.toUpperCase() : (this.prefix ? `${this.prefix}:` : "") + this.localName; }
   get nodeName() { return this.tagName; }
   get attributes() { return list(stateOf(this).description[4].map(([name, value]) => ({ name, value }))); }
@@ -158,6 +164,7 @@ class Element extends Parent {
     return stateOf(this).description[4].find(([known]) => known === wanted)?.[1] ?? null;
   }
 
+  /** @returns {string | undefined} */
   get value() {
     if (this.localName === "select") return (this.querySelector("[selected]") ?? this.querySelector("option"))?.getAttribute("value") ?? "";
     return this.getAttribute("value") ?? (["textarea", "option"].includes(this.localName) ? this.textContent : "");
