@@ -166,6 +166,10 @@ pub struct Reuse {
     pub memory_bytes: usize,
     /// By key, the places in the record that no call has taken yet.
     unused: HashMap<String, VecDeque<usize>>,
+    /// The script has made a write that the record lacks.
+    has_written: bool,
+    /// A read that was reused after that.
+    stale_read: Option<usize>,
 }
 
 impl Reuse {
@@ -174,13 +178,18 @@ impl Reuse {
         for (place, call) in record.calls.iter().enumerate() {
             unused.entry(call.key.clone()).or_default().push_back(place);
         }
-        Self { memory_bytes: record.bytes(), record, unused }
+        Self { memory_bytes: record.bytes(), record, unused, has_written: false, stale_read: None }
     }
 
     /// The place and the result of the earliest such call that has not been taken.
     pub fn take(&mut self, call: &Call, credential: Credential) -> Option<(usize, CallResult)> {
-        let place = self.unused.get_mut(&key_of(&call.tool, call.input(), credential))?.pop_front()?;
-        let FinishedCall { json, is_mcp, .. } = self.record.calls.get(place)?;
+        let place = self.unused.get_mut(&key_of(&call.tool, call.input(), credential)).and_then(VecDeque::pop_front);
+        self.has_written |= place.is_none() && !call.marks.read_only;
+        let place = place?;
+        let FinishedCall { json, is_mcp, is_write, .. } = self.record.calls.get(place)?;
+        if self.has_written && !is_write {
+            self.stale_read.get_or_insert(place);
+        }
         let result = match json.clone() {
             Some(json) if *is_mcp => CallResult::McpJson(json),
             Some(json) => CallResult::Json(json),
@@ -201,6 +210,9 @@ impl Reuse {
         unused.sort_unstable();
         let (all, reused) = (self.record.calls.len(), self.record.calls.len() - unused.len());
         let mut note = format!("{reused} of {all} finished calls were reused, and not sent again.");
+        if let Some(read) = self.stale_read.and_then(|place| self.record.calls.get(place)) {
+            note += &format!(" {} got its earlier result, which does not show this script's new writes.", read.shown);
+        }
         let writes: Vec<_> =
             unused.iter().filter_map(|place| self.record.calls.get(*place)).filter(|call| call.is_write).collect();
         if !writes.is_empty() {

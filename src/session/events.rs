@@ -22,7 +22,8 @@ use crate::{
 
 /// Ends the failure of a script whose calls are kept.
 pub const REUSE_OFFER: &str = "\nTo go on without repeating them, send the whole corrected script with \
-    reuseFinishedCalls() as its first line. A call with the same input then gets its earlier result.";
+    reuseFinishedCalls() as its first line. A call with the same input then gets its earlier result. \
+    Only the next script that calls a tool can do this.";
 
 #[derive(Default)]
 pub struct Execute {

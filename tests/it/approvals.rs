@@ -1,6 +1,6 @@
 //! Rules and approvals.
 
-use cellhost::client::{Decision, Execute, Observation, Run, State};
+use cellhost::client::{Decision, Execute, Observation, Progress, Resume, Run, State, Tool};
 use serde_json::json;
 
 use crate::{
@@ -106,4 +106,19 @@ async fn thinking_time_is_not_the_scripts_and_no_approval_passes_a_deny() {
         assert_eq!(server.client().await.resume(approval.clone()).await.unwrap().outcome.text(), "paid");
     }
     assert_eq!(fake.count(ECHOES), 1);
+}
+
+#[tokio::test]
+async fn an_mcp_error_waits_for_the_approved_call_beside_it() {
+    let pay = Tool::declared("pay").mcp_results().ask();
+    let run = Run::new("await Promise.all([1, 2].map(n => tools.pay(n)))").tool(pay).can_approve();
+    let resume = async |resume| Server::start(&[]).await.client().await.resume(resume).await.unwrap();
+    let from = |progress: &Progress| Resume::new(progress.continuation.clone().unwrap());
+    let asked = Server::start(&[]).await.client().await.run(run).await.unwrap();
+    let [one, other] = [0, 1].map(|place| calls(&asked)[place].invocation_id.clone());
+    let approved = resume(from(&asked).approve(&one).approve(&other)).await;
+    let failed = resume(from(&approved).output(&one, &json!({ "isError": true, "content": [] }))).await;
+    assert_eq!(calls(&failed)[0].invocation_id, other);
+    let ended = resume(from(&failed).output(&other, &json!({ "content": [] }))).await;
+    assert_has(format!("{:?}", ended.outcome.state), "tools.pay(2): succeeded");
 }

@@ -56,6 +56,10 @@ async fn reuse_is_never_automatic_and_an_unknown_outcome_stays_unknown() {
     assert_has(said(&session, again).await, r#"["unknown","OUTCOME_UNKNOWN"]"#);
     assert_eq!(shop.take_calls(), ["lose 1"]);
 
+    said(&session, "await tools.user(); oops()").await;
+    let stale = said(&session, "reuseFinishedCalls(); await tools.update({id: 1}); await tools.user()").await;
+    assert_has(stale, "does not show this script's new writes");
+
     let too_large = said(&session, "for (const c of 'abc') await tools.echo(c.repeat(3 << 20)); oops()").await;
     assert!(too_large.contains("oops") && !too_large.contains(OFFER), "{too_large}");
     assert_has(said(&session, "reuseFinishedCalls()").await, "too many or too large");

@@ -38,6 +38,8 @@ async fn csv_reads_as_spreadsheets_save_it_or_names_what_is_wrong() {
         ("CSV.parse('a,b\\n1,\"2\\n3,4')", "a quote in the row at line 2 is never closed"),
         ("CSV.parse('a,a\\n1,2')", "two columns are named \"a\""),
         ("CSV.parse('a\\n1', {dynamicTyping: true})", "Every field is a string"),
+        ("CSV.parse('1|2', {separator: '|'})", "has no option separator"),
+        ("CSV.parse('1,2', {columns: ['a', 'b']})", "takes no names for columns"),
         ("CSV.parse({text: 'a'})", "expects a string, and got object"),
     ];
     shop.expect_caught(&session, &caught).await;
@@ -62,6 +64,8 @@ async fn yaml_has_anchors_and_merge_keys() {
     let caught = [
         ("YAML.parse('a: [1')", "line 1"),
         ("YAML.parse('a: 1\\n---\\nb: 2')", "YAML.parseAll"),
+        ("YAML.parse('a: !Ref b')", "!Ref"),
+        ("try { YAML.parse('a: 1\\na: 2') } catch (e) { text(/duplicate/.test(e) && !/Options/.test(e)) }", "true"),
         (laughs, "SyntaxError: YAML.parse"),
     ];
     shop.expect_caught(&session, &caught).await;
@@ -85,6 +89,12 @@ async fn html_and_xml_are_queried_as_in_a_browser() {
             "html",
             "const td = doc.querySelector('b').closest('.y'); [td.tagName, td.dataset, td.innerHTML, td === doc.querySelector('td')]",
             r#"["TD",{"rowId":"7"},"a &amp; <b>b</b>",true]"#,
+        ),
+        (
+            "<base href=//a.test/b/><p> One <b>two</b></p><script>x</script><table><tr><td>1<td colspan=2>2<tr><td>3</table><select><option>a<option selected>b</select>",
+            "html",
+            "const {rows} = doc.querySelector('table'); rows[1].remove(); [doc.querySelector('p').innerText, doc.querySelector('table').innerText, doc.querySelector('table').rows.length, rows[0].cells[1].colSpan, doc.querySelector('select').value, Node.TEXT_NODE]",
+            r#"["One two","1\t2",1,2,"b",3]"#,
         ),
         (html, "html", "doc.querySelector('script').remove(); doc.body.textContent", "a & bc"),
         (

@@ -24,6 +24,7 @@ mod costs;
 mod crashes;
 mod deploy;
 mod descriptions;
+mod doubts;
 mod durable;
 mod examples;
 mod faults;

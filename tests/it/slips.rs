@@ -128,6 +128,9 @@ async fn what_is_literal_is_checked_before_anything_runs() {
         "const calls = []; calls.push(X); await Promise.allSettled(calls)",
         "const go = () => X, again = () => go(); try { await again() } catch {}",
         "async function quietly(work) { try { await work() } catch {} } await quietly(() => X)",
+        "await Promise.all([X].map(call => call.catch(() => {})))",
+        "const safely = call => call.catch(() => {}); await Promise.all([X].map(safely))",
+        "for (const [name, call] of [['a', () => X]]) try { await call() } catch {}",
         "if (!tools.move) await X",
     ] {
         let source = format!("{}; text('ran')", guard.replace('X', "tools.move({from: 'NYC'})"));
@@ -218,7 +221,7 @@ async fn an_mcp_result_has_its_json_as_data_and_prints_once() {
     shop.expect_exactly(&session, &sound).await;
     assert_has(
         said(&session, "(await tools.list()).rows.length").await,
-        "its `.data` the shape {rows: [{id: number}]}",
+        "its `.data` the shape {rows: [{id: bigint}]}",
     );
 }
 

@@ -50,6 +50,8 @@ async fn nanosecond_timestamps_sort_subtract_and_scale() {
             "[[a, b].reduce((sum, t) => sum + t, 0), (a * 3) / (a * 2), Number.isInteger(a)]",
             "[3400000001500000002,1.5,true]",
         ),
+        ("[Math.max(a, a + 9, 0) - Math.min(a + 2, a), Math.max(1, 2.5)]", "[9,2.5]"),
+        ("await tools.remove({id: Date.UTC(2024, 0, 1, 0, 0, 0, 123) * 1e6})", r#"{"id":1704067200123000000}"#),
         ("[7n / 2n, a / 1000000n, a.toExponential(1)]", r#"[3,1700000000000,"1.7e+18"]"#),
     ] {
         let source = format!("const [a, b] = JSON.parse('[1700000000000000001, 1700000001500000001]'); {expression}");

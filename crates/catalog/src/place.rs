@@ -49,6 +49,23 @@ impl Schema {
         Place::of(self, vec![&self.root])
     }
 
+    /// The texts that any field of this name may be, wherever it is. `None` if one may be any text.
+    pub fn choices_of(&self, field: &str) -> Option<Vec<&str>> {
+        let (mut fields, mut waiting) = (Vec::new(), vec![&self.root]);
+        while let Some(next) = waiting.pop() {
+            fields.extend(next.get("properties").and_then(|properties| properties.get(field)));
+            waiting.extend(
+                next.as_object().into_iter().flat_map(Map::values).chain(next.as_array().into_iter().flatten()),
+            );
+        }
+        let place = Place::of(self, fields);
+        let is_listed = |part: &Keywords| part.contains_key("enum") || part.contains_key("const");
+        let is_open = place.is_free || place.parts.iter().any(|part| has_type(part, "string") && !is_listed(part));
+        let listed = place.values("enum").filter_map(Value::as_array).flatten().chain(place.values("const"));
+        let mut seen = HashSet::new();
+        (!is_open).then(|| listed.filter_map(Value::as_str).filter(|choice| seen.insert(*choice)).collect())
+    }
+
     fn target(&self, reference: &Value) -> Option<&Value> {
         self.root.pointer(&percent_decode_str(reference.as_str()?.strip_prefix('#')?).decode_utf8_lossy())
     }

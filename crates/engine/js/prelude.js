@@ -67,6 +67,7 @@ export function defineOwnGlobals() {
   defineLazyGlobal("CSV", () => load("formats/csv.js").CSV);
   defineLazyGlobal("YAML", () => load("formats/yaml.js").YAML);
   defineLazyGlobal("DOMParser", () => load("formats/dom.js").DOMParser);
+  defineLazyGlobal("Node", () => load("formats/dom.js").Node);
   defineLazyGlobal("require", () => load("require.js").require);
   defineHidden(globalThis, { reuseFinishedCalls });
 }

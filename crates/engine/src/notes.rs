@@ -184,6 +184,11 @@ fn open_calls() -> Option<String> {
         .filter_map(|(&tool, count)| Some(format!("tools.{} ({count})", names.lines().nth(tool)?)));
     let list = named.chain((counts.len() > NAMED_TOOLS).then(|| "others".into())).collect::<Vec<_>>().join(", ");
     let code = cell::with(|cell| cell.source.code.clone());
+    let only_reads =
+        || counts.keys().all(|tool| definitions::schemas(*tool).is_some_and(|schemas| schemas.marks.read_only));
+    if cell::rules().catch_slips() && may_race(&code) && only_reads() {
+        return None;
+    }
     let advice = if code.contains("forEach") {
         " You must await every call. In place of forEach, write `await Promise.all(list.map(async …))`."
     } else if may_race(&code) {

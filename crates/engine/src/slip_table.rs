@@ -17,6 +17,59 @@ pub struct Slips {
     /// Text from outside has the word, so to print it need not be a slip.
     pub has_read_nan: bool,
     pub has_printed_nan: bool,
+    pub doubts: Vec<(Doubt, Operand, Operand)>,
+    pub unread: Vec<Unread>,
+    /// The source splits lines at commas, with no thought for quotes.
+    pub splits_csv: bool,
+    /// The source matches tags with a regular expression, with no thought for entities.
+    pub matches_markup: bool,
+}
+
+/// `JSDoubt` in the patches, which has an example of each.
+#[repr(C)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[expect(dead_code, reason = "the engine makes them")]
+pub enum Doubt {
+    JoinedNumbers,
+    EqualButForType,
+    EqualDates,
+    OrderOfText,
+    NoOrder,
+    SortedAsText,
+    BooleanComparator,
+    KeysOfCollection,
+    ItemInArray,
+    FieldOfText,
+    GroupedDigits,
+    SecondsAsDate,
+    BigIntAndNumber,
+    BigIntRatio,
+}
+
+pub struct Operand {
+    /// As a script would write it.
+    pub shown: String,
+    pub text: String,
+}
+
+impl Operand {
+    pub fn is_text(&self) -> bool {
+        self.shown.starts_with('"')
+    }
+}
+
+/// A field of a tool's result that a script should look at.
+#[derive(PartialEq)]
+pub struct Unread {
+    pub tool: usize,
+    pub field: String,
+    pub signal: Signal,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Signal {
+    MorePages,
+    Failure,
 }
 
 /// Where values from outside have come from.

@@ -7,7 +7,7 @@ use cellhost_frames::{CallError, CallResult, Delivery, Limit};
 use cellhost_sandbox::{Failure, FailureKind};
 use uuid::Uuid;
 
-use super::Session;
+use super::{Session, held_errors::is_rejection};
 use crate::{
     admission::Refusal,
     calls::{Approval, Call, CallEnding, CallState, CallStatus, CellId, Judge},
@@ -249,7 +249,7 @@ impl<O> Session<O> {
         let (id, promise) = (open.call.execution.cell, open.promise);
         let was_decided = ending == CallEnding::Declined || open.call.approval == Approval::Given;
         self.put_on_record(now, open, ending);
-        if was_decided && matches!(result, CallResult::Failed(_)) && self.would_cut_short(id) {
+        if was_decided && is_rejection(&result) && self.would_cut_short(id) {
             if let Some(recorder) = self.script(id).and_then(|script| script.recorder.as_mut()) {
                 recorder.record_saved_result(promise, &result);
             }

@@ -13,6 +13,11 @@ use crate::{
     session::{cell::HeldError, journal::Step},
 };
 
+/// Under cellhost's own rules, an MCP result with `isError` rejects too.
+pub(super) fn is_rejection(result: &CallResult) -> bool {
+    matches!(result, CallResult::Failed(_)) || CallStatus::of(result) == CallStatus::Failed
+}
+
 impl<O> Session<O> {
     /// Whether an error that comes now would cut an approved call short.
     pub(super) fn would_cut_short(&self, id: CellId) -> bool {

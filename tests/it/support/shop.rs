@@ -54,6 +54,9 @@ impl Shop {
             self.tool("user", any.clone(), Some(r#"{"id":1,"name":"Ann","etag":"x"}"#))
                 .output_schema(&object(json!({ "id": whole, "name": text, "nickname": text }), &[]))
                 .read_only(),
+            self.tool("ticket", any.clone(), Some(r#"{"status":"open","sku":"7","notes":"a: 1\nb: 2"}"#))
+                .output_schema(&object(json!({ "status": { "enum": ["open", "cancelled"] } }), &[]))
+                .read_only(),
             self.tool("update", object(json!({ "id": whole, "name": text }), &[]), None),
             self.tool("mail", object(json!({ "to": text, "body": text }), &["to"]), None),
             self.tool(
@@ -95,7 +98,9 @@ impl Shop {
         for (source, part) in rows {
             assert_has(format!("{source}\n=> {}", said(session, source).await).split_off(source.len()), part);
             let mut calls = self.take_calls();
-            calls.retain(|call| !["find", "orders", "user", "list", "read"].iter().any(|name| call.starts_with(name)));
+            calls.retain(|call| {
+                !["find", "orders", "user", "ticket", "list", "read"].iter().any(|name| call.starts_with(name))
+            });
             assert_eq!(calls, [""; 0], "{source}");
         }
     }

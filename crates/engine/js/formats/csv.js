@@ -4,8 +4,19 @@ import { textOf } from "./text.js";
 
 const { parseCsv, writeCsv } = import.meta.host;
 
-/** Other libraries convert fields with these. To ignore one would give strings where the script expects numbers. */
-const CONVERTING_OPTIONS = ["dynamicTyping", "cast", "transform", "transformHeader"];
+/** Other libraries' names for what always happens here. */
+const IMPLIED_OPTIONS = ["skipEmptyLines", "skip_empty_lines", "bom"];
+
+/**
+ * To ignore an option of another library would give other rows than the script expects.
+ * @type {(method: string, options: Options, known: string[]) => void}
+ */
+function checkOptions(method, options, known) {
+  const unknown = Object.keys(options).find((name) => ![...known, ...IMPLIED_OPTIONS].includes(name));
+  if (!unknown) return;
+  const advice = method === "parse" ? " Every field is a string: convert it with Number(field)" : "";
+  throw new TypeError(`CSV.${method} has no option ${unknown}, only ${known.join(", ")}.${advice}`);
+}
 
 /** @param {unknown} delimiter */
 function byteOf(delimiter) {
@@ -26,13 +37,14 @@ function delimiterOf(text) {
 
 /** @type {(input: unknown, options?: Options) => unknown[]} */
 function parse(input, options = {}) {
-  const converting = CONVERTING_OPTIONS.find((name) => options[name]);
-  if (converting) throw new TypeError(`CSV.parse has no option ${converting}. Every field is a string: convert it with Number(field)`);
+  checkOptions("parse", options, ["header", "delimiter", "columns"]);
+  const hasHeader = options.header ?? options.columns ?? true;
+  if (typeof hasHeader !== "boolean") throw new TypeError("CSV.parse takes no names for columns. With { header: false }, rows are arrays");
   const whole = textOf(input, "CSV.parse").replace(/^\uFEFF/, "");
   // Excel reads and writes this line.
   const [declaration = "", declared] = /^sep=(.)\r?\n/.exec(whole) ?? [];
   const text = whole.slice(declaration.length);
-  return parseCsv(text, Boolean(options.header ?? options.columns ?? true), byteOf(options.delimiter ?? declared ?? delimiterOf(text)));
+  return parseCsv(text, hasHeader, byteOf(options.delimiter ?? declared ?? delimiterOf(text)));
 }
 
 /** @param {unknown} value */
@@ -43,7 +55,9 @@ function fieldOf(value) {
 }
 
 /** @type {(rows: any[], options?: Options) => string} */
-function stringify(rows, { header = true, delimiter = ",", columns = undefined } = {}) {
+function stringify(rows, options = {}) {
+  checkOptions("stringify", options, ["header", "delimiter", "columns"]);
+  const { header = true, delimiter = ",", columns } = options;
   const areLists = Array.isArray(rows) && rows.every(Array.isArray);
   if (!areLists && !(Array.isArray(rows) && rows.every((row) => typeof row === "object" && row !== null && !Array.isArray(row)))) {
     throw new TypeError("CSV.stringify expects an array of objects, or an array of arrays");

@@ -3,6 +3,8 @@
 import { Document } from "./nodes.js";
 import { textOf } from "./text.js";
 
+export { Node } from "./nodes.js";
+
 const { parseDocument, dropDocument } = import.meta.host;
 
 /** About what a tree takes in memory for each tag, with its text node, and for each character. */
@@ -44,7 +46,7 @@ export class DOMParser {
     unsweptBytes += weight.byteLength;
     if (unsweptBytes > SWEEP_BYTES) sweep();
 
-    const tree = { number: ++parsed, isXml, weight, nodes: new Map() };
+    const tree = { number: ++parsed, isXml, weight, nodes: new Map(), lists: new Map() };
     parseDocument(tree.number, text, isXml);
     trees.set(tree.number, new WeakRef(tree));
     return new Document(tree, 0);

@@ -1,8 +1,11 @@
 // The nodes of a parsed document: the part of the DOM that reads, and `remove`.
 
+import { load } from "../define.js";
+import { readableText } from "./readable-text.js";
+
 const { describeNode, relatives, select, nodeText, nodeHtml, removeNode } = import.meta.host;
 
-/** @typedef {{ number: number, isXml: boolean, nodes: Map<number, Node> }} Tree */
+/** @typedef {{ number: number, isXml: boolean, nodes: Map<number, Node>, lists: Map<string, any> }} Tree */
 
 const [ELEMENT, TEXT, COMMENT, DOCUMENT] = [1, 3, 8, 9];
 const HTML = "http://www.w3.org/1999/xhtml";
@@ -49,6 +52,20 @@ const entities = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;")
 /** @type {<Item>(items: Item[]) => NodeList<Item>} */
 const list = (items) => Object.setPrototypeOf(items, NodeList.prototype);
 
+/**
+ * Loops read `table.rows[i]` at each turn, so such a list is kept until the tree changes.
+ * @type {<Item>(node: Node, name: string, make: () => Item[]) => NodeList<Item>}
+ */
+function kept(node, name, make) {
+  const { tree, address } = stateOf(node);
+  const key = `${address[1]} ${name}`;
+  if (!tree.lists.has(key)) tree.lists.set(key, list(make()));
+  return tree.lists.get(key);
+}
+
+/** @type {(node: Node, selector: string) => NodeList<Element>} */
+const collection = (node, selector) => kept(node, `? ${selector}`, () => find(node, selector, "all"));
+
 /** @type {(node: Node | null, step: "nextSibling" | "previousSibling") => Node | null} */
 function nextElement(node, step) {
   do node = node && node[step];
@@ -63,7 +80,12 @@ function asXml(node) {
   return `<${node.tagName}${attributes.join("")}${node.firstChild ? `>${node.innerHTML}</${node.tagName}>` : "/>"}`;
 }
 
-class Node {
+export class Node {
+  static ELEMENT_NODE = ELEMENT;
+  static TEXT_NODE = TEXT;
+  static COMMENT_NODE = COMMENT;
+  static DOCUMENT_NODE = DOCUMENT;
+
   /**
    * @param {Tree} tree
    * @param {number} number
@@ -77,6 +99,7 @@ class Node {
   /** @returns {string} */
   get nodeName() { return { [TEXT]: "#text", [COMMENT]: "#comment", [DOCUMENT]: "#document" }[this.nodeType] ?? ""; }
   get textContent() { return nodeText(stateOf(this).address); }
+  set textContent(_) { throw new TypeError("A parsed document can be changed only with remove()"); }
   get nodeValue() { return this.nodeType === TEXT || this.nodeType === COMMENT ? this.textContent : null; }
   get data() { return this.nodeValue ?? undefined; }
   get ownerDocument() { return wrap(this, [0])[0]; }
@@ -85,7 +108,7 @@ class Node {
   /** @returns {Element | null} */
   get parentElement() { return this.parentNode instanceof Element ? this.parentNode : null; }
   /** @returns {NodeList<Node>} */
-  get childNodes() { return list(related(this, "children")); }
+  get childNodes() { return kept(this, "nodes", () => related(this, "children")); }
   get firstChild() { return this.childNodes.item(0); }
   /** @returns {Node | null} */
   get lastChild() { return this.childNodes.at(-1) ?? null; }
@@ -96,14 +119,21 @@ class Node {
   get nextElementSibling() { return nextElement(this, "nextSibling"); }
   get previousElementSibling() { return nextElement(this, "previousSibling"); }
   hasChildNodes() { return this.childNodes.length > 0; }
-  remove() { removeNode(stateOf(this).address); }
+  /** @param {Node} child */
+  removeChild(child) { return child.remove(), child; }
+
+  remove() {
+    removeNode(stateOf(this).address);
+    stateOf(this).tree.lists.clear();
+  }
+
   /** Printing a node shows its markup. */
   toJSON() { return this.textContent; }
 }
 
 class Parent extends Node {
   /** @returns {NodeList<Element>} */
-  get children() { return list(this.childNodes.filter((node) => node instanceof Element)); }
+  get children() { return kept(this, "elements", () => this.childNodes.filter((node) => node instanceof Element)); }
   get childElementCount() { return this.children.length; }
   get firstElementChild() { return this.children.item(0); }
   /** @returns {Element | null} */
@@ -113,12 +143,13 @@ class Parent extends Node {
   /** @param {unknown} selector */
   querySelectorAll(selector) { return list(find(this, selector, "all")); }
   /** @param {string} names */
-  getElementsByClassName(names) { return this.querySelectorAll(names.trim().split(/\s+/).map((name) => `.${escaped(name)}`).join("")); }
+  getElementsByClassName(names) { return collection(this, names.trim().split(/\s+/).map((name) => `.${escaped(name)}`).join("")); }
 
   /** @param {string} name */
   getElementsByTagName(name) {
     if (!stateOf(this).tree.isXml || name === "*") return this.getElementsByTagNameNS("*", name);
-    return list(this.getElementsByTagNameNS("*", name.slice(name.indexOf(":") + 1)).filter(({ tagName }) => tagName === name));
+    const local = name.slice(name.indexOf(":") + 1);
+    return kept(this, `tag ${name}`, () => this.getElementsByTagNameNS("*", local).filter(({ tagName }) => tagName === name));
   }
 
   /**
@@ -126,8 +157,8 @@ class Parent extends Node {
    * @param {string} name
    */
   getElementsByTagNameNS(namespace, name) {
-    const named = find(this, name === "*" ? name : escaped(name), "all");
-    return list(named.filter((element) => namespace === "*" || element.namespaceURI === (namespace || null)));
+    const named = collection(this, name === "*" ? name : escaped(name));
+    return namespace === "*" ? named : kept(this, `ns ${name} ${namespace}`, () => named.filter((element) => element.namespaceURI === (namespace || null)));
   }
 }
 
@@ -146,12 +177,21 @@ class Element extends Parent {
   /** @param {string} name */
   hasAttribute(name) { return this.getAttribute(name) !== null; }
   get className() { return this.getAttribute("class") ?? ""; }
-  get innerText() { return this.textContent; }
+  /** @returns {string} */
+  get innerText() { return this.#isHtml ? readableText(this) : this.textContent; }
   /** @returns {string} */
   get innerHTML() { return stateOf(this).tree.isXml ? this.childNodes.map(asXml).join("") : nodeHtml(stateOf(this).address, true); }
   get outerHTML() { return stateOf(this).tree.isXml ? asXml(this) : nodeHtml(stateOf(this).address, false); }
-  get rows() { return this.querySelectorAll(":scope > tr, :scope > :is(thead, tbody, tfoot) > tr"); }
-  get cells() { return this.querySelectorAll(":scope > td, :scope > th"); }
+  get rows() { return collection(this, ":scope > tr, :scope > :is(thead, tbody, tfoot) > tr"); }
+  get cells() { return collection(this, ":scope > td, :scope > th"); }
+  get tBodies() { return collection(this, ":scope > tbody"); }
+  get tHead() { return this.querySelector(":scope > thead"); }
+  get options() { return collection(this, "option"); }
+  get text() { return this.textContent; }
+  /** @returns {number} */
+  get cellIndex() { return this.parentElement?.cells.indexOf(this) ?? -1; }
+  /** @returns {number} */
+  get rowIndex() { return this.closest("table")?.rows.indexOf(this) ?? -1; }
   /** @param {unknown} selector */
   matches(selector) { return find(this, selector, "self").length > 0; }
   /** @param {unknown} selector */
@@ -166,8 +206,9 @@ class Element extends Parent {
 
   /** @returns {string | undefined} */
   get value() {
-    if (this.localName === "select") return (this.querySelector("[selected]") ?? this.querySelector("option"))?.getAttribute("value") ?? "";
-    return this.getAttribute("value") ?? (["textarea", "option"].includes(this.localName) ? this.textContent : "");
+    if (this.localName === "select") return (this.querySelector("[selected]") ?? this.querySelector("option"))?.value ?? "";
+    const usual = /^(checkbox|radio)$/i.test(this.getAttribute("type") ?? "") ? "on" : "";
+    return this.getAttribute("value") ?? (["textarea", "option"].includes(this.localName) ? this.textContent : usual);
   }
 
   get classList() {
@@ -181,8 +222,19 @@ class Element extends Parent {
   }
 }
 
-for (const name of ["id", "href", "src", "alt", "title", "name", "type", "content", "rel", "lang", "action"]) {
+for (const name of ["id", "alt", "title", "name", "type", "content", "rel", "lang", "method", "dateTime", "placeholder", "target"]) {
   Object.defineProperty(Element.prototype, name, { get() { return this.getAttribute(name) ?? ""; } });
+}
+for (const name of ["href", "src", "action"]) {
+  Object.defineProperty(Element.prototype, name, {
+    get() {
+      const [written, base] = [this.getAttribute(name), collection(this.ownerDocument, "base[href]")[0]?.getAttribute("href")];
+      return written !== null && base ? (load("web/url.js").URL.parse(written, base)?.toString() ?? written) : (written ?? "");
+    },
+  });
+}
+for (const name of ["colSpan", "rowSpan"]) {
+  Object.defineProperty(Element.prototype, name, { get() { return Number(this.getAttribute(name)) || 1; } });
 }
 for (const name of ["checked", "selected", "disabled", "hidden"]) {
   Object.defineProperty(Element.prototype, name, { get() { return this.hasAttribute(name); } });
@@ -192,7 +244,7 @@ export class Document extends Parent {
   get documentElement() { return this.firstElementChild; }
   get head() { return this.querySelector("head"); }
   get body() { return this.querySelector("body"); }
-  get links() { return this.querySelectorAll("a[href], area[href]"); }
+  get links() { return collection(this, "a[href], area[href]"); }
   get title() { return this.querySelector("title")?.textContent.trim().replace(/\s+/g, " ") ?? ""; }
   /** @param {unknown} id */
   getElementById(id) { return id === "" ? null : this.querySelector(`#${escaped(id)}`); }

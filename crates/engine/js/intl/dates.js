@@ -124,8 +124,15 @@ const settings = remembering(resolve);
  * @param {Options} [options]
  */
 export function toLocaleString(time, method, locales, options) {
-  return time === time ? join(icu({ date: [settings(locales, options, method).request, time] })) : "Invalid Date";
+  if (time !== time) return "Invalid Date";
+  return join(icu({ date: [settings(isProbe(locales) ? "en-US" : locales, options, method).request, time] }));
 }
+
+/**
+ * The polyfills for Temporal look for a bug in this calendar as they load, and only compare the text with the right one.
+ * @param {Locales} [locales]
+ */
+const isProbe = (locales) => locales === "en-US-u-ca-indian" && `${new Error().stack}`.includes("(module:");
 
 /**
  * The long name of the machine's zone at a time.

@@ -37,8 +37,9 @@ fn advice(header: &str, cell: &Cell) -> Option<String> {
         return Some(format!("The script has a variable named `{name}`, which hides the global. Rename the variable."));
     }
     if let Some(name) = between("ReferenceError: ", " is not defined") {
-        let is_python =
-            ["True", "False", "None", "len", "range"].contains(&name) || python::is_likely(&cell.source.code);
+        let is_python = ["True", "False", "None", "len", "range"].contains(&name)
+            || cell.source.code.contains(&format!("({name}="))
+            || python::is_likely(&cell.source.code);
         return if is_python && name != "print" {
             Some(python::ADVICE.into())
         } else {
@@ -47,6 +48,9 @@ fn advice(header: &str, cell: &Cell) -> Option<String> {
     }
     if header.starts_with("TypeError: crypto.") {
         return Some("`crypto` is the Web Crypto API, as in `await crypto.subtle.digest(\"SHA-256\", bytes)`.".into());
+    }
+    if header.contains("unexpected token: 'object'") && cell.calls.is_empty() {
+        return Some("JSON.parse was given an object. It needs no parsing: read its fields.".into());
     }
     if header.ends_with("of null (reading 'structuredContent')") {
         return Some("A tool that resolves to its plain value may give null. Use the result itself.".into());

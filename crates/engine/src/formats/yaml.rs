@@ -45,12 +45,24 @@ fn parse<'js>(ctx: Ctx<'js>, text: rquickjs::String<'js>) -> Result<Value<'js>> 
         budget: budget, with_snippet: false,
         // As in YAML 1.2, `no` and `on` are words. A postcode keeps its zeros.
         strict_booleans: true, leading_zero_numbers_as_strings: true,
+        // A tag such as CloudFormation's `!Ref` changes what its value means, and JSON has no place for it.
+        reject_unsupported_tags: true,
     };
     let documents: Vec<Json> = serde_saphyr::from_str_multiple_with_options(&lossy(&text)?, options)
-        .map_err(|error| syntax_error(&ctx, format!("YAML.parse: {error}")))?;
+        .map_err(|error| syntax_error(&ctx, format!("YAML.parse: {}", without_options(&error.to_string()))))?;
     let documents: Vec<_> = documents.into_iter().map(|Json(json)| json).collect();
     let json = [b"[", &documents.join(&b',')[..], b"]"].concat();
     ctx.json_parse(json).inspect(|value| slips::learn(Origin::Other, value))
+}
+
+/// The crate's messages advise options of its own, which a script cannot set.
+fn without_options(message: &str) -> String {
+    let parts =
+        message.split_once(", set ").and_then(|(problem, rest)| Some((problem, rest.split_once(" in Options")?.1)));
+    parts.map_or_else(
+        || message.into(),
+        |(problem, rest)| problem.to_owned() + rest.trim_start_matches(" if acceptable"),
+    )
 }
 
 fn write(ctx: Ctx<'_>, json: String) -> Result<String> {

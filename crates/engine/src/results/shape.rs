@@ -50,7 +50,8 @@ fn write(value: &Value<'_>, depth: usize, outline: &mut String) -> Result<()> {
 fn primitive(value: &Value<'_>) -> &'static str {
     match value {
         _ if value.is_string() => "string",
-        _ if value.is_number() || value.is_big_int() => "number",
+        _ if value.is_number() => "number",
+        _ if value.is_big_int() => "bigint",
         _ if value.is_bool() => "boolean",
         _ => "null",
     }

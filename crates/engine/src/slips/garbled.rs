@@ -120,8 +120,8 @@ pub fn find_garbled(input: &Value) -> Option<Garble> {
     cell::with(|cell| cell.slips.garbled.find(input))
 }
 
-pub fn has_nan_in(line: &str) -> bool {
-    cell::with(|cell| cell.slips.garbled.find_in(line).is_some_and(|(_, cause)| *cause == Cause::NaN))
+pub fn is_garbled(line: &str) -> bool {
+    cell::with(|cell| cell.slips.garbled.find_in(line).is_some_and(|(_, cause)| !matches!(cause, Cause::Field(_))))
 }
 
 impl Garble {

@@ -10,7 +10,7 @@ use crate::{cell, definitions, slip_table::Origin, source::Facts};
 const MOST_NOTES: usize = 3;
 const LISTED_BYTES: usize = 400;
 /// Scripts and the language test for these, and expect them to be absent.
-const USUALLY_ABSENT: [&str; 6] = ["then", "toJSON", "error", "errors", "isError", "_meta"];
+pub const USUALLY_ABSENT: [&str; 6] = ["then", "toJSON", "error", "errors", "isError", "_meta"];
 
 pub fn notes(ctx: &Ctx<'_>) -> Vec<String> {
     if !kinds::has_guesses(ctx) {
@@ -136,6 +136,8 @@ impl Review<'_> {
         USUALLY_ABSENT.contains(&name)
             || has_own_note
             || self.facts.assigns(name)
+            || self.facts.expects_absence(name)
+                && near_miss(name, kind.fields.iter().map(|(field, _)| &**field)).is_none()
             || self.facts.has_fallback(name, exists)
             || self.family.iter().any(|other| other.has(name) && is_alike(other))
     }

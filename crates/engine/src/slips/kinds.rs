@@ -48,6 +48,10 @@ pub fn learn(origin: Origin, value: &Value<'_>) {
     let known = cell::with(|cell| cell.slips.kinds.iter().find(|(known, _)| *known == origin).map(|(_, kind)| *kind));
     // SAFETY: the value is live and of its context. Only the host's own code calls this, with values that it has parsed.
     let kind = unsafe { JS_LearnKinds(value.ctx().as_raw().as_ptr(), value.as_raw(), known.unwrap_or(0)) };
+    if let (Some(tool), Some(result)) = (origin.tool(), value.as_object().filter(|_| !value.is_array())) {
+        let structured = matches!(origin, Origin::McpResult(_)).then(|| result.get("structuredContent").ok()).flatten();
+        _ = super::unread::see_result(tool, structured.as_ref().unwrap_or(result)).map_err(|_| value.ctx().catch());
+    }
     if known.is_none() {
         cell::with(|cell| cell.slips.kinds.push((origin, kind)));
     }

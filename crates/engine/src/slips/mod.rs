@@ -1,9 +1,13 @@
 //! Watches a running script for the slips that would give a wrong answer in silence. `patches/rules` is the engine's half.
 
+mod choices;
+mod doubts;
 mod garbled;
 mod guesses;
 mod json_numbers;
 mod kinds;
+mod texts;
+mod unread;
 
 use std::{ffi::c_char, rc::Rc};
 
@@ -13,9 +17,10 @@ pub use self::{
     garbled::{Garble, find_garbled, has_garbled},
     json_numbers::{see_inexact_json, watch_json},
     kinds::{is_field_of_a_result, learn},
+    texts::{see_json, see_outgoing},
 };
 pub use crate::slip_table::Origin;
-use crate::{cell, roots, source::Facts};
+use crate::{cell, roots, slip_table::Doubt, source::Facts};
 
 /// How many notes about single calls a script gets.
 const MOST_NOTES: usize = 5;
@@ -26,10 +31,15 @@ struct CellRules {
     script_file: *const c_char,
     see_inexact_json: extern "C" fn(f64),
     see_garbled_text: unsafe extern "C" fn(*mut qjs::JSContext, qjs::JSValue, i32, qjs::JSAtom),
+    see_doubt: unsafe extern "C" fn(*mut qjs::JSContext, Doubt, qjs::JSValue, qjs::JSValue),
 }
 
-const RULES: &CellRules =
-    &CellRules { script_file: c"exec_main.mjs".as_ptr(), see_inexact_json, see_garbled_text: garbled::see };
+const RULES: &CellRules = &CellRules {
+    script_file: c"exec_main.mjs".as_ptr(),
+    see_inexact_json,
+    see_garbled_text: garbled::see,
+    see_doubt: doubts::see,
+};
 
 unsafe extern "C" {
     fn JS_SetCellRules(runtime: *mut qjs::JSRuntime, rules: &'static CellRules);
@@ -52,6 +62,7 @@ pub fn begin(ctx: &Ctx<'_>) -> Result<()> {
         return Ok(());
     }
     switch_on_rules(ctx);
+    texts::begin();
     // Each global costs time to define, and code that can reach one without naming it is rare.
     let source = cell::with(|cell| cell.source.code.clone());
     let names =
@@ -75,28 +86,12 @@ pub fn add_note(note: String) {
     });
 }
 
-/// Call this with the JSON of each result and each loaded value.
-pub fn see_json(json: &str) {
-    if cell::with(|cell| cell.rules.catch_slips() && !cell.slips.has_read_nan) && has_nan(json) {
-        cell::with(|cell| cell.slips.has_read_nan = true);
-    }
-}
-
 /// `is_nan` says that one of the printed values was NaN itself.
 pub fn see_printed(ctx: &Ctx<'_>, line: &str, is_nan: bool) {
-    if cell::with(|cell| !cell.rules.catch_slips() || cell.slips.has_printed_nan) || !has_nan(line) {
-        return;
+    if cell::rules().catch_slips() {
+        texts::see_printed(ctx, line, is_nan);
+        unread::see_printed(line);
     }
-    let may_be_data = cell::with(|cell| cell.slips.has_read_nan || has_nan(&cell.source.code));
-    let is_slip = is_nan || !may_be_data || has_garbled(ctx) && garbled::has_nan_in(line);
-    cell::with(|cell| cell.slips.has_printed_nan = is_slip);
-}
-
-fn has_nan(text: &str) -> bool {
-    // Base64 has these letters by chance.
-    let is_letter = |at: Option<usize>| at.and_then(|at| text.as_bytes().get(at)).is_some_and(u8::is_ascii_alphabetic);
-    memchr::memmem::find_iter(text.as_bytes(), b"NaN")
-        .any(|at| !is_letter(at.checked_sub(1)) && !is_letter(Some(at + 3)))
 }
 
 pub fn notes(ctx: &Ctx<'_>, has_succeeded: bool) -> Vec<String> {
@@ -104,15 +99,16 @@ pub fn notes(ctx: &Ctx<'_>, has_succeeded: bool) -> Vec<String> {
         return Vec::new();
     }
     let mut notes = cell::with(|cell| std::mem::take(&mut cell.slips.notes));
+    notes.extend(doubts::notes());
     if has_succeeded {
-        notes.extend(guesses::notes(ctx));
+        notes.extend(guesses::notes(ctx).into_iter().chain(unread::notes()).chain(choices::note()));
     }
-    let advice = "A field may be missing, or a text may be no number.";
-    if cell::with(|cell| cell.slips.has_printed_nan) {
-        notes.push(format!("The script printed NaN, so a computation went wrong. {advice}"));
-    } else if json_numbers::take_loss() {
-        notes
-            .push(format!("The script wrote NaN, Infinity or an invalid Date as JSON, where it became null. {advice}"));
+    if json_numbers::take_loss() && !cell::with(|cell| cell.slips.has_printed_nan) {
+        notes.push(
+            "The script wrote NaN, Infinity or an invalid Date as JSON, where it became null. A field may be missing, or \
+             a text may be no number."
+                .into(),
+        );
     }
     notes
 }

@@ -2,15 +2,16 @@
 
 use super::parses;
 
-/// `None` if the source needs no such repair, or none helps.
+/// `None` if the source needs no such repair.
 pub fn with_real_line_breaks(written: &str, is_valid: bool) -> Option<String> {
     if !written.contains("\\n") || is_valid && !has_code_in_a_comment(written) {
         return None;
     }
-    [unescaped(written), Some(with_breaks_outside_literals(written))]
-        .into_iter()
-        .flatten()
-        .find(|repaired| repaired != written && parses(repaired))
+    let with_breaks = with_breaks_outside_literals(written);
+    let mut candidates = unescaped(written).into_iter().chain([with_breaks.clone()]);
+    let sound = candidates.find(|repaired| repaired != written && parses(repaired));
+    // The source has another mistake too, which its backslashes would hide.
+    sound.or((!is_valid && !written.trim().contains('\n') && with_breaks.contains('\n')).then_some(with_breaks))
 }
 
 /// A single line such as `// Sum\ntext(sum())` is valid, and does nothing.
@@ -90,7 +91,7 @@ mod tests {
             ("f()\\n\ng()", Some("f()\n\ng()")),
             (r#"f("http://a\n", g())"#, None),
             (r"f() // ends in \n", None),
-            (r"f(\n", None),
+            (r"f(\n", Some("f(\n")),
         ] {
             assert_eq!(with_real_line_breaks(written, parses(written)).as_deref(), repaired, "{written}");
         }

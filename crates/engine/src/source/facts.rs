@@ -5,8 +5,9 @@ use std::collections::{BTreeSet, HashSet};
 use oxc::{
     allocator::Allocator,
     ast::ast::{
-        CallExpression, ChainElement, Expression, LogicalExpression, ObjectExpression, ObjectPropertyKind,
-        SimpleAssignmentTarget,
+        BinaryExpression, BindingPattern, BindingProperty, CallExpression, CatchClause, ChainElement,
+        ConditionalExpression, Expression, LogicalExpression, MemberExpression, ObjectExpression, ObjectPropertyKind,
+        SimpleAssignmentTarget, SwitchStatement,
     },
     ast_visit::{Visit, walk},
     span::SourceType,
@@ -24,9 +25,18 @@ pub struct Facts {
     keys_in_calls: HashSet<(String, String)>,
     /// The names in `x.name = …`.
     assigned: HashSet<String>,
-    /// For each `a.x ?? a.y` or `a.x || a.y`: the fields that each side reads.
+    /// For each `a.x ?? a.y`, `a.x || a.y` or `a.x ? … : a.y`: the fields that each side reads.
     alternatives: Vec<Vec<Vec<String>>>,
     within_tool: Option<String>,
+    /// The names in `x.name` and in `const { name } = x`.
+    fields: HashSet<String>,
+    /// The fields that the script compares with `undefined`, gives a default from a variable, or makes for a failure.
+    optional: HashSet<String>,
+    /// A field, and a string literal that it is compared with.
+    comparisons: Vec<(String, String)>,
+    /// A key of an object literal, and the string literal that is its value.
+    given_texts: HashSet<(String, String)>,
+    is_in_catch: bool,
 }
 
 impl Facts {
@@ -46,6 +56,30 @@ impl Facts {
         self.assigned.contains(name)
     }
 
+    pub fn keys(&self) -> impl Iterator<Item = &str> {
+        self.keys.iter().map(String::as_str)
+    }
+
+    pub fn fields(&self) -> impl Iterator<Item = &str> {
+        self.fields.iter().map(String::as_str)
+    }
+
+    pub fn expects_absence(&self, field: &str) -> bool {
+        self.optional.contains(field)
+    }
+
+    pub fn comparisons(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.comparisons
+            .iter()
+            .filter(|(field, _)| self.fields.contains(field))
+            .map(|(field, text)| (&**field, &**text))
+    }
+
+    /// Whether the script itself may give a field this value.
+    pub fn gives(&self, field: &str, text: &str) -> bool {
+        self.assigns(field) || self.given_texts.contains(&(field.into(), text.into()))
+    }
+
     pub fn writes_in_call(&self, tool: &str, key: &str) -> bool {
         self.keys_in_calls.contains(&(tool.into(), key.into()))
     }
@@ -57,9 +91,46 @@ impl Facts {
     /// Whether the script falls back from `field` to a value whose fields all exist, as in `res.items ?? res.rows`.
     pub fn has_fallback(&self, field: &str, exists: impl Fn(&str) -> bool) -> bool {
         let reads = |side: &Vec<String>| side.iter().any(|name| name == field);
-        let works = |side: &Vec<String>| !reads(side) && side.iter().all(|name| exists(name));
-        self.alternatives.iter().any(|sides| sides.iter().any(reads) && sides.iter().any(works))
+        // In `a.x ?? a.inner.x`, the field exists at another depth.
+        let works = |side: &Vec<String>| (!reads(side) || side.len() > 1) && side.iter().all(|name| exists(name));
+        self.alternatives.iter().any(|sides| {
+            sides.iter().any(|guess| reads(guess) && sides.iter().any(|other| other != guess && works(other)))
+        })
     }
+
+    fn add_alternatives(&mut self, sides: &[&Expression<'_>]) {
+        // A fallback to another variable, as in `res.items ?? none`, hides a wrong guess as `?? []` does.
+        let chains: Vec<_> = sides.iter().filter_map(|side| chain(side)).collect();
+        let first = chains.last().map(|(variable, _)| *variable);
+        self.alternatives.push(
+            chains.into_iter().filter(|(variable, _)| Some(*variable) == first).map(|(_, fields)| fields).collect(),
+        );
+    }
+
+    fn add_comparison(&mut self, subject: &Expression<'_>, other: &Expression<'_>) {
+        let field = match subject.without_parentheses() {
+            Expression::Identifier(variable) => Some(variable.name.as_str()),
+            Expression::ChainExpression(optional) => optional.expression.as_member_expression().and_then(name_of),
+            member => member.as_member_expression().and_then(name_of),
+        };
+        match (field, other) {
+            (Some(field), Expression::StringLiteral(text)) => {
+                self.comparisons.push((field.into(), text.value.to_string()))
+            }
+            (Some(field), _) if other.is_undefined() => _ = self.optional.insert(field.into()),
+            _ => {}
+        }
+    }
+
+    fn in_catch(&mut self, visit: impl FnOnce(&mut Self)) {
+        let outer = std::mem::replace(&mut self.is_in_catch, true);
+        visit(self);
+        self.is_in_catch = outer;
+    }
+}
+
+fn name_of<'a>(member: &MemberExpression<'a>) -> Option<&'a str> {
+    member.static_property_name()
 }
 
 /// The variable that a side starts with and the fields that it reads. `JSON.parse(r.text)` counts as its argument.
@@ -77,6 +148,19 @@ fn chain<'a>(expression: &Expression<'a>) -> Option<(&'a str, Vec<String>)> {
 
 impl<'a> Visit<'a> for Facts {
     fn visit_call_expression(&mut self, call: &CallExpression<'a>) {
+        match call.callee.as_member_expression().map(|member| (name_of(member), member.object())) {
+            Some((Some("catch"), promise)) => {
+                self.visit_expression(promise);
+                return self.in_catch(|facts| facts.visit_arguments(&call.arguments));
+            }
+            Some((Some("includes"), Expression::ArrayExpression(list))) => {
+                let sought = call.arguments.first().and_then(|argument| argument.as_expression());
+                for (sought, item) in list.elements.iter().filter_map(|item| sought.zip(item.as_expression())) {
+                    self.add_comparison(sought, item);
+                }
+            }
+            _ => {}
+        }
         let Some(tool) = called_tool(call) else { return walk::walk_call_expression(self, call) };
         let outer = self.within_tool.replace(tool.into());
         self.visit_arguments(&call.arguments);
@@ -85,11 +169,20 @@ impl<'a> Visit<'a> for Facts {
 
     fn visit_object_expression(&mut self, object: &ObjectExpression<'a>) {
         let names = object.properties.iter().filter_map(|property| match property {
-            ObjectPropertyKind::ObjectProperty(named) => named.key.static_name(),
+            ObjectPropertyKind::ObjectProperty(named) => {
+                let name = named.key.static_name()?;
+                if let Expression::StringLiteral(text) = &named.value {
+                    self.given_texts.insert((name.to_string(), text.value.to_string()));
+                }
+                Some(name)
+            }
             ObjectPropertyKind::SpreadProperty(_) => None,
         });
         let names: BTreeSet<_> = names.map(String::from).collect();
         self.keys.extend(names.iter().cloned());
+        if self.is_in_catch {
+            self.optional.extend(names.iter().cloned());
+        }
         if let Some(tool) = &self.within_tool {
             self.keys_in_calls.extend(names.iter().map(|name| (tool.clone(), name.clone())));
         }
@@ -105,6 +198,49 @@ impl<'a> Visit<'a> for Facts {
         walk::walk_simple_assignment_target(self, target);
     }
 
+    fn visit_member_expression(&mut self, member: &MemberExpression<'a>) {
+        self.fields.extend(name_of(member).map(Into::into));
+        walk::walk_member_expression(self, member);
+    }
+
+    fn visit_binding_property(&mut self, property: &BindingProperty<'a>) {
+        if let Some(name) = property.key.static_name() {
+            // A literal default, as in `{ items = [] }`, hides a wrong guess.
+            if matches!(&property.value, BindingPattern::AssignmentPattern(pattern) if chain(&pattern.right).is_some())
+            {
+                self.optional.insert(name.to_string());
+            }
+            self.fields.insert(name.into());
+        }
+        walk::walk_binding_property(self, property);
+    }
+
+    fn visit_catch_clause(&mut self, clause: &CatchClause<'a>) {
+        self.in_catch(|facts| walk::walk_catch_clause(facts, clause));
+    }
+
+    fn visit_binary_expression(&mut self, binary: &BinaryExpression<'a>) {
+        if binary.operator.is_equality() {
+            self.add_comparison(&binary.left, &binary.right);
+            self.add_comparison(&binary.right, &binary.left);
+        }
+        walk::walk_binary_expression(self, binary);
+    }
+
+    fn visit_switch_statement(&mut self, switch: &SwitchStatement<'a>) {
+        for test in switch.cases.iter().filter_map(|case| case.test.as_ref()) {
+            self.add_comparison(&switch.discriminant, test);
+        }
+        walk::walk_switch_statement(self, switch);
+    }
+
+    fn visit_conditional_expression(&mut self, conditional: &ConditionalExpression<'a>) {
+        if chain(&conditional.test).is_some() {
+            self.add_alternatives(&[&conditional.alternate, &conditional.test]);
+        }
+        walk::walk_conditional_expression(self, conditional);
+    }
+
     fn visit_logical_expression(&mut self, logical: &LogicalExpression<'a>) {
         if logical.operator.is_and() {
             return walk::walk_logical_expression(self, logical);
@@ -117,12 +253,7 @@ impl<'a> Visit<'a> for Facts {
             rest = &inner.left;
         }
         sides.push(rest);
-        // A fallback to another variable, as in `res.items ?? none`, hides a wrong guess as `?? []` does.
-        let chains: Vec<_> = sides.iter().filter_map(|side| chain(side)).collect();
-        let first = chains.last().map(|(variable, _)| *variable);
-        self.alternatives.push(
-            chains.into_iter().filter(|(variable, _)| Some(*variable) == first).map(|(_, fields)| fields).collect(),
-        );
+        self.add_alternatives(&sides);
         for side in sides {
             self.visit_expression(side);
         }

@@ -7,12 +7,13 @@ use std::collections::HashSet;
 
 use oxc::{
     ast::ast::{
-        Argument, ArrowFunctionExpression, AssignmentExpression, AwaitExpression, CallExpression, Expression, Function,
-        IdentifierReference, ImportExpression, MethodDefinition, Program, PropertyKey, StaticMemberExpression,
-        TryStatement, VariableDeclarator,
+        Argument, ArrowFunctionExpression, AssignmentExpression, AwaitExpression, CallExpression, Expression,
+        ForOfStatement, ForStatementLeft, Function, IdentifierReference, ImportExpression, MethodDefinition, Program,
+        PropertyKey, StaticMemberExpression, TryStatement, VariableDeclarator,
     },
     ast_visit::{Visit, walk},
     semantic::ScopeFlags,
+    span::GetSpan,
 };
 
 use super::missing_tools::called_tool;
@@ -33,7 +34,8 @@ pub struct Site<'a> {
 }
 
 pub fn find_sites<'a>(program: &Program<'a>) -> Vec<Site<'a>> {
-    let mut finder = Finder { regions: vec![Region { parent: 0, kind: Kind::Function }], ..Finder::default() };
+    let regions = vec![Region { parent: 0, kind: Kind::Function }];
+    let mut finder = Finder { source: program.source_text, regions, ..Finder::default() };
     if ["tools", "import", "require"].iter().any(|word| program.source_text.contains(word)) {
         finder.visit_program(program);
     }
@@ -63,6 +65,7 @@ struct Region<'a> {
 
 #[derive(Default)]
 struct Finder<'a> {
+    source: &'a str,
     /// A region comes after its parent.
     regions: Vec<Region<'a>>,
     current: usize,
@@ -122,6 +125,14 @@ impl<'a> Finder<'a> {
         }
     }
 
+    /// What becomes of the items in `[…].map(callback)`.
+    fn items_given_to(&self, callback: &Expression<'a>) -> Option<Kind<'a>> {
+        if let Some(function) = callback.get_identifier_reference() {
+            return Some(Kind::ArgumentOf(function.name.as_str()));
+        }
+        callback.span().source_text(self.source).contains("catch").then_some(Kind::Handled)
+    }
+
     fn note_site(&mut self, target: Target<'a>, offset: u32) {
         self.sites.push((target, offset as usize, self.current));
     }
@@ -160,7 +171,12 @@ impl<'a> Visit<'a> for Finder<'a> {
         let method = member.and_then(|member| member.static_property_name());
         let function = call.callee.get_identifier_reference().map(|callee| callee.name.as_str());
         let handles = tool.is_none() && (method == Some("catch") || method == Some("then") && call.arguments.len() > 1);
-        self.within(handles.then_some(Kind::Handled), |finder| finder.visit_expression(&call.callee));
+        let of_callee = match first.and_then(Argument::as_expression) {
+            _ if handles => Some(Kind::Handled),
+            Some(callback) if matches!(method, Some("map" | "flatMap" | "forEach")) => self.items_given_to(callback),
+            _ => None,
+        };
+        self.within(of_callee, |finder| finder.visit_expression(&call.callee));
         let of_arguments = match method.or(function) {
             _ if tool.is_some() => None,
             Some("allSettled" | "any" | "as_settled" | "stream_settled") => Some(Kind::Handled),
@@ -215,6 +231,19 @@ impl<'a> Visit<'a> for Finder<'a> {
         let name = variable.id.get_binding_identifier().map(|id| id.name.as_str());
         self.has_own_require |= name == Some("require");
         self.within(name.map(Kind::Named), |finder| walk::walk_variable_declarator(finder, variable));
+    }
+
+    fn visit_for_of_statement(&mut self, each: &ForOfStatement<'a>) {
+        let outer = self.current;
+        if let ForStatementLeft::VariableDeclaration(declared) = &each.left {
+            for name in declared.declarations.iter().flat_map(|variable| variable.id.get_binding_identifiers()) {
+                self.regions.push(Region { parent: self.current, kind: Kind::Named(name.name.as_str()) });
+                self.current = self.regions.len() - 1;
+            }
+        }
+        self.visit_expression(&each.right);
+        self.current = outer;
+        self.visit_statement(&each.body);
     }
 
     fn visit_assignment_expression(&mut self, assignment: &AssignmentExpression<'a>) {

@@ -69,6 +69,7 @@ fn admit(ctx: &Ctx<'_>, tool: usize, input: &Input) -> std::result::Result<Vec<S
         return Err(CallError::not_sent(format_args!("the script has reached {}", Limit::ToolCalls(most))).message);
     }
     verdict.notes.into_iter().for_each(slips::add_note);
+    slips::see_outgoing(input.json.as_deref().unwrap_or_default());
     Ok(verdict.undeclared_keys)
 }
 

@@ -100,17 +100,26 @@ fn examine_oddity(tool: usize, Oddity { path, kind, shown }: &Oddity) -> Result<
             "{path} is {shown}, and the schema does not ask for base64 there. Convert it, with `[...bytes]`, \
              `bytes.toBase64()` or a TextDecoder"
         )),
+        OddKind::Long if is_milliseconds_as_nanoseconds(shown) => Ok(None),
         OddKind::Long => {
             let problem = format!(
                 "{path} is the Number {shown}, which is past Number.MAX_SAFE_INTEGER and so may have lost digits. Pass \
-                 a BigInt, as in `BigInt(text)` or `BigInt(Date.now()) * 1000000n`"
+                 a long whole number on as the tool gave it, with no Number() or Math, or read it with `BigInt(text)`"
             );
             if input_check(tool).is_some_and(|check| path.follow(check.root()).wants_integer()) {
                 return Err(problem);
             }
-            Ok(shown.parse().is_ok_and(|number: f64| number.abs() <= LARGEST_ID).then_some(problem))
+            // A rounded id has about 16 significant digits.
+            let may_be_id =
+                shown.parse().is_ok_and(|number: f64| number.abs() <= LARGEST_ID) && !shown.ends_with("000000");
+            Ok(may_be_id.then_some(problem))
         }
     }
+}
+
+/// Such as `Date.now() * 1e6`, whose JSON has exactly the digits that the script means.
+fn is_milliseconds_as_nanoseconds(digits: &str) -> bool {
+    digits.len() == 19 && digits.ends_with("000000") && !digits.ends_with("0000000000000000")
 }
 
 fn examine_garble(tool: usize, garble: &Garble) -> Result<Option<String>, String> {
