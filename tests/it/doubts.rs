@@ -30,7 +30,9 @@ async fn numbers_and_their_digits_are_not_the_same() {
         (&rows("[9].includes(a)"), "did not match", &rows("[[8].includes(a), ['9'].indexOf(a)]")),
         (&rows("new Map([[a, 1]]).has(9)"), "did not match", &rows("new Map([[a, 1]]).get(8) ?? 0")),
         ("[10, 9].sort()", "put 10 before 9", "[[3, 1].sort(), ['10', '9'].sort(), [10, 9].sort((a, b) => a - b)]"),
-        ("[1, 2].sort((a, b) => a > b)", "returned true or false", "[1, 2].sort((a, b) => (a > b) - (a < b))"),
+        ("[1, 2].sort((a, b) => a > b)", "A comparator returned", "[1, 2].sort((a, b) => (a > b) - (a < b))"),
+        ("['b', 'a'].sort((a, b) => a - b)", "returned NaN", "['2', '1'].sort((a, b) => a - b)"),
+        ("'1,000,000'.replace(',', '')", "only the first", "['1,5'.replace(',', '.'), 'a:b:c'.replace(':', ' ')]"),
         ("parseFloat('1,200.50')", "as far as its comma", "[parseFloat('12.5 kg'), parseInt('1,2')]"),
         ("BigInt(2) === 2", "BigInt 2 was compared", "[BigInt(2) === 2n, 2n == 2, 2n === 3]"),
         ("BigInt(3) / BigInt(4) * 100", "gave 0", "let n = 123n; while (n > 0n) n /= 10n; 7n / 2n"),
@@ -52,6 +54,12 @@ async fn dates_collections_and_unparsed_text_are_not_what_they_seem() {
         ("text(`For ${{}}`)", "printed [object Object]", "text(Object.prototype.toString.call({}))"),
         ("Object.entries(new Map([[1, 2]]))", "find nothing", "Object.entries(Object.fromEntries(new Map([[1, 2]])))"),
         ("new Set([1]).length ?? 0", "has no `length`", "new Set([1]).size"),
+        (
+            "(await Promise.allSettled([{id: 1}]))[0].id ?? 0",
+            "`.value.id`",
+            "(await Promise.allSettled([1])).map(r => r.reason ?? r.value)",
+        ),
+        ("9 in [9]", "array.includes(9)", "3 in [9]"),
         ("'vip' in ['vip']", "array.includes(\"vip\")", "['vip' in {}, 'length' in ['length'], 0 in [0]]"),
         (
             "(await tools.ticket()).notes.a ?? 0",
@@ -74,6 +82,11 @@ async fn what_a_result_says_of_itself_must_be_read() {
     check(&[
         (&with(page, "page.rows.length"), "`has_more: true`", &with(page, "[page.rows.length, page.has_more]")),
         (&with(page, "text(page.rows.length)"), "further pages", &with(page, "text(page.rows.length, page)")),
+        (
+            "await tools.remove({key: 1}).catch(() => 0)",
+            "did not print it: tools.remove was",
+            "await tools.remove({key: 1}).catch(e => e.message)",
+        ),
         (&with(refused, "text('done')"), "`ok: false`", &with(refused, "done.ok")),
         (
             &with(status, "status === 'canceled'"),

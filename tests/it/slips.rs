@@ -134,7 +134,7 @@ async fn what_is_literal_is_checked_before_anything_runs() {
         "if (!tools.move) await X",
     ] {
         let source = format!("{}; text('ran')", guard.replace('X', "tools.move({from: 'NYC'})"));
-        shop.expect_exactly(&session, &[(&source, "ran")]).await;
+        assert_eq!(said(&session, &source).await.lines().next(), Some("ran"), "{source}");
     }
     let sound =
         "const rest = {from: 'nyc', n: 1}; await tools.move({from: 'NYC', ...rest}); await tools.move({...rest})";

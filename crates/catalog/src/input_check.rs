@@ -165,6 +165,10 @@ fn problem(input: &Value, error: &ValidationError<'_>, counts: Counts<'_>) -> St
         ValidationErrorKind::Required { property: Value::String(key) } => {
             format!("{path}{} is required", member_path(key))
         }
+        // The crate names only two of the choices.
+        ValidationErrorKind::Enum { options } => {
+            format!("{path}: {} is not one of {options}", abridge(error.instance().to_string(), PROBLEM_BYTES / 3, "…"))
+        }
         _ if let branches @ [_, ..] = &branches(error, counts)[..] => nearest_branches(input, error, branches, counts),
         _ => format!("{path}: {error}"),
     };

@@ -255,7 +255,7 @@ fn rounded_number() -> Option<String> {
         "Keep such numbers as strings: `JSON.parse(json, (key, value, { source }) => …)` gives the exact digits."
     };
     Some(format!(
-        "The whole number {written} has too many digits for a Number, and became {number}. Do not use it as an id. \
-         {advice}"
+        "The whole number {written} has too many digits for a Number, and became {number}. Do not use it as an id, or \
+         where its last digits count. {advice}"
     ))
 }

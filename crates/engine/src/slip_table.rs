@@ -19,6 +19,8 @@ pub struct Slips {
     pub has_printed_nan: bool,
     pub doubts: Vec<(Doubt, Operand, Operand)>,
     pub unread: Vec<Unread>,
+    /// Why a call was not sent, until the script prints such a reason.
+    pub unseen_refusal: Option<String>,
     /// The source splits lines at commas, with no thought for quotes.
     pub splits_csv: bool,
     /// The source matches tags with a regular expression, with no thought for entities.
@@ -36,7 +38,7 @@ pub enum Doubt {
     OrderOfText,
     NoOrder,
     SortedAsText,
-    BooleanComparator,
+    Comparator,
     KeysOfCollection,
     ItemInArray,
     FieldOfText,
@@ -44,6 +46,7 @@ pub enum Doubt {
     SecondsAsDate,
     BigIntAndNumber,
     BigIntRatio,
+    ReplacedOnce,
 }
 
 pub struct Operand {

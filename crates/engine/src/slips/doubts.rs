@@ -64,6 +64,8 @@ fn is_meant(doubt: Doubt, a: &Operand, b: &Operand, code: &str) -> bool {
         }
         // Such code takes a number apart digit by digit.
         Doubt::BigIntRatio => code.contains("/=") || code.contains(&format!("{}n", b.text)) && code.contains('%'),
+        // A letter, a dot or a colon is often replaced at its first place on purpose.
+        Doubt::ReplacedOnce => !matches!(&*a.text, " " | "," | "_" | "-" | "/" | "\"" | "\n"),
         _ => false,
     }
 }
@@ -92,17 +94,18 @@ fn note(doubt: Doubt, Operand { shown: a, text }: &Operand, other: &Operand) -> 
         Doubt::SortedAsText => format!(
             "sort() without a comparator sorts numbers as text, and put {a} before {b}. Write `sort((a, b) => a - b)`."
         ),
-        Doubt::BooleanComparator => {
-            "A comparator returned true or false, so the order is wrong. It must return a number, as `a - b` does."
-                .into()
+        Doubt::Comparator => format!(
+            "A comparator returned {a}, so the order may be wrong. It must return a number: `a - b` for numbers, and \
+             `a.localeCompare(b)` for text."
+        ),
+        Doubt::ReplacedOnce => {
+            format!("replace({a}, …) changed only the first {a}, and left others. Write replaceAll.")
         }
-        Doubt::KeysOfCollection => {
-            "A Map or a Set has no `length`, and Object.keys, values and entries find nothing in \
-            it. Use its `size`, or spread it: `[...map]`."
-                .into()
-        }
+        Doubt::KeysOfCollection => "A Map or a Set has no `length`, and JSON.stringify and Object.keys, values and \
+            entries find nothing in it. Use its `size`, `[...map]` or `Object.fromEntries(map)`."
+            .into(),
         Doubt::ItemInArray => {
-            format!("`{a} in array` was false, since `in` tests keys and not items. Write `array.includes({a})`.")
+            format!("`{a} in array` was false, since `in` tests indexes and not items. Write `array.includes({a})`.")
         }
         Doubt::FieldOfText => format!(
             "The script read `{}` of the string {a}, and got undefined. {}",

@@ -138,7 +138,7 @@ impl Garble {
             Cause::Field(name) => format!("the field {}, which a tool's result lacks", quote(name)),
         };
         format!(
-            "input{} has the text {}, made from {origin}. If that text is meant, convert the value with String(value)",
+            "input{} has the text {}, made from {origin}. Correct that. Only if this text is meant, convert the value with String(value)",
             self.path,
             quote(&self.excerpt)
         )

@@ -18,7 +18,7 @@ pub fn notes(ctx: &Ctx<'_>) -> Vec<String> {
     }
     let (Ok(kinds), facts) = (kinds::all(ctx), super::facts()) else { return Vec::new() };
     let roots = cell::with(|cell| cell.slips.kinds.clone());
-    let mut notes = Vec::from_iter(unawaited(&kinds, &facts));
+    let mut notes = Vec::from_iter(unawaited(&kinds, &facts).into_iter().chain(unopened(&kinds, &facts)));
     for &(origin, root) in roots.iter().filter(|(origin, _)| *origin != Origin::Other) {
         let relatives = roots.iter().filter(|(other, _)| other.tool() == origin.tool() && *other != Origin::Other);
         let family: Vec<_> = relatives.flat_map(|(_, root)| descendants(&kinds, *root as usize)).collect();
@@ -38,6 +38,14 @@ fn unawaited(kinds: &[Kind], facts: &Facts) -> Option<String> {
     let mut guesses = kinds.get(kinds::PROMISES)?.guesses.iter();
     let name = guesses.find(|name| !facts.assigns(name) && !USUALLY_ABSENT.contains(&name.as_str()))?;
     Some(format!("The script read `{}` of a Promise, and got undefined: an await is missing.", member_path(name)))
+}
+
+fn unopened(kinds: &[Kind], facts: &Facts) -> Option<String> {
+    let is_known = |name: &str| matches!(name, "value" | "reason" | "then" | "toJSON") || facts.assigns(name);
+    let name = member_path(kinds.get(kinds::SETTLED)?.guesses.iter().find(|name| !is_known(name))?);
+    Some(format!(
+        "The script read `{name}` of an item from Promise.allSettled, and got undefined. Write `.value{name}`."
+    ))
 }
 
 /// The kind and all within it. Kinds form a tree.

@@ -9,8 +9,9 @@ use crate::{
     values::{lossy, owned},
 };
 
-/// These three are as in the patches.
+/// These four are as in the patches.
 pub const PROMISES: usize = 1;
+pub const SETTLED: usize = 2;
 const GUESSED: i32 = -1;
 const MOST_FIELDS: usize = 512;
 

@@ -18,6 +18,7 @@ pub use self::{
     json_numbers::{see_inexact_json, watch_json},
     kinds::{is_field_of_a_result, learn},
     texts::{see_json, see_outgoing},
+    unread::see_refusal,
 };
 pub use crate::slip_table::Origin;
 use crate::{cell, roots, slip_table::Doubt, source::Facts};
@@ -102,6 +103,7 @@ pub fn notes(ctx: &Ctx<'_>, has_succeeded: bool) -> Vec<String> {
     notes.extend(doubts::notes());
     if has_succeeded {
         notes.extend(guesses::notes(ctx).into_iter().chain(unread::notes()).chain(choices::note()));
+        notes.extend(unread::swallowed_refusal());
     }
     if json_numbers::take_loss() && !cell::with(|cell| cell.slips.has_printed_nan) {
         notes.push(

@@ -1,4 +1,4 @@
-//! The notes for a result that says "there is more" or "this failed", if the script never looks at that field.
+//! The notes for what a script was told and has ignored: "there is more", "this failed" or "this was not called".
 
 use std::mem::take;
 
@@ -18,6 +18,8 @@ const CURSORS: [&str; 7] =
 const SUCCESS: [&str; 2] = ["ok", "success"];
 /// A script that passes one of these has thought about pages.
 const PAGING: [&str; 9] = ["limit", "page", "pagesize", "perpage", "offset", "cursor", "maxresults", "top", "first"];
+/// A script that tests or prints the failure's other fields learns of it too.
+const USES_OF_AN_ERROR: [&str; 6] = [".error)", ".error ", ".errors", ".reason)", ".reason ", ".message)"];
 /// A result with more fields is a record, and no envelope.
 const MOST_FIELDS: usize = 12;
 
@@ -51,11 +53,23 @@ pub fn see_result(tool: usize, result: &Object<'_>) -> Result<()> {
     Ok(())
 }
 
+pub fn see_refusal(refusal: &str) {
+    cell::with(|cell| _ = cell.slips.unseen_refusal.get_or_insert_with(|| refusal.into()));
+}
+
+/// For a script that has succeeded, and so has caught the error.
+pub fn swallowed_refusal() -> Option<String> {
+    let refusal =
+        cell::with(|cell| cell.slips.unseen_refusal.take().filter(|_| !cell.source.code.contains(".delivery")))?;
+    Some(format!("The script caught this error and did not print it: {refusal}"))
+}
+
 /// The model sees a field that is printed.
 pub fn see_printed(line: &str) {
     cell::with(|cell| {
         let is_printed = |field: &str| line.contains(&format!("{field}\":")) || line.contains(&format!("{field}:"));
         cell.slips.unread.retain(|unread| !is_printed(&unread.field));
+        cell.slips.unseen_refusal.take_if(|_| line.contains("was not called"));
     });
 }
 
@@ -71,7 +85,7 @@ pub fn notes() -> Vec<String> {
     let counts_or_adds = [".length", ".reduce(", "+="].iter().any(|sign| code.contains(sign));
     unread.retain(|unread| match unread.signal {
         Signal::MorePages => counts_or_adds && !(reads(&MORE) || reads(&CURSORS) || sets_paging),
-        Signal::Failure => !(reads(&SUCCESS) || reads(&["error", "errors", "reason"])),
+        Signal::Failure => !(reads(&SUCCESS) || USES_OF_AN_ERROR.iter().any(|usage| code.contains(usage))),
     });
     unread.dedup_by_key(|unread| (unread.tool, unread.signal));
     unread.iter().filter_map(note).collect()

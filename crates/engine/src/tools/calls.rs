@@ -63,6 +63,7 @@ fn admit(ctx: &Ctx<'_>, tool: usize, input: &Input) -> std::result::Result<Vec<S
     }
     let verdict = validation::judge(ctx, tool, input);
     if let Some(refusal) = verdict.refusal {
+        slips::see_refusal(&refusal);
         return Err(refusal);
     }
     if let Some(most) = cell::with(|cell| cell.calls.refuse_if_spent()) {
