@@ -37,7 +37,13 @@ fn write(value: &Value<'_>, depth: usize, outline: &mut String) -> Result<()> {
                 break;
             }
             let key = key?;
-            outline.extend(abridge(lossy(&key)?, KEY_BYTES, "…").escape_debug().chain(": ".chars()));
+            let name = abridge(lossy(&key)?, KEY_BYTES, "…");
+            if name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_') {
+                outline.push_str(&name);
+            } else {
+                outline.extend(name.escape_debug());
+            }
+            outline.push_str(": ");
             write(&object.get(key.into_value())?, depth + 1, outline)?;
         }
         outline.push('}');

@@ -84,8 +84,8 @@ pub fn see_printed(ctx: &rquickjs::Ctx<'_>, line: &str, is_nan: bool) {
 fn has_word(text: &str, word: &str) -> bool {
     // Base64 has the letters NaN by chance.
     let is_letter = |at: Option<usize>| at.and_then(|at| text.as_bytes().get(at)).is_some_and(u8::is_ascii_alphabetic);
-    memmem::find_iter(text.as_bytes(), word)
-        .any(|at| word.starts_with('[') || !is_letter(at.checked_sub(1)) && !is_letter(Some(at + word.len())))
+    let stands_alone = |at: usize| !is_letter(at.checked_sub(1)) && !is_letter(Some(at + word.len()));
+    text.contains(word) && (word.starts_with('[') || memmem::find_iter(text.as_bytes(), word).any(stands_alone))
 }
 
 fn add(note: &str) {
