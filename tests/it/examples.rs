@@ -12,7 +12,7 @@ async fn check(command: &mut Command) {
     let (model, fake, files) = (Model::start().await, FakeMcp::start().await, Files::new());
     let server = Server::start(&["--mcp-config", &listing(&files, &json!({ "fake": fake.stdio() }))]).await;
     let steps = json!([
-        { "exec": "store('counts', await Promise.all(['keyboard', 'cable'].map(item => tools.stock({ item })))); await tools.stock({ item: 'sofa' })" },
+        { "exec": "store('counts', await Promise.all(['keyboard', 'cable'].map(item => tools.stock({ item })))); for (const item of ['sofa']) await tools.stock({ item })" },
         { "exec": "const [a, b] = load('counts'); return (await tools.fake__echo({ n: a + b })).structuredContent.n" },
     ]);
     command.arg(steps.to_string()).env("CELLHOST_SERVER", &server.url).env("NO_PROXY", "127.0.0.1");
