@@ -1,8 +1,9 @@
 """What goes into a turn and what comes out of it."""
 
+import dataclasses
 import json
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import timezone
 from typing import Any, Generic, Literal, TypedDict
 
@@ -45,7 +46,7 @@ class Approval:
     input: Any = None
     command: str = ""
     reason: str = ""
-    undeclared_keys: list[str] = field(default_factory=list)
+    undeclared_keys: list[str] = dataclasses.field(default_factory=list)
     """As in `Call`."""
 
 
