@@ -2,11 +2,10 @@
 
 use std::mem::replace;
 
+use serde::de::IgnoredAny;
 use sha2::{Digest, Sha256};
 
 use super::loose_json::tokens;
-
-use serde::de::IgnoredAny;
 
 /// Checks the syntax in one pass, at any depth and without recursion.
 pub fn check(text: &str) -> serde_json::Result<()> {
@@ -19,7 +18,11 @@ pub fn compact(text: &str) -> serde_json::Result<String> {
     serde_transcode::transcode(&mut parser, &mut serde_json::Serializer::new(std::io::sink()))?;
     parser.end()?;
     // The parser rounds a long number, so the line is made of the text itself.
-    Ok(tokens(text).filter(|token| !token.trim().is_empty()).collect())
+    Ok(tokens_without_spaces(text).collect())
+}
+
+fn tokens_without_spaces(json: &str) -> impl Iterator<Item = &str> {
+    tokens(json).filter(|token| !token.trim().is_empty())
 }
 
 /// An upper bound on the memory that `text` would take as a `serde_json::Value`, computed without parsing it.
@@ -59,7 +62,7 @@ pub fn digest(json: &str) -> [u8; 32] {
     }
 
     let (mut open, mut outer) = (Open::default(), Vec::new());
-    for token in tokens(json).filter(|token| !token.trim().is_empty()) {
+    for token in tokens_without_spaces(json) {
         if let (Some(members), "," | "}") = (&mut open.members, token) {
             members.push(open.latest.finalize_reset().into());
         }

@@ -20,11 +20,11 @@ pub fn notes(ctx: &Ctx<'_>) -> Vec<String> {
     let roots = cell::with(|cell| cell.slips.kinds.clone());
     let mut notes = Vec::from_iter(unawaited(&kinds, &facts).into_iter().chain(unopened(&kinds, &facts)));
     for &(origin, root) in roots.iter().filter(|(origin, _)| *origin != Origin::Other) {
-        let relatives = roots.iter().filter(|(other, _)| other.tool() == origin.tool() && *other != Origin::Other);
-        let family: Vec<_> = relatives.flat_map(|(_, root)| descendants(&kinds, *root as usize)).collect();
         if descendants(&kinds, root as usize).iter().all(|kind| kind.guesses.is_empty()) {
             continue;
         }
+        let relatives = roots.iter().filter(|(other, _)| other.tool() == origin.tool() && *other != Origin::Other);
+        let family: Vec<_> = relatives.flat_map(|(_, root)| descendants(&kinds, *root as usize)).collect();
         let output = origin.tool().and_then(definitions::schemas).map(|schemas| schemas.output.clone());
         let schema = Schema::parse(&output.unwrap_or_default());
         let mut review = Review { kinds: &kinds, family, facts: &facts, origin, notes: &mut notes };

@@ -23,7 +23,7 @@ pub use self::{
 pub use crate::slip_table::Origin;
 use crate::{cell, roots, slip_table::Doubt, source::Facts};
 
-/// How many notes about single calls a script gets.
+/// How many notes about single calls and texts a script gets.
 const MOST_NOTES: usize = 5;
 
 /// `JSCellRules` in the patches.

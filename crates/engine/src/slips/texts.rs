@@ -2,7 +2,7 @@
 
 use memchr::memmem;
 
-use super::garbled;
+use super::{add_note, garbled};
 use crate::cell;
 
 const ENTITIES: [&str; 6] = ["&amp;", "&lt;", "&gt;", "&quot;", "&apos;", "&#39;"];
@@ -35,8 +35,8 @@ pub fn see_json(json: &str) {
     cell::with(|cell| cell.slips.has_read_nan = cell.slips.has_read_nan || has_word(json, "NaN"));
     if cell::with(|cell| cell.slips.splits_csv) && has_quoted_comma(json) {
         cell::with(|cell| cell.slips.splits_csv = false);
-        add(
-            "The script splits text at commas, and a result has a quoted field with a comma in it. Use CSV.parse(text).",
+        add_note(
+            "The script splits text at commas, and a result has a quoted field with a comma in it. Use CSV.parse(text).".into(),
         );
     }
 }
@@ -56,7 +56,7 @@ pub fn see_outgoing(text: &str) {
         && !text.contains('<')
         && let Some(entity) = ENTITIES.iter().find(|entity| text.contains(**entity))
     {
-        add(&format!(
+        add_note(format!(
             "The script took text out of XML or HTML with a regular expression, and left `{entity}` in it. Use \
              `new DOMParser().parseFromString(text, \"text/xml\")` and `textContent`."
         ));
@@ -76,7 +76,7 @@ pub fn see_printed(ctx: &rquickjs::Ctx<'_>, line: &str, is_nan: bool) {
         };
         if is_slip {
             cell::with(|cell| cell.slips.has_printed_nan |= word != "[object Object]");
-            add(&format!("The script printed {word}, so {advice}."));
+            add_note(format!("The script printed {word}, so {advice}."));
         }
     }
 }
@@ -86,8 +86,4 @@ fn has_word(text: &str, word: &str) -> bool {
     let is_letter = |at: Option<usize>| at.and_then(|at| text.as_bytes().get(at)).is_some_and(u8::is_ascii_alphabetic);
     let stands_alone = |at: usize| !is_letter(at.checked_sub(1)) && !is_letter(Some(at + word.len()));
     text.contains(word) && (word.starts_with('[') || memmem::find_iter(text.as_bytes(), word).any(stands_alone))
-}
-
-fn add(note: &str) {
-    super::add_note(note.into());
 }

@@ -63,18 +63,14 @@ fn recorded<T: Default + PartialEq + Serialize + for<'de> Deserialize<'de>>(find
 fn examine(ctx: &Ctx<'_>, tool: usize, input: &Input, verdict: &mut Verdict) -> Result<(), String> {
     let name = name(tool).unwrap_or_default();
     let not_called = |problem: String| format!("tools.{name} was not called: {problem}.");
+    let noted = |note: String| format!("In a call to tools.{name}, {note}.");
     for oddity in &input.oddities {
-        let note = examine_oddity(tool, oddity).map_err(not_called)?;
-        verdict.notes.extend(note.map(|note| format!("In a call to tools.{name}, {note}.")));
+        verdict.notes.extend(examine_oddity(tool, oddity).map_err(not_called)?.map(noted));
     }
     let Ok(value) = input.json.as_deref().map(serde_json::from_str::<Value>).transpose() else { return Ok(()) };
 
     if let Some(garble) = value.as_ref().filter(|_| slips::has_garbled(ctx)).and_then(slips::find_garbled) {
-        verdict.notes.extend(
-            examine_garble(tool, &garble)
-                .map_err(not_called)?
-                .map(|note| format!("In a call to tools.{name}, {note}.")),
-        );
+        verdict.notes.extend(examine_garble(tool, &garble).map_err(not_called)?.map(noted));
     }
     let Some(check) = cell::with(|cell| cell.checks_inputs).then(|| input_check(tool)).flatten() else { return Ok(()) };
     let undeclared = value.as_ref().map(|value| check.undeclared_keys(value)).unwrap_or_default();
