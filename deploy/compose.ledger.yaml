@@ -1,13 +1,15 @@
-# Keeps the ledger in PostgreSQL in place of a file, as more than one host of cells needs:
+# Keeps the ledger in PostgreSQL in place of a file, as more than one replica needs:
 #   export LEDGER_PASSWORD=$(openssl rand -hex 16)
 #   docker compose -f deploy/compose.yaml -f deploy/compose.ledger.yaml up
 
 services:
-  cells:
+  cells: &host
     environment:
       CELLHOST_LEDGER: postgres://cellhost:${LEDGER_PASSWORD:?}@ledger/cellhost
     depends_on:
       ledger: { condition: service_healthy }
+
+  turns: *host
 
   ledger:
     image: postgres:17-bookworm

@@ -1,5 +1,6 @@
 # kubectl create secret generic cellhost --from-file=tokens --from-file=admin-token
 # kubectl create secret generic cellhost-ledger --from-literal=url=postgres://USER:PASSWORD@HOST/DATABASE
+# kubectl create secret generic cellhost-model --from-literal=OPENAI_API_KEY=KEY
 # kubectl apply -k deploy
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
@@ -19,11 +20,13 @@ components: []
 
 patches:
   - path: kubernetes/host.patch.yaml
-    target: { kind: "Deployment|StatefulSet", name: "cellhost-(cells|turns)" }
+    target: { kind: Deployment, name: "cellhost-(cells|turns)" }
 
 configMapGenerator:
   - name: cellhost
     files: [kubernetes/cellhost.toml]
+  - name: cellhost-codex
+    files: [kubernetes/codex.toml]
   - name: cellhost-proxy
     files: [haproxy.cfg]
 

@@ -23,9 +23,7 @@ spec:
             # HAProxy's resolver uses no search path.
             - { name: NAMESPACE, valueFrom: { fieldRef: { fieldPath: metadata.namespace } } }
             - { name: CELL_HOSTS, value: cellhost-cells.$(NAMESPACE).svc.cluster.local }
-            - { name: SHARD_0, value: cellhost-turns-0.cellhost-turns.$(NAMESPACE).svc.cluster.local }
-            - { name: SHARD_1, value: cellhost-turns-1.cellhost-turns.$(NAMESPACE).svc.cluster.local }
-            - { name: SHARD_2, value: cellhost-turns-2.cellhost-turns.$(NAMESPACE).svc.cluster.local }
+            - { name: TURN_HOSTS, value: cellhost-turns.$(NAMESPACE).svc.cluster.local }
           ports:
             - { name: grpc, containerPort: 50051 }
             - { name: code-mode, containerPort: 50052 }

@@ -1,14 +1,16 @@
 apiVersion: apps/v1
-kind: StatefulSet
+kind: Deployment
 metadata:
   name: cellhost-turns
 spec:
-  # Fixed: haproxy.cfg hashes callers onto three shards.
+  # Any number will do, up to the 64 slots in haproxy.cfg, some of which a rollout needs.
   replicas: 3
-  serviceName: cellhost-turns
-  podManagementPolicy: Parallel
   selector:
     matchLabels: { app.kubernetes.io/component: turns }
+  # The proxy must find a new pod before an old one goes.
+  minReadySeconds: 15
+  strategy:
+    rollingUpdate: { maxUnavailable: 0, maxSurge: 1 }
   template:
     metadata:
       labels: { app.kubernetes.io/component: turns }
@@ -24,16 +26,13 @@ spec:
             - secretRef: { name: cellhost-model, optional: true }
           volumeMounts:
             - { name: codex-home, mountPath: /var/lib/codex }
+            - { name: codex-config, mountPath: /var/lib/codex/config.toml, subPath: codex.toml, readOnly: true }
             - { name: tmp, mountPath: /tmp }
       volumes:
         - { name: tmp, emptyDir: { sizeLimit: 1Gi } }
-  volumeClaimTemplates:
-    - metadata:
-        name: codex-home
-      spec:
-        accessModes: [ReadWriteOnce]
-        resources:
-          requests: { storage: 10Gi }
+        # It holds only copies of what the ledger has.
+        - { name: codex-home, emptyDir: { sizeLimit: 10Gi } }
+        - { name: codex-config, configMap: { name: cellhost-codex } }
 ---
 apiVersion: v1
 kind: Service
@@ -41,7 +40,7 @@ metadata:
   name: cellhost-turns
 spec:
   clusterIP: None
-  # A shard that drains still takes the tool results of its running turns.
+  # The proxy checks health itself, and must keep the address of a pod that drains.
   publishNotReadyAddresses: true
   selector: { app.kubernetes.io/component: turns }
   ports:

@@ -1,31 +1,9 @@
-//! How many tokens each caller has used in the present period.
-//!
-//! The count is kept in memory, and saved after each turn on a thread of Codex's that holds nothing else.
+//! A caller's budget of tokens, as one turn sees it. The count itself is in the ledger.
 
-use std::{
-    collections::HashMap,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
-    time::{Duration, SystemTime, UNIX_EPOCH},
-};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
-use serde_json::json;
-use tracing::warn;
-
-use super::{
-    attachments::{self, Attachments, Revisions},
-    codex::{self, Loaded},
-    digest,
-    error::AgentError,
-};
-use crate::app_server::{Connection, RpcError};
-
-const ACCOUNT: &str = "cellhost.account";
-const TOKENS: &str = "cellhost.tokens";
+use super::error::AgentError;
+use crate::ledger::turns::Tally;
 
 /// Periods are counted from the Unix epoch, so a period of one day begins at midnight UTC.
 #[derive(Clone, Copy, Debug)]
@@ -34,117 +12,52 @@ pub struct Budget {
     pub period: Duration,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-struct Tally {
-    /// When the period began, in seconds since the epoch.
-    since: u64,
-    used: u64,
-}
-
-/// It has an entry for each caller with a budget, and the operator hands out the callers' names.
-#[derive(Default)]
-pub struct Accounts(Mutex<HashMap<String, Arc<Account>>>);
-
 pub struct Account {
     budget: Budget,
-    key: String,
-    tally: Mutex<Tally>,
-    /// Whether `stored` is set. A turn can start without waiting for that lock, which a save holds for long.
-    is_read: AtomicBool,
-    /// `None` until the stored tally has been read.
-    stored: tokio::sync::Mutex<Option<Stored>>,
-}
-
-struct Stored {
-    thread: String,
-    revisions: Revisions,
-    tally: Tally,
-}
-
-impl Accounts {
-    pub fn of(&self, caller: &str, budget: Budget) -> Arc<Account> {
-        self.0.lock().entry(caller.into()).or_insert_with(|| Arc::new(Account::new(caller, budget))).clone()
-    }
+    /// The count of all the caller's turns, at this turn's latest save.
+    known: Tally,
+    /// The tokens of this turn, and those of them that `known` has.
+    used: u64,
+    saved: u64,
 }
 
 impl Account {
-    fn new(caller: &str, budget: Budget) -> Self {
-        let (tally, is_read, stored) = Default::default();
-        Self { budget, key: hex::encode(digest(&[caller])), tally, is_read, stored }
-    }
-
-    /// Refuses a turn if the budget is spent.
-    pub async fn admit(&self, codex: &Connection) -> Result<(), AgentError> {
-        if !self.is_read.load(Ordering::Acquire) {
-            self.read(codex, &mut *self.stored.lock().await).await?;
-        }
-        self.check(SystemTime::now())
+    pub fn new(budget: Budget, known: Tally) -> Self {
+        Self { budget, known, used: 0, saved: 0 }
     }
 
     pub fn check(&self, now: SystemTime) -> Result<(), AgentError> {
-        let Tally { since, used } = self.add(now, 0);
-        let renews = UNIX_EPOCH + Duration::from_secs(since + self.period_seconds());
-        let tokens = self.budget.tokens;
-        if used < tokens as u64 { Ok(()) } else { Err(AgentError::BudgetSpent { tokens, renews }) }
+        let (since, tokens) = (self.period_start(now), self.budget.tokens);
+        let known = if self.known.since == since { self.known.used } else { 0 };
+        if known.saturating_add(self.used - self.saved) < tokens as u64 {
+            return Ok(());
+        }
+        Err(AgentError::BudgetSpent { tokens, renews: UNIX_EPOCH + Duration::from_secs(since + self.period_seconds()) })
     }
 
-    pub fn spend(&self, now: SystemTime, tokens: u64) {
-        self.add(now, tokens);
+    /// Takes the turn's tokens so far. Returns whether they have grown.
+    pub fn note_use(&mut self, tokens: u64) -> bool {
+        let used = tokens.max(self.used);
+        std::mem::replace(&mut self.used, used) < used
     }
 
-    fn add(&self, now: SystemTime, tokens: u64) -> Tally {
+    pub fn unsaved(&self, now: SystemTime) -> Option<Tally> {
+        (self.used > self.saved).then(|| Tally { since: self.period_start(now), used: self.used - self.saved })
+    }
+
+    pub fn note_saved(&mut self, added: Tally, total: Option<Tally>) {
+        self.saved += added.used;
+        self.known = total.unwrap_or(Tally { used: self.known.used.saturating_add(added.used), ..self.known });
+    }
+
+    /// A clock that is set back renews nothing.
+    fn period_start(&self, now: SystemTime) -> u64 {
         let seconds = now.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
-        let (since, mut tally) = (seconds - seconds % self.period_seconds(), self.tally.lock());
-        let before = if tally.since >= since { tally.used } else { 0 };
-        *tally = Tally { since: since.max(tally.since), used: before.saturating_add(tokens) };
-        *tally
+        (seconds - seconds % self.period_seconds()).max(self.known.since)
     }
 
     fn period_seconds(&self) -> u64 {
         self.budget.period.as_secs().max(1)
-    }
-
-    /// A turn's result waits for this, so that no restart forgets the tokens of a turn whose result was seen. Saves
-    /// that wait behind each other write only once.
-    pub async fn save(&self, codex: &Connection) {
-        let mut stored = self.stored.lock().await;
-        let saving = async {
-            let Stored { thread, revisions, tally } = self.read(codex, &mut stored).await?;
-            let present = self.add(SystemTime::now(), 0);
-            if *tally != present {
-                revisions.save(codex, thread, &present).await?;
-                *tally = present;
-            }
-            Ok::<_, RpcError>(())
-        };
-        if let Err(error) = saving.await {
-            warn!("cannot save a caller's count of tokens, so a restart would forget its latest turns: {error}");
-        }
-    }
-
-    async fn read<'a>(&self, codex: &Connection, stored: &'a mut Option<Stored>) -> Result<&'a mut Stored, RpcError> {
-        if let Some(known) = stored {
-            return Ok(known);
-        }
-        let thread = match attachments::first_owner(codex, ACCOUNT, &self.key).await? {
-            Some(thread) => thread,
-            None => self.make_thread(codex).await?,
-        };
-        let (revisions, tally) = Revisions::read::<Tally>(TOKENS, &Attachments::of(codex, &thread).await?);
-        let now = SystemTime::now();
-        if tally.since >= self.add(now, 0).since {
-            self.add(now, tally.used);
-        }
-        self.is_read.store(true, Ordering::Release);
-        Ok(stored.insert(Stored { thread, revisions, tally }))
-    }
-
-    async fn make_thread(&self, codex: &Connection) -> Result<String, RpcError> {
-        let Loaded { thread, .. } = codex.request("thread/start", json!({ "cwd": "/" })).await?;
-        codex::call(codex, &thread.id, "thread/name/set", json!({ "name": "cellhost token budget" })).await?;
-        attachments::attach(codex, &thread.id, ACCOUNT, &self.key, json!({})).await?;
-        codex::call(codex, &thread.id, "thread/unsubscribe", json!({})).await?;
-        Ok(thread.id)
     }
 }
 
@@ -155,10 +68,10 @@ mod tests {
     #[test]
     fn a_budget_renews_when_its_period_ends() {
         let at = |seconds| UNIX_EPOCH + Duration::from_secs(seconds);
-        let account = Account::new("", Budget { tokens: 100, period: Duration::from_secs(60) });
-        account.spend(at(601), 99);
+        let budget = Budget { tokens: 100, period: Duration::from_secs(60) };
+        let mut account = Account::new(budget, Tally { since: 600, used: 99 });
         assert!(account.check(at(602)).is_ok());
-        account.spend(at(630), 1);
+        account.note_use(1);
         assert!(matches!(account.check(at(659)), Err(AgentError::BudgetSpent { renews, .. }) if renews == at(660)));
         assert!(account.check(at(599)).is_err(), "a clock that is set back renews nothing");
         assert!(account.check(at(660)).is_ok());

@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use uuid::Uuid;
 
-use super::{events::Event, script_tools::ScriptTools, turn_log::TurnLog};
+use super::{events::Event, live::TurnLog, script_tools::ScriptTools};
 use crate::{admission::Caller, ledger::SessionKey, telemetry::Parent};
 
 /// An event must stay well below the 4 MiB that gRPC clients accept by default.
@@ -38,9 +38,11 @@ pub struct CellOwner {
     turn: Mutex<Option<(Arc<TurnLog>, Parent)>>,
     /// Those of the latest turn.
     pub tools: Mutex<ScriptTools>,
-    /// Whether the turn waits for an approval. The timers of its scripts stand still meanwhile.
-    pub is_asking: watch::Sender<bool>,
+    /// How many approvals the turn waits for. The timers of its scripts stand still meanwhile.
+    pub approvals: watch::Sender<usize>,
     has_cells_here: AtomicBool,
+    /// Codex has brought this ticket with a script, so its cells have the schemas of the turn's tools.
+    checks_inputs: AtomicBool,
 }
 
 /// Keeps an owner findable.
@@ -62,7 +64,8 @@ impl CellOwners {
             session,
             turn: Mutex::default(),
             tools: Mutex::default(),
-            is_asking: watch::Sender::default(),
+            approvals: watch::Sender::default(),
+            checks_inputs: AtomicBool::default(),
             has_cells_here: has_cells_here.into(),
         });
         let id = Uuid::new_v4();
@@ -79,15 +82,6 @@ impl Ticket {
     pub fn traceparent(&self) -> String {
         format!("00-{}-{:016x}-01", self.id.simple(), Uuid::new_v4().as_u64_pair().1)
     }
-
-    pub fn note_approvals(&self) {
-        let is_asking = self.owner.turn.lock().as_ref().is_some_and(|(log, _)| log.awaits_approval());
-        self.owner.is_asking.send_if_modified(|known| std::mem::replace(known, is_asking) != is_asking);
-    }
-
-    pub fn set_turn(&self, turn: Option<(Arc<TurnLog>, Parent)>) {
-        *self.owner.turn.lock() = turn;
-    }
 }
 
 impl Drop for Ticket {
@@ -96,7 +90,33 @@ impl Drop for Ticket {
     }
 }
 
+/// Stands for one approval that a turn waits for.
+pub(super) struct TimerHold<'a>(&'a CellOwner);
+
+impl Drop for TimerHold<'_> {
+    fn drop(&mut self) {
+        self.0.approvals.send_modify(|count| *count -= 1);
+    }
+}
+
 impl CellOwner {
+    pub(super) fn begin_turn(&self, log: Arc<TurnLog>, span: Parent, tools: ScriptTools) {
+        (*self.turn.lock(), *self.tools.lock()) = (Some((log, span)), tools);
+    }
+
+    pub(super) fn end_turn(&self) {
+        *self.turn.lock() = None;
+    }
+
+    pub(super) fn hold_timers(&self) -> TimerHold<'_> {
+        self.approvals.send_modify(|count| *count += 1);
+        TimerHold(self)
+    }
+
+    pub(super) fn checks_inputs(&self) -> bool {
+        self.checks_inputs.load(Relaxed)
+    }
+
     /// The span of the running turn.
     pub fn span(&self) -> Parent {
         self.turn.lock().as_ref().map(|(_, span)| span.clone()).unwrap_or_default()
@@ -109,6 +129,7 @@ impl CellOwner {
 
     pub fn note_script(&self, id: &str, source: &str) {
         self.has_cells_here.store(true, Relaxed);
+        self.checks_inputs.store(true, Relaxed);
         self.note(Event::Script { id: id.into(), source: shown(source.into()) });
     }
 

@@ -1,11 +1,8 @@
 //! The parts of Codex's messages that cellhost reads. Any field may be missing or of another type than expected.
 
-use std::{
-    path::PathBuf,
-    time::{Duration, SystemTime, UNIX_EPOCH},
-};
+use std::path::PathBuf;
 
-use serde::{Deserialize, de::IgnoredAny};
+use serde::{Deserialize, Serialize, de::IgnoredAny};
 use serde_json::{Value, json, value::RawValue};
 
 use crate::app_server::{Connection, RpcError, lenient};
@@ -23,6 +20,8 @@ pub const NOTIFICATIONS: &[&str] = &[
     "item/started",
     "model/rerouted",
     "serverRequest/resolved",
+    "thread/goal/cleared",
+    "thread/goal/updated",
     "thread/tokenUsage/updated",
     "turn/completed",
     "turn/started",
@@ -65,6 +64,8 @@ pub struct Params {
     pub command: Value,
     #[serde(deserialize_with = "lenient")]
     pub reason: Value,
+    #[serde(deserialize_with = "lenient")]
+    pub goal: Option<Goal>,
 }
 
 impl Params {
@@ -84,8 +85,6 @@ pub struct TurnInfo {
     pub error: Option<Failure>,
     #[serde(deserialize_with = "lenient")]
     items: Option<Vec<Box<RawValue>>>,
-    #[serde(deserialize_with = "lenient")]
-    pub started_at: Value,
     #[serde(deserialize_with = "lenient")]
     pub completed_at: Value,
 }
@@ -124,8 +123,6 @@ pub struct Item {
     text: Value,
     #[serde(deserialize_with = "lenient")]
     client_id: Value,
-    #[serde(deserialize_with = "lenient")]
-    content: Value,
 }
 
 impl Item {
@@ -139,10 +136,6 @@ impl Item {
 
     pub fn client_id(&self) -> Option<uuid::Uuid> {
         self.client_id.as_str()?.parse().ok()
-    }
-
-    pub fn prompt(&self) -> String {
-        self.content.as_array().into_iter().flatten().filter_map(|part| part["text"].as_str()).collect()
     }
 }
 
@@ -164,16 +157,44 @@ impl Failure {
 }
 
 #[derive(Debug, Default, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 pub struct TokenUsage {
     #[serde(deserialize_with = "lenient")]
     pub total: Usage,
     #[serde(deserialize_with = "lenient")]
     pub last: Usage,
+    #[serde(deserialize_with = "lenient")]
+    model_context_window: Option<u64>,
+}
+
+impl TokenUsage {
+    /// When a conversation no longer fits, Codex sets its total to the size of the context window. Nothing was used.
+    pub fn only_marks_a_full_window(&self) -> bool {
+        self.model_context_window.is_some_and(|total_tokens| self.total == Usage { total_tokens, ..Usage::default() })
+    }
+}
+
+/// What Codex pursues in turns of its own. It is not in the history's file.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Goal {
+    objective: String,
+    status: String,
+    token_budget: Option<u64>,
+    tokens_used: u64,
+}
+
+impl Goal {
+    /// The parameters that give a new thread this goal. Its count of tokens cannot be set, so its budget shrinks.
+    pub fn what_is_left(&self) -> Option<Value> {
+        let budget = self.token_budget.map(|budget| budget.saturating_sub(self.tokens_used).max(1));
+        (self.status != "complete")
+            .then(|| json!({ "objective": self.objective, "status": self.status, "tokenBudget": budget }))
+    }
 }
 
 /// Codex's files spell the names otherwise than its messages do.
-#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, PartialEq, Eq)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Usage {
     #[serde(deserialize_with = "lenient", alias = "input_tokens")]
@@ -192,13 +213,21 @@ pub struct Usage {
 
 impl Usage {
     pub fn since(self, earlier: Self) -> Self {
+        self.combine(earlier, u64::saturating_sub)
+    }
+
+    pub fn and(self, more: Self) -> Self {
+        self.combine(more, u64::saturating_add)
+    }
+
+    fn combine(self, other: Self, with: fn(u64, u64) -> u64) -> Self {
         Self {
-            input_tokens: self.input_tokens.saturating_sub(earlier.input_tokens),
-            cached_input_tokens: self.cached_input_tokens.saturating_sub(earlier.cached_input_tokens),
-            cache_write_input_tokens: self.cache_write_input_tokens.saturating_sub(earlier.cache_write_input_tokens),
-            output_tokens: self.output_tokens.saturating_sub(earlier.output_tokens),
-            reasoning_output_tokens: self.reasoning_output_tokens.saturating_sub(earlier.reasoning_output_tokens),
-            total_tokens: self.total_tokens.saturating_sub(earlier.total_tokens),
+            input_tokens: with(self.input_tokens, other.input_tokens),
+            cached_input_tokens: with(self.cached_input_tokens, other.cached_input_tokens),
+            cache_write_input_tokens: with(self.cache_write_input_tokens, other.cache_write_input_tokens),
+            output_tokens: with(self.output_tokens, other.output_tokens),
+            reasoning_output_tokens: with(self.reasoning_output_tokens, other.reasoning_output_tokens),
+            total_tokens: with(self.total_tokens, other.total_tokens),
         }
     }
 }
@@ -217,7 +246,7 @@ pub struct Listed<T> {
     pub next_cursor: Option<String>,
 }
 
-/// The reply to `thread/start` and `thread/read`.
+/// The reply to `thread/start`.
 #[derive(Deserialize)]
 pub struct Loaded {
     pub thread: ThreadInfo,
@@ -231,29 +260,6 @@ pub struct ThreadInfo {
     /// The file of the thread's history, on Codex's machine.
     #[serde(default, deserialize_with = "lenient")]
     pub path: Option<PathBuf>,
-    #[serde(default)]
-    created_at: Value,
-    #[serde(default)]
-    updated_at: Value,
-}
-
-impl ThreadInfo {
-    pub async fn read(codex: &Connection, thread: &str) -> Result<Self, RpcError> {
-        Ok(codex.request::<Loaded>("thread/read", json!({ "threadId": thread })).await?.thread)
-    }
-
-    pub fn created(&self) -> SystemTime {
-        time_of(&self.created_at).unwrap_or(UNIX_EPOCH)
-    }
-
-    /// A thread whose age is not known counts as new, so that it never expires.
-    pub fn updated(&self) -> SystemTime {
-        time_of(&self.updated_at).unwrap_or_else(SystemTime::now)
-    }
-}
-
-pub fn time_of(seconds: &Value) -> Option<SystemTime> {
-    UNIX_EPOCH.checked_add(Duration::from_secs(seconds.as_u64()?))
 }
 
 /// A request about a thread whose reply says nothing that we need.

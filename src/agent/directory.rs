@@ -1,115 +1,199 @@
-//! Finds conversations without their keys: those of one caller, and those that have outlived the retention time.
+//! The requests that read, copy, close and delete conversations. Each works on any host.
 
-use std::{
-    sync::{Arc, Weak},
-    time::{Duration, SystemTime},
-};
+use std::{sync::Arc, time::SystemTime};
 
-use futures_util::{StreamExt, TryStreamExt, stream};
-use serde_json::json;
-use tracing::{info, warn};
+use uuid::Uuid;
 
 use super::{
-    Agent, ConversationKey,
-    attachments::{self, Attachments},
-    codex::{Listed, ThreadInfo},
-    conversation::{CONVERSATION, LISTING, THREAD_NAME, listing_key},
-    error::{AgentError, explain_cursor},
+    conversation::{Conversation, Extent},
+    ending::{CUT_OFF, Ending},
+    error::{AgentError, bad_page_token},
+    events::TurnResult,
+    policy::{ConversationSettings, RequestedSettings},
+    record::{self, Record},
+    rollout::{Edits, ItemKind, Transcript, TranscriptItem},
+    running,
+    shared::Agent,
 };
-use crate::{admission::Caller, app_server::Connection};
+use crate::{
+    admission::{Acceptance, Caller, Refusal},
+    ledger::turns::{Fork, ListedConversation, StoredTurn},
+};
 
-/// One listing must leave most of Codex's attention to turns.
-const LOOKUPS_AT_ONCE: usize = 4;
-const SWEEP_PAUSE: std::ops::RangeInclusive<Duration> = Duration::from_millis(500)..=Duration::from_secs(3600);
-
-pub struct ListedConversation {
-    pub name: String,
-    pub created: SystemTime,
-    pub updated: SystemTime,
+pub struct Description {
+    pub thread: String,
+    pub settings: ConversationSettings,
+    pub running_turn: Option<Uuid>,
+    pub queued_turns: Vec<Uuid>,
+    pub is_loaded: bool,
 }
 
+pub struct PastTurn {
+    pub id: Option<Uuid>,
+    pub prompt: String,
+    /// `None` while it runs.
+    pub result: Option<TurnResult>,
+    pub began: Option<SystemTime>,
+    pub ended: Option<SystemTime>,
+}
+
+/// A conversation as the ledger had it a moment ago.
+struct Found {
+    conversation: Conversation,
+    record: Record,
+    revision: i64,
+    unfinished: Vec<StoredTurn>,
+}
+
+/// Some entries, and the token of the next page.
+type Page<T> = Result<(Vec<T>, String), AgentError>;
+
 impl Agent {
-    /// Also returns the token of the next page.
+    pub async fn describe(self: &Arc<Self>, caller: &Caller, name: &str) -> Result<Description, AgentError> {
+        let Found { conversation, record, unfinished, .. } = self.find(caller, name).await?;
+        let ids = |has_begun| {
+            unfinished.iter().filter(move |turn| turn.began.is_some() == has_begun).filter_map(|turn| turn.id)
+        };
+        Ok(Description {
+            thread: record.thread.id,
+            settings: record.settings,
+            running_turn: ids(true).next(),
+            queued_turns: ids(false).collect(),
+            is_loaded: self.seats.is_loaded(&conversation.key.id),
+        })
+    }
+
     pub async fn list_conversations(
-        &self,
+        self: &Arc<Self>,
         caller: &Caller,
         size: u32,
         token: &str,
-    ) -> Result<(Vec<ListedConversation>, String), AgentError> {
-        let (codex, cursor) = (self.connection()?, Some(token).filter(|token| !token.is_empty()));
-        let page = attachments::owners(&codex, (LISTING, &listing_key(caller)), Some(size), cursor).await;
-        let Listed { data, next_cursor } = page.map_err(explain_cursor)?;
-        let lookups: Vec<_> = data.into_iter().map(|owner| look_up(&codex, caller, owner.thread_id)).collect();
-        let found: Vec<_> = stream::iter(lookups).buffered(LOOKUPS_AT_ONCE).try_collect().await?;
-        Ok((found.into_iter().flatten().collect(), next_cursor.unwrap_or_default()))
+    ) -> Page<ListedConversation> {
+        let listed = self.conversation(caller, "").await?.store.list(caller, token, size + 1).await?;
+        Ok(page(listed.ok_or_else(bad_page_token)?, size, |last| last.token.clone()))
     }
-}
 
-/// `None` for a thread that is not, or no longer, the one that its conversation's key leads to.
-async fn look_up(
-    codex: &Connection,
-    caller: &Caller,
-    thread: String,
-) -> Result<Option<ListedConversation>, AgentError> {
-    let attachments = Attachments::of(codex, &thread).await?;
-    let Some(name) = attachments.of_type(LISTING).find_map(|listing| listing.payload["conversation"].as_str()) else {
-        return Ok(None);
-    };
-    let key = ConversationKey::new(caller, name);
-    let is_owner = async || {
-        Ok::<_, AgentError>(attachments::first_owner(codex, CONVERSATION, &key.0).await?.as_ref() == Some(&thread))
-    };
-    let info = ThreadInfo::read(codex, &thread).await;
-    // The owner is checked last, so that a thread that was deleted meanwhile does not fail the page.
-    if !is_owner().await? {
-        return Ok(None);
-    }
-    let info = info?;
-    Ok(Some(ListedConversation { name: name.into(), created: info.created(), updated: info.updated() }))
-}
-
-/// Deletes the conversations whose history has not changed for `retention`, for as long as the agent exists.
-pub async fn enforce_retention(agent: Weak<Agent>, retention: Duration) {
-    while let Some(agent) = agent.upgrade() {
-        let cutoff = SystemTime::now().checked_sub(retention).unwrap_or(SystemTime::UNIX_EPOCH);
-        match sweep(&agent, cutoff).await {
-            Ok(0) | Err(AgentError::Unavailable) => {}
-            Ok(count) => info!(count, "deleted conversations that had outlived the retention time"),
-            Err(error) => warn!("cannot look for conversations that have outlived the retention time: {error}"),
-        }
-        drop(agent);
-        tokio::time::sleep((retention / 20).clamp(*SWEEP_PAUSE.start(), *SWEEP_PAUSE.end())).await;
-    }
-}
-
-/// It goes by the threads' names, which also finds the conversations that are not listed yet.
-async fn sweep(agent: &Arc<Agent>, cutoff: SystemTime) -> Result<usize, AgentError> {
-    let (codex, mut cursor, mut deleted) = (agent.connection()?, None, 0);
-    loop {
-        let query = json!({
-            "searchTerm": THREAD_NAME,
-            "sortKey": "updated_at",
-            "sortDirection": "asc",
-            "modelProviders": [],
-            "useStateDbOnly": true,
-            "cursor": cursor,
+    pub async fn list_turns(self: &Arc<Self>, caller: &Caller, name: &str, size: u32, token: &str) -> Page<PastTurn> {
+        let before = if token.is_empty() { i64::MAX } else { token.parse().map_err(|_| bad_page_token())? };
+        let Conversation { store, key, .. } = self.find(caller, name).await?.conversation;
+        let (turns, token) =
+            page(store.turns(&key, before, size + 1).await?, size, |(last, _)| last.number.to_string());
+        let turns = turns.into_iter().map(|(turn, texts)| {
+            let result =
+                turn.ended.map(|_| record::decode::<Ending>(&texts.ending)).transpose()?.map(|ending| ending.result);
+            let prompt = String::from_utf8_lossy(&texts.prompt).into();
+            Ok(PastTurn { id: turn.id, prompt, result, began: turn.began, ended: turn.ended })
         });
-        let Listed::<ThreadInfo> { data, next_cursor } = codex.request("thread/list", query).await?;
-        for thread in data {
-            if thread.updated() >= cutoff {
-                return Ok(deleted);
-            }
-            let attachments = Attachments::of(&codex, &thread.id).await?;
-            let key = attachments.of_type(CONVERSATION).next().map(|found| ConversationKey(found.identity_key.clone()));
-            let Some(key) = key else { continue };
-            match agent.expire(key, cutoff).await {
-                Ok(was_deleted) => deleted += usize::from(was_deleted),
-                Err(error) => warn!(thread = thread.id, "cannot delete a conversation that has expired: {error}"),
-            }
-        }
-        if next_cursor.is_none() || next_cursor == cursor {
-            return Ok(deleted);
-        }
-        cursor = next_cursor;
+        Ok((turns.collect::<Result<_, AgentError>>()?, token))
     }
+
+    pub async fn list_items(
+        self: &Arc<Self>,
+        caller: &Caller,
+        (name, turn): (&str, Option<Uuid>),
+        size: u32,
+        token: &str,
+    ) -> Page<TranscriptItem> {
+        let Found { conversation, record, .. } = self.find(caller, name).await?;
+        let mut transcript = Transcript::of(&conversation.rollout(&record.thread, Extent::Whole).await?)?;
+        for (turn, texts) in conversation.store.turns_with(&conversation.key, CUT_OFF).await? {
+            let text = String::from_utf8_lossy(&texts.prompt).into();
+            let prompt =
+                TranscriptItem { kind: ItemKind::Prompt, turn: turn.id, text, began: turn.began, ..Default::default() };
+            transcript.complete(prompt, record::decode::<Ending>(&texts.ending)?.in_flight);
+        }
+        transcript.page(turn, size as usize, token)
+    }
+
+    pub async fn fork(
+        self: &Arc<Self>,
+        caller: &Caller,
+        (source, last_turn): (&str, Option<Uuid>),
+        target: &str,
+        acceptance: &Acceptance,
+    ) -> Result<(), AgentError> {
+        self.host.admit_work(caller)?;
+        let Found { conversation, record, revision, unfinished } = self.find(caller, source).await?;
+        let (store, source) = (&conversation.store, &conversation.key);
+        if unfinished.iter().any(|turn| last_turn.is_none() || turn.id == last_turn) {
+            return Err(AgentError::Busy);
+        }
+        conversation.policy().settle(Some(&record.settings), &RequestedSettings::default())?;
+        if let Some(limit) = store.ledger.exhausted_bytes(&store.ledger.owner(caller)).await? {
+            return Err(Refusal::Exhausted(limit).into());
+        }
+        let copy = conversation.rollout(&record.thread, Extent::Whole).await?.copy(&Edits::Fork { last_turn })?;
+        acceptance.accept().await;
+        let (source_thread, thread) = (&record.thread.id.clone(), &copy.thread);
+        let record =
+            &record::encode(&Record { thread: thread.clone(), approved: Default::default(), goal: None, ..record });
+        let history = if self.link.is_attached { &[] } else { copy.text.as_bytes() };
+        let target = &store.key(caller, target);
+        let fork = Fork { source, source_thread, revision, last_turn, target, thread, record, history };
+        let made = async { if store.fork(&fork).await? { Ok(()) } else { Err(AgentError::Busy) } };
+        if !self.link.is_attached {
+            return made.await;
+        }
+        let disk = self.disk()?;
+        store.note_copy(source, thread).await?;
+        disk.write(thread, &copy.text).await?;
+        match made.await {
+            // The ledger may have the fork though it has not said so.
+            Err(error) if !matches!(error, AgentError::Refused(Refusal::LedgerDown)) => {
+                disk.delete(thread).await.and(Err(error))
+            }
+            made => made,
+        }
+    }
+
+    pub async fn close(self: &Arc<Self>, caller: &Caller, name: &str) -> Result<(), AgentError> {
+        let Found { conversation, record, revision, unfinished } = self.find(caller, name).await?;
+        if !unfinished.is_empty() {
+            return Err(AgentError::Busy);
+        }
+        let (conversation, Conversation { store, key, .. }) = (conversation.clone(), conversation);
+        let close_here = async move {
+            let mut seat = conversation.agent.seats.take(&conversation.key.id).await;
+            let closed = seat.close().await;
+            // If that has failed, the thread stays loaded.
+            if closed.is_err() {
+                tokio::spawn(running::rest(conversation, seat));
+            }
+            closed
+        };
+        tokio::spawn(close_here).await.map_err(|_| AgentError::Unavailable)??;
+        Ok(store.ask_to_unload(&key, &record.thread, revision).await?)
+    }
+
+    pub async fn delete(
+        self: &Arc<Self>,
+        caller: &Caller,
+        name: &str,
+        acceptance: &Acceptance,
+    ) -> Result<(), AgentError> {
+        let conversation = self.conversation(caller, name).await?;
+        // The record is not read, so that even one of an unknown format can be deleted.
+        match conversation.store.conversation(&conversation.key).await? {
+            (_, unfinished) if !unfinished.is_empty() => return Err(AgentError::Busy),
+            (None, _) => return Err(Refusal::Unknown("conversation").into()),
+            (Some(_), _) => acceptance.accept().await,
+        }
+        let notices = conversation.store.delete(&conversation.key).await?.ok_or(AgentError::Busy)?;
+        tokio::spawn(async move { conversation.obey(&notices).await }).await.map_err(|_| AgentError::Unavailable)
+    }
+
+    async fn find(self: &Arc<Self>, caller: &Caller, name: &str) -> Result<Found, AgentError> {
+        let conversation = self.conversation(caller, name).await?;
+        let (stored, unfinished) = conversation.store.conversation(&conversation.key).await?;
+        let stored = stored.ok_or(Refusal::Unknown("conversation"))?;
+        Ok(Found { conversation, record: record::decode(&stored.record)?, revision: stored.revision, unfinished })
+    }
+}
+
+/// `entries` has one more than `size` if there is a further page.
+fn page<T>(mut entries: Vec<T>, size: u32, token_after: impl Fn(&T) -> String) -> (Vec<T>, String) {
+    let has_more = entries.len() > size as usize;
+    entries.truncate(size as usize);
+    let token = entries.last().filter(|_| has_more).map(token_after).unwrap_or_default();
+    (entries, token)
 }

@@ -2,6 +2,8 @@
 
 use std::time::SystemTime;
 
+use serde::{Deserialize, Serialize};
+
 use super::codex::Failure;
 use crate::{
     admission::Refusal,
@@ -39,16 +41,10 @@ pub enum AgentError {
     UnknownFormat,
     #[error("the link to Codex is down; try again")]
     Unavailable,
+    #[error("the host has not yet imported the conversations of an earlier release; its log has the cause")]
+    NotImported,
     #[error(transparent)]
     Rpc(#[from] RpcError),
-}
-
-/// Blames the page token if Codex has refused a cursor.
-pub(super) fn explain_cursor(error: RpcError) -> AgentError {
-    match error {
-        RpcError::Rejected(rejection) if rejection.message.contains("cursor") => bad_page_token(),
-        error => error.into(),
-    }
 }
 
 pub(super) fn bad_page_token() -> AgentError {
@@ -65,8 +61,8 @@ pub(super) fn explain_tools(error: RpcError) -> AgentError {
     }
 }
 
-/// The audit log has these names.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+/// The audit log and the ledger have these names.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum ErrorKind {
     SafetyRefusal,
@@ -83,7 +79,7 @@ pub enum ErrorKind {
     Protocol,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TurnError {
     pub kind: ErrorKind,
     pub code: String,
@@ -110,7 +106,9 @@ impl TurnError {
                 Self { code: BUDGET_CODE.into(), ..Self::new(ErrorKind::UsageLimit, error.to_string()) }
             }
             AgentError::Rpc(error) => Self::of_start(error, shows_text),
-            AgentError::Refused(Refusal::Exhausted(_) | Refusal::Draining | Refusal::McpUnavailable(..))
+            AgentError::Refused(
+                Refusal::Exhausted(_) | Refusal::Draining | Refusal::McpUnavailable(..) | Refusal::LedgerDown,
+            )
             | AgentError::Busy
             | AgentError::FolderInUse
             | AgentError::Unavailable => rejected(true),

@@ -1,5 +1,6 @@
-//! What callers are told of a turn.
+//! What callers are told of a turn. The ledger holds these types as JSON, so their names must stay.
 
+use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::{
@@ -7,7 +8,8 @@ use super::{
     error::{ErrorKind, TurnError},
 };
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Event {
     Started {
         turn: Uuid,
@@ -72,27 +74,29 @@ pub enum Event {
 }
 
 /// How a request came to its turn.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Arrival {
     pub steered: bool,
     pub repeated: bool,
     pub queued: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum ApprovalKind {
     Command,
     FileChange,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Status {
     Completed,
     Failed(TurnError),
     Canceled,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct TurnResult {
     pub status: Status,
     pub text: String,
@@ -155,6 +159,10 @@ impl Status {
 impl TurnResult {
     pub(super) fn bare(status: Status) -> Self {
         Self { status, text: String::new(), output_json: None, usage: None, model: String::new() }
+    }
+
+    pub(super) fn is_in_doubt(&self) -> bool {
+        matches!(&self.status, Status::Failed(error) if error.outcome_unknown)
     }
 
     pub(super) fn from_history(turn: &TurnInfo, shows_text: bool) -> Self {

@@ -16,7 +16,7 @@ use super::tools::{NAME_CHARACTERS, NAMESPACE_CHARACTERS, ToolName, is_like_mcp,
 use crate::{
     admission::{Caller, Refusal, SharedCatalog},
     host::Host,
-    plumbing::{heavy, json},
+    plumbing::{digest::digest, heavy, json},
 };
 
 /// With more tools than this, the model is shown only their namespaces, and looks the tools up.
@@ -60,7 +60,7 @@ impl HostedTools {
             let is_free = |name: &str| !places.contains_key(&(namespace.clone(), name.to_owned()));
             let name = name_for_codex(&definition.tool.name, NAME_CHARACTERS, is_free);
             let schema = definition.schemas.as_ref().map_or("", |schemas| &schemas.input);
-            hash.update(super::digest(&[namespace, &name, &definition.listing.description, schema]));
+            hash.update(digest(&[namespace, &name, &definition.listing.description, schema]));
             places.insert((namespace.clone(), name), place);
         }
         let fingerprint = if places.is_empty() { String::new() } else { hex::encode(hash.finalize()) };

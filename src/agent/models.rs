@@ -3,7 +3,7 @@
 use serde::Deserialize;
 use serde_json::json;
 
-use super::{Agent, codex::Listed, error::AgentError};
+use super::{codex::Listed, error::AgentError, shared::Agent};
 use crate::{admission::Caller, app_server::lenient};
 
 /// Codex's catalog is far shorter than this.

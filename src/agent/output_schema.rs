@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::{
     error::{ErrorKind, TurnError},
     events::{Status, TurnResult},
-    request::read_schema,
+    schema_text::read_schema,
 };
 use crate::{
     admission::{Caller, Refusal},
@@ -19,7 +19,7 @@ use crate::{
 const FIELD: &str = "output_schema_json";
 
 /// JSON text.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct OutputSchema(Arc<str>);
 
 impl OutputSchema {
@@ -58,8 +58,7 @@ impl OutputSchema {
     }
 
     async fn check(&self, host: &Host, caller: &Caller, instance: Option<String>) -> Result<(), Failure> {
-        host.check_schema(caller, SchemaCheck { schema: self.0.to_string(), instance, is_tool_input: false })
-            .await
-            .map(drop)
+        let check = SchemaCheck { schema: self.0.to_string(), instance, is_tool_input: false };
+        host.check_schema(caller, check, None).await.0.map(drop)
     }
 }

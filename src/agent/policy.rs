@@ -3,13 +3,14 @@
 use std::{
     collections::{BTreeSet, HashMap},
     path::{Component, Path, PathBuf},
+    time::Duration,
 };
 
 use cellhost_frames::Limit;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{budget::Budget, error::AgentError};
+use super::{budget::Budget, error::AgentError, turn::Times};
 use crate::admission::{Caller, Refusal};
 
 const DEEPEST_FOLDER: usize = 64;
@@ -42,7 +43,7 @@ pub enum Feature {
     Goals,
 }
 
-/// A conversation's settings. They are stored with its thread, so their JSON form must stay compatible.
+/// A conversation's settings. They are stored in its record, so their JSON form must stay compatible.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ConversationSettings {
     pub model: Option<String>,
@@ -54,14 +55,12 @@ pub struct ConversationSettings {
     pub features: BTreeSet<Feature>,
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub mcp_servers: BTreeSet<String>,
-    /// Stored apart, because one attachment has no room for both kinds of instructions.
-    #[serde(skip)]
     pub base_instructions: Option<String>,
 }
 
 /// The settings that one request asks for.
-#[derive(Debug, Default)]
-pub struct Wishes {
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct RequestedSettings {
     pub model: Option<String>,
     pub effort: Option<String>,
     pub cwd: Option<PathBuf>,
@@ -73,6 +72,22 @@ pub struct Wishes {
     pub base_instructions: Option<String>,
     /// What is not asked for goes back to its default, except for the model and the effort.
     pub replaces_all: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct AgentConfig {
+    pub policies: Policies,
+    /// How long a conversation is kept after its history last changed. `None` is for ever.
+    pub retention: Option<Duration>,
+    pub times: Times,
+    pub conversations: usize,
+    pub shows_upstream_text: bool,
+    /// Turns get the `AGENTS.md` and the skills in Codex's home.
+    pub shares_instructions: bool,
+    /// The host's own files, which no turn may read. The last part of a path may be a glob.
+    pub private_paths: Vec<PathBuf>,
+    /// Codex's executable, if this host starts it.
+    pub program: Option<PathBuf>,
 }
 
 /// The policy of each caller.
@@ -112,23 +127,23 @@ impl Policy {
     pub(super) fn settle(
         &self,
         stored: Option<&ConversationSettings>,
-        wishes: &Wishes,
+        wanted: &RequestedSettings,
     ) -> Result<ConversationSettings, AgentError> {
         let mut settings = stored.cloned().unwrap_or_default();
-        if wishes.replaces_all {
+        if wanted.replaces_all {
             let model = settings.model.filter(|model| self.models.is_empty() || self.models.contains(model));
             settings = ConversationSettings { model, effort: settings.effort, ..Default::default() };
         }
-        settings.model = wishes.model.clone().or(settings.model).or(self.models.first().cloned());
-        settings.mcp_servers = wishes.mcp_servers.clone().unwrap_or(settings.mcp_servers);
-        settings.base_instructions = wishes.base_instructions.clone().or(settings.base_instructions);
-        settings.effort = wishes.effort.clone().or(settings.effort);
-        settings.cwd = wishes.cwd.as_deref().map(resolve).transpose()?.or(settings.cwd);
-        settings.instructions = wishes.instructions.clone().or(settings.instructions);
-        settings.sandbox = wishes.sandbox.unwrap_or(settings.sandbox);
-        settings.approvals = wishes.approvals.unwrap_or(settings.approvals);
-        for &(feature, wanted) in &wishes.features {
-            _ = if wanted { settings.features.insert(feature) } else { settings.features.remove(&feature) };
+        settings.model = wanted.model.clone().or(settings.model).or(self.models.first().cloned());
+        settings.mcp_servers = wanted.mcp_servers.clone().unwrap_or(settings.mcp_servers);
+        settings.base_instructions = wanted.base_instructions.clone().or(settings.base_instructions);
+        settings.effort = wanted.effort.clone().or(settings.effort);
+        settings.cwd = wanted.cwd.as_deref().map(resolve).transpose()?.or(settings.cwd);
+        settings.instructions = wanted.instructions.clone().or(settings.instructions);
+        settings.sandbox = wanted.sandbox.unwrap_or(settings.sandbox);
+        settings.approvals = wanted.approvals.unwrap_or(settings.approvals);
+        for &(feature, is_on) in &wanted.features {
+            _ = if is_on { settings.features.insert(feature) } else { settings.features.remove(&feature) };
         }
         // Stored settings are checked too, since the operator may allow less than before.
         self.check(&settings).map(|()| settings)
@@ -219,6 +234,8 @@ impl ConversationSettings {
                 // By default Codex retries for ever when it cannot reach the provider.
                 "features.unbounded_connection_retries": false,
                 "agents.enabled": false,
+                // No caller could answer such a question.
+                "tools.experimental_request_user_input.enabled": false,
                 "web_search": if has(Feature::WebSearch) { "live" } else { "disabled" },
             },
         })

@@ -43,8 +43,12 @@ pub fn describe_results(tools: &mut [Value], runs_here: bool) {
     }
 }
 
-/// A turn's `additionalContext`. Codex adds it to the history only when it changes.
-pub fn rules_for_model(runs_here: bool, has_tools: bool, mcp_namespaces: &BTreeSet<&str>, modules: &Modules) -> Value {
+pub fn rules_for_model(
+    runs_here: bool,
+    has_tools: bool,
+    mcp_namespaces: &BTreeSet<&str>,
+    modules: &Modules,
+) -> Option<String> {
     let text = match (runs_here, has_tools) {
         (true, _) => {
             own_rules(mcp_namespaces) + &modules.remark().map(|remark| format!("\n- {remark}")).unwrap_or_default()
@@ -54,9 +58,9 @@ pub fn rules_for_model(runs_here: bool, has_tools: bool, mcp_namespaces: &BTreeS
             check `isError`, and read the value from `structuredContent`."
                 .into()
         }
-        (false, false) => return Value::Null,
+        (false, false) => return None,
     };
-    json!({ "script_rules": { "kind": "application", "value": text } })
+    Some(text)
 }
 
 fn own_rules(mcp_namespaces: &BTreeSet<&str>) -> String {

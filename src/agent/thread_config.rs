@@ -9,9 +9,8 @@ use std::{
 use serde_json::{Map, Value, json};
 
 use super::{
-    Agent, AgentConfig,
     error::AgentError,
-    policy::{Approvals, ConversationSettings, Feature, SandboxMode},
+    policy::{AgentConfig, Approvals, ConversationSettings, Feature, SandboxMode},
     workspace::{self, resolved},
 };
 use crate::{
@@ -30,6 +29,8 @@ pub async fn load_params(
     // Codex reads its config and its skills again for each thread.
     let (own_config, own_skills) = tokio::try_join!(codex.config(), own_skills(codex, agent))?;
     let mut params = settings.thread_params();
+    // A thread would otherwise stay with the provider that it began on, even once that is gone.
+    params["modelProvider"] = own_config["model_provider"].as_str().unwrap_or("openai").into();
     workspace::guard(&mut params, settings);
     if needs_profile(settings) {
         params["permissions"] = PROFILE.into();
@@ -57,10 +58,10 @@ pub async fn load_params(
 }
 
 /// Refuses a turn that would get the operator's instructions, where they could not be hidden from Codex.
-pub async fn check_instructions(codex: &Connection, agent: &Agent) -> Result<(), AgentError> {
-    let Some(home) = codex.home().filter(|_| !agent.config.shares_instructions) else { return Ok(()) };
+pub async fn check_instructions(codex: &Connection, agent: &AgentConfig, is_attached: bool) -> Result<(), AgentError> {
+    let Some(home) = codex.home().filter(|_| !agent.shares_instructions) else { return Ok(()) };
     for file in home.instruction_files() {
-        let exists = if agent.link.is_attached {
+        let exists = if is_attached {
             match codex.request::<Value>("fs/getMetadata", json!({ "path": file.to_string_lossy() })).await {
                 Err(RpcError::Rejected(_)) => false,
                 found => found.map(|_| true)?,
@@ -69,7 +70,7 @@ pub async fn check_instructions(codex: &Connection, agent: &Agent) -> Result<(),
             file.exists()
         };
         if exists {
-            let remedy = if agent.link.is_attached { "remove it" } else { "restart the host, which then hides it" };
+            let remedy = if is_attached { "remove it" } else { "restart the host, which then hides it" };
             return Err(AgentError::Denied(format!(
                 "turns that would get the AGENTS.md in Codex's home; the operator must {remedy}, or pass \
                  --allow-codex-instructions"

@@ -2,10 +2,11 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{digest, request::read_schema};
-use crate::admission::Refusal;
+use super::schema_text::read_schema;
+use crate::{admission::Refusal, plumbing::digest::digest};
 
 pub(super) const NAME_CHARACTERS: usize = 128;
 pub(super) const NAMESPACE_CHARACTERS: usize = 64;
@@ -58,18 +59,36 @@ pub struct ToolSpec {
     pub namespace: String,
     pub description: String,
     pub input_schema_json: String,
+    pub read_only: bool,
 }
 
 /// A tool's namespace, which may be empty, and its name.
 pub(super) type ToolName = (String, String);
 
-/// Codex's `dynamicTools`, sorted, so that the order in a request does not count as a change.
-#[derive(Clone, Default)]
-pub struct Tools(pub(super) Vec<Value>);
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Tools {
+    /// Codex's `dynamicTools`, sorted, so that the order in a request does not count as a change.
+    pub(super) declared: Vec<Value>,
+    /// Stored with a conversation, to notice a change.
+    fingerprint: String,
+    /// Codex is not told of this, so it is no part of the fingerprint.
+    pub(super) read_only: HashSet<ToolName>,
+}
+
+impl Default for Tools {
+    fn default() -> Self {
+        Self::of(Vec::new())
+    }
+}
 
 impl Tools {
     pub fn new(specs: Vec<ToolSpec>) -> Result<Self, Refusal> {
         let (mut by_namespace, mut script_names) = (BTreeMap::<_, BTreeMap<_, _>>::new(), HashSet::new());
+        let read_only = specs
+            .iter()
+            .filter(|spec| spec.read_only)
+            .map(|spec| (spec.namespace.clone(), spec.name.clone()))
+            .collect();
         for (index, spec) in specs.into_iter().enumerate() {
             let tool =
                 spec.declare(&mut script_names).map_err(|refusal| refusal.within(format_args!("tools[{index}]")))?;
@@ -82,28 +101,31 @@ impl Tools {
             }
             vec![json!({ "type": "namespace", "name": namespace, "description": namespace, "tools": tools })]
         });
-        Ok(Self(declarations.collect()))
+        Ok(Self { read_only, ..Self::of(declarations.collect()) })
     }
 
-    /// Stored with a conversation, to notice a change.
-    pub(super) fn fingerprint(&self) -> String {
-        let mut canonical = Value::from(&self.0[..]);
+    pub(super) fn of(declared: Vec<Value>) -> Self {
+        let mut canonical = Value::from(&declared[..]);
         canonical.sort_all_objects();
-        hex::encode(digest(&[&canonical.to_string()]))
+        Self { declared, fingerprint: hex::encode(digest(&[&canonical.to_string()])), read_only: HashSet::new() }
+    }
+
+    pub(super) fn fingerprint(&self) -> &str {
+        &self.fingerprint
     }
 
     pub(super) fn has_namespace(&self, name: &str) -> bool {
-        self.0.iter().any(|declared| namespace_of(declared) == Some(name))
+        self.declared.iter().any(|declared| namespace_of(declared) == Some(name))
     }
 
     pub(super) fn without(mut self, namespaces: &[String]) -> Self {
-        self.0.retain(|declared| !namespaces.iter().any(|name| namespace_of(declared) == Some(name)));
+        self.declared.retain(|declared| !namespaces.iter().any(|name| namespace_of(declared) == Some(name)));
         self
     }
 
     /// Each tool's input schema, as text.
     pub(super) fn schemas(&self) -> HashMap<ToolName, String> {
-        let entries = self.0.iter().flat_map(|declared| {
+        let entries = self.declared.iter().flat_map(|declared| {
             let tools = declared["tools"].as_array().map_or(std::slice::from_ref(declared), Vec::as_slice);
             let namespace = namespace_of(declared).unwrap_or_default();
             let name = move |tool: &Value| (namespace.into(), tool["name"].as_str().unwrap_or_default().into());

@@ -4,7 +4,10 @@ use std::env;
 
 use serde_json::{Value, json};
 
-use super::{Connection, RpcError};
+use super::{
+    connection::{Connection, RpcError},
+    message::first_line,
+};
 
 /// Any other code means that this Codex has no such method, or cannot answer just now.
 const INTERNAL_ERROR: i64 = -32603;
@@ -20,9 +23,7 @@ pub struct Scope {
 pub async fn problems(codex: &Connection, scope: Scope) -> Vec<String> {
     let config = match codex.config().await {
         Ok(config) => config,
-        Err(RpcError::Rejected(rejection)) if rejection.code == INTERNAL_ERROR => {
-            return vec![format!("Codex cannot read its config: {}", first_line(&rejection.message))];
-        }
+        Err(RpcError::Rejected(rejection)) => return rejection.config_problem().into_iter().collect(),
         Err(_) => return Vec::new(),
     };
     let sandbox = if scope.needs_sandbox { broken_sandbox(codex).await } else { None };
@@ -53,9 +54,4 @@ async fn broken_sandbox(codex: &Connection) -> Option<String> {
          the page on operations",
         first_line(&cause)
     ))
-}
-
-/// Later lines may quote the config, keys included.
-fn first_line(text: &str) -> String {
-    text.trim().lines().next().unwrap_or_default().chars().filter(|c| !c.is_control()).take(500).collect()
 }

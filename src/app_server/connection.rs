@@ -29,6 +29,8 @@ const QUEUE_BYTES: usize = 2 * MESSAGE_BYTES;
 const PREAMBLE_BYTES: usize = 64 << 10;
 const OVERLOADED: i64 = -32001;
 const NOT_SERVED: i64 = -32601;
+/// The same trouble is logged at most this often.
+const WARNING_PERIOD: Duration = Duration::from_secs(10 * 60);
 
 #[derive(Debug, thiserror::Error)]
 pub enum RpcError {
@@ -39,6 +41,18 @@ pub enum RpcError {
     /// The request may have had its effect.
     #[error("Codex did not answer: {0}")]
     Unknown(&'static str),
+}
+
+impl RpcError {
+    /// Nearly all of Codex's refusals share one code, so only their text tells them apart.
+    pub fn says(&self, words: &str) -> bool {
+        matches!(self, Self::Rejected(rejection) if rejection.message.contains(words))
+    }
+
+    /// Another Codex with the same home has the thread loaded.
+    pub fn is_locked(&self) -> bool {
+        self.says("active writer")
+    }
 }
 
 /// A notification or, with a responder, a request.
@@ -66,6 +80,7 @@ struct Tables {
     pending: HashMap<u64, oneshot::Sender<Result<Box<RawValue>, Rejection>>>,
     threads: HashMap<String, queue::Sender<Incoming>>,
     last_heard: Instant,
+    config_warning: Option<(String, Instant)>,
 }
 
 struct Outbox {
@@ -102,6 +117,11 @@ impl Responder {
         self.outbox.take_if(|outbox| outbox.send(line).is_ok());
     }
 
+    /// For a request that another connection has got too, and must answer.
+    pub fn leave_to_others(mut self) {
+        self.outbox = None;
+    }
+
     /// A responder whose answers a test can read.
     #[cfg(test)]
     pub fn detached(id: &str) -> (Self, queue::Receiver<String>) {
@@ -136,8 +156,13 @@ impl Connection {
         settings: &LinkOptions,
     ) -> (Arc<Self>, impl Future<Output = anyhow::Error> + use<>) {
         let (lines, queued) = queue::bounded(QUEUE_BYTES);
-        let tables =
-            Tables { requests_made: 0, pending: HashMap::new(), threads: HashMap::new(), last_heard: Instant::now() };
+        let tables = Tables {
+            requests_made: 0,
+            pending: HashMap::new(),
+            threads: HashMap::new(),
+            last_heard: Instant::now(),
+            config_warning: None,
+        };
         let connection = Arc::new(Self {
             home: OnceLock::new(),
             runs_scripts_here: Default::default(),
@@ -176,8 +201,12 @@ impl Connection {
         receiver
     }
 
-    pub fn unfollow(&self, thread: &str) {
-        self.tables.lock().threads.remove(thread);
+    /// Does nothing if the thread has a newer follower.
+    pub fn unfollow(&self, thread: &str, follower: &queue::Receiver<Incoming>) {
+        let threads = &mut self.tables.lock().threads;
+        if threads.get(thread).is_some_and(|sender| sender.feeds(follower)) {
+            threads.remove(thread);
+        }
     }
 
     pub(super) fn notify(&self, method: &str) {
@@ -213,10 +242,23 @@ impl Connection {
                     backoff *= 2;
                 }
                 reply => {
+                    if let Err(RpcError::Rejected(rejection)) = &reply {
+                        self.warn_of_config(rejection);
+                    }
                     return serde_json::from_str(reply?.get())
                         .map_err(|_| RpcError::Unknown("its reply makes no sense"));
                 }
             }
+        }
+    }
+
+    /// Callers get only the refusal's code, so the operator must learn the cause here.
+    fn warn_of_config(&self, rejection: &Rejection) {
+        let Some(problem) = rejection.config_problem() else { return };
+        let last = &mut self.tables.lock().config_warning;
+        if last.as_ref().is_none_or(|(known, at)| *known != problem || at.elapsed() > WARNING_PERIOD) {
+            tracing::warn!("{problem}; until that is mended, no conversation can be loaded");
+            *last = Some((problem, Instant::now()));
         }
     }
 

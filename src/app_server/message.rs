@@ -4,13 +4,8 @@ use serde::{Deserialize, Deserializer, de::DeserializeOwned};
 use serde_json::value::RawValue;
 
 /// Frequent notifications that Codex is asked not to send.
-pub const NOISE: [&str; 5] = [
-    "account/rateLimits/updated",
-    "item/reasoning/summaryPartAdded",
-    "thread/attachment/updated",
-    "thread/started",
-    "turn/diff/updated",
-];
+pub const NOISE: [&str; 4] =
+    ["account/rateLimits/updated", "item/reasoning/summaryPartAdded", "thread/started", "turn/diff/updated"];
 
 /// An id and parameters stay as text: `1` and `"1"` differ, and a model's arguments may be of any depth.
 #[derive(Debug)]
@@ -28,6 +23,22 @@ pub struct Rejection {
     pub code: i64,
     #[serde(deserialize_with = "lenient")]
     pub message: String,
+}
+
+impl Rejection {
+    /// A sentence for the operator, if the refusal is about Codex's config.
+    pub fn config_problem(&self) -> Option<String> {
+        let is_of_config = ["failed to read configuration", "failed to load configuration"]
+            .iter()
+            .any(|words| self.message.starts_with(words));
+        let (_, cause) = self.message.split_once(": ").filter(|_| is_of_config)?;
+        Some(format!("Codex cannot use its config: {}", first_line(cause)))
+    }
+}
+
+/// Later lines of Codex's words may quote its config, keys included.
+pub fn first_line(text: &str) -> String {
+    text.trim().lines().next().unwrap_or_default().chars().filter(|c| !c.is_control()).take(500).collect()
 }
 
 #[derive(Deserialize)]

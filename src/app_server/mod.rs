@@ -5,6 +5,7 @@ mod connection;
 pub mod git_guard;
 pub mod home;
 mod message;
+pub mod release;
 mod transport;
 
 use std::{
@@ -96,7 +97,9 @@ pub async fn probe(settings: &LinkOptions, scope: checkup::Scope) -> anyhow::Res
 }
 
 async fn connect(settings: &LinkOptions) -> anyhow::Result<Pumped> {
-    Ok(greet(settings).await?.0)
+    let (pumped, release) = greet(settings).await?;
+    release::check(&release)?.inspect(|warning| warn!("{warning}"));
+    Ok(pumped)
 }
 
 async fn greet(settings: &LinkOptions) -> anyhow::Result<(Pumped, String)> {

@@ -79,6 +79,8 @@ fn command(program: &PathBuf, code_mode_url: Option<&str>) -> Command {
     let mut command = Command::new(program);
     command
         .arg("app-server")
+        // By default a thread keeps its memory and the lock on its file for a minute after it has been given up.
+        .args(["-c", "thread_unload_delay_secs=0"])
         .args(code_mode_url.into_iter().flat_map(|url| ["--code-mode-host", url]))
         .process_group(0)
         .kill_on_drop(true);

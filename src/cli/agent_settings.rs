@@ -3,12 +3,23 @@
 use std::{collections::HashMap, path::PathBuf, time::Duration};
 
 use anyhow::{Context, bail};
+use cellhost_frames::MIB;
+use cellhost_sandbox::kernel;
+use rustix::process::{Resource, getrlimit};
 
 use super::settings::{count, time};
 use crate::{
     agent::{self, Budget, Feature, Policies, Policy, SandboxMode, Times},
     server::{AppServer, TurnsConfig},
 };
+
+const CONVERSATIONS: std::ops::RangeInclusive<usize> = 16..=4096;
+/// What Codex takes for itself, and for each loaded conversation. One with a short history takes half of that memory.
+const CODEX_BYTES: usize = 192 * MIB;
+const CODEX_DESCRIPTORS: u64 = 256;
+const CONVERSATION_BYTES: usize = MIB;
+/// Two for its files, and one for its connection to the model.
+const CONVERSATION_DESCRIPTORS: u64 = 3;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Turns")]
@@ -55,9 +66,9 @@ pub struct AgentSettings {
     /// Pass the error text of Codex and its provider to callers and logs
     #[arg(long, env = "CELLHOST_SHOW_UPSTREAM_ERRORS")]
     show_upstream_errors: bool,
-    /// The most conversations that may be loaded at once
-    #[arg(long, env = "CELLHOST_MAX_CONVERSATIONS", value_name = "COUNT", value_parser = count, default_value = "4096")]
-    max_conversations: usize,
+    /// The most conversations that may be loaded at once [default: what fits Codex's descriptors and the memory beside --max-memory, up to 4096]
+    #[arg(long, env = "CELLHOST_MAX_CONVERSATIONS", value_name = "COUNT", value_parser = count)]
+    max_conversations: Option<usize>,
     /// Unload a conversation that has been idle for this long
     #[arg(long, env = "CELLHOST_CONVERSATION_IDLE_TIME", value_name = "TIME", value_parser = time, default_value = "5m")]
     conversation_idle_time: Duration,
@@ -100,6 +111,15 @@ fn app_server_url(text: &str) -> Result<String, &'static str> {
     if is_known { Ok(text.into()) } else { Err("expected ws://HOST:PORT or unix://PATH") }
 }
 
+/// How many conversations a Codex can load that has this much memory and this many descriptors.
+fn fitting_conversations(memory: usize, descriptors: Option<u64>) -> usize {
+    let by_memory = memory.saturating_sub(CODEX_BYTES) / CONVERSATION_BYTES;
+    let by_descriptors = descriptors.map(|most| most.saturating_sub(CODEX_DESCRIPTORS) / CONVERSATION_DESCRIPTORS);
+    by_memory
+        .min(by_descriptors.map_or(usize::MAX, |most| most as usize))
+        .clamp(*CONVERSATIONS.start(), *CONVERSATIONS.end())
+}
+
 impl AgentSettings {
     fn policy(&self, own: CallersTurns) -> anyhow::Result<Policy> {
         let resolve = |folder: &PathBuf| {
@@ -134,6 +154,7 @@ impl AgentSettings {
         mut self,
         by_caller: HashMap<String, CallersTurns>,
         mut private_paths: Vec<PathBuf>,
+        memory_budget: usize,
     ) -> anyhow::Result<Option<TurnsConfig>> {
         private_paths.extend(self.app_server_token_file.clone());
         let program = self.codex.as_deref().and_then(|program| program.canonicalize().ok());
@@ -163,7 +184,13 @@ impl AgentSettings {
             policies,
             retention: self.conversation_retention,
             times,
-            conversations: self.max_conversations,
+            conversations: self.max_conversations.unwrap_or_else(|| match app_server {
+                AppServer::Own(_) => fitting_conversations(
+                    kernel::available_memory().saturating_sub(memory_budget),
+                    getrlimit(Resource::Nofile).maximum,
+                ),
+                AppServer::Attached { .. } => *CONVERSATIONS.end(),
+            }),
             shows_upstream_text: self.show_upstream_errors,
             shares_instructions: self.allow_codex_instructions,
             private_paths,

@@ -9,6 +9,7 @@ use rustix::process::{Resource, getrlimit};
 
 use crate::{
     admission::Caller,
+    app_server::release,
     calls::{CallPolicy, Effect, Rules},
     host::Host,
     ledger::{Ledger, import::Seals},
@@ -110,8 +111,16 @@ pub async fn main((address, config): (Address, Config)) -> anyhow::Result<ExitCo
         AppServer::Attached { url, .. } => url.clone(),
     };
     match turns.probe().await {
-        Ok((release, problems)) => {
+        Ok((release, mut problems)) => {
             println!("codex        {} at {place}", release.escape_debug());
+            match release::check(&release) {
+                Ok(warning) => warning.iter().for_each(|warning| println!("codex        {warning}")),
+                Err(error) => problems.push(error.to_string()),
+            }
+            if let Some(refusal) = host.ledger.why_there_is_none() {
+                println!("codex        turns cannot have a conversation or a budget: {refusal}");
+            }
+            println!("codex        at most {} conversations are loaded at once", turns.agent.conversations);
             problems.iter().for_each(|problem| println!("codex        {problem}"));
             is_fit &= problems.is_empty();
         }

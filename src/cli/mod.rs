@@ -10,6 +10,7 @@ mod config_file;
 mod doctor;
 mod gateway_settings;
 mod health;
+mod import;
 mod init;
 mod ledger_settings;
 mod logging;
@@ -82,6 +83,8 @@ enum Command {
     Approve(Box<runs::ApproveArgs>),
     /// List the tools that are always approved in MCP clients, or take that back
     Approvals(approvals::Args),
+    /// Move the conversations that an earlier release kept in a CODEX_HOME into the ledger
+    Import(import::Args),
     /// Exit with status 0 if a server is healthy
     Health(health::Args),
 }
@@ -163,6 +166,7 @@ fn dispatch() -> anyhow::Result<ExitCode> {
             Some(Command::Runs(args)) => runs::list(*args).await,
             Some(Command::Approve(args)) => runs::approve(*args).await,
             Some(Command::Approvals(args)) => approvals::main(args).await,
+            Some(Command::Import(args)) => import::main(args).await,
             Some(Command::Health(args)) => health::main(args).await,
         }
     });

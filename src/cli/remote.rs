@@ -26,9 +26,6 @@ pub struct Remote {
     /// The private key for --client-cert
     #[arg(long, env = "CELLHOST_CLIENT_KEY", value_name = "FILE", requires = "client_cert")]
     client_key: Option<PathBuf>,
-    /// A routing key: any stable string, which a proxy uses to pick the replica that has your conversations
-    #[arg(long, env = "CELLHOST_SHARD", value_name = "KEY")]
-    shard: Option<String>,
 }
 
 impl Remote {
@@ -42,9 +39,6 @@ impl Remote {
         }
         if let Some((certificate, key)) = self.client_cert.as_ref().zip(self.client_key.as_ref()) {
             client = client.identity(text_file::read(certificate)?, text_file::read(key)?);
-        }
-        if let Some(shard) = &self.shard {
-            client = client.shard(shard);
         }
         Ok(client.connect().await?)
     }

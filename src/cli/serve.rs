@@ -53,7 +53,7 @@ impl Args {
         Ok((
             self.listen,
             Config {
-                turns: self.agent.into_config(file.turns_by_caller, private_paths)?,
+                turns: self.agent.into_config(file.turns_by_caller, private_paths, config.limits.memory_bytes)?,
                 mcp,
                 gateway,
                 parent: self.parent_pid,

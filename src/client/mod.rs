@@ -70,7 +70,7 @@ impl Client {
         Self::builder(url).connect().await
     }
 
-    /// Returns a builder, for a client that needs credentials, a custom CA or a shard key.
+    /// Returns a builder, for a client that needs credentials or a custom CA.
     pub fn builder(url: &str) -> ClientBuilder {
         ClientBuilder::new(url)
     }

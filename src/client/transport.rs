@@ -50,12 +50,6 @@ impl ClientBuilder {
         self
     }
 
-    /// Any stable string, such as a user id, by which a proxy picks the replica for conversations.
-    pub fn shard(mut self, key: impl Into<String>) -> Self {
-        self.headers.push(("x-cellhost-shard", key.into()));
-        self
-    }
-
     /// Trusts this CA, in PEM form, in place of the machine's.
     pub fn ca_certificate(self, pem: impl AsRef<[u8]>) -> Self {
         Self { ca: Some(Certificate::from_pem(pem)), ..self }

@@ -35,6 +35,7 @@ use crate::{
 pub use self::{
     cell_task::Credit,
     driver::{Driver, Outgoing},
+    schema::SchemaChecker,
     stores::{not_stored, overwritten},
 };
 

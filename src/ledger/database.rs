@@ -69,10 +69,15 @@ impl Database {
         matches!(self.place, Place::File { .. })
     }
 
+    pub fn postgres(&self) -> Option<sqlx::PgPool> {
+        let pool = matches!(self.place, Place::Postgres(_)).then(|| self.pool());
+        if let Some(Ok(Pool::Postgres(pool))) = pool { Some(pool) } else { None }
+    }
+
     pub fn exists(&self) -> bool {
         match &self.place {
             Place::File { path, .. } => self.opened.is_cancelled() || path.exists(),
-            Place::Postgres(_) => true,
+            Place::Postgres(_) | Place::Memory => true,
             Place::Nowhere(_) => false,
         }
     }
@@ -85,7 +90,7 @@ impl Database {
         match &self.place {
             Place::File { path, .. } => path.display().to_string(),
             Place::Postgres(options) => format!("PostgreSQL at {}:{}", options.get_host(), options.get_port()),
-            Place::Nowhere(_) => "none".into(),
+            Place::Memory | Place::Nowhere(_) => "none".into(),
         }
     }
 
@@ -225,6 +230,7 @@ impl Database {
         let made = match &self.place {
             Place::File { path, .. } => Pool::of_file(path, !self.options.location.is_given())?,
             Place::Postgres(options) => Pool::of_postgres(options),
+            Place::Memory => Pool::in_memory(),
             Place::Nowhere(reason) => bail!("{reason}"),
         };
         Ok(pool.insert(made).clone())

@@ -25,6 +25,8 @@ pub enum Location {
     /// Under the user's state folder.
     Default,
     InCodexHome(PathBuf),
+    /// It ends with the process.
+    Memory,
 }
 
 pub(super) enum Place {
@@ -34,6 +36,7 @@ pub(super) enum Place {
         folder: Option<String>,
     },
     Postgres(Box<PgConnectOptions>),
+    Memory,
     /// Says why there is none.
     Nowhere(String),
 }
@@ -50,13 +53,14 @@ impl Location {
             Self::Given(_) => ["", "-wal", "-shm"].map(|ending| format!("{}{ending}", file.display()).into()).into(),
             Self::Default => Vec::from_iter(file.parent().map(Into::into)),
             // All of Codex's home is private already.
-            Self::InCodexHome(_) => Vec::new(),
+            Self::InCodexHome(_) | Self::Memory => Vec::new(),
         }
     }
 
     fn file(&self) -> Option<PathBuf> {
         match self {
             Self::Given(location) if location.contains("://") => None,
+            Self::Memory => None,
             Self::Given(file) => Some(file.into()),
             Self::InCodexHome(home) => Some(home.join(DEFAULT_FILE)),
             Self::Default => {
@@ -68,6 +72,9 @@ impl Location {
     }
 
     pub(super) fn resolve(&self) -> anyhow::Result<Place> {
+        if let Self::Memory = self {
+            return Ok(Place::Memory);
+        }
         if let Self::Given(location) = self {
             match location.split_once("://") {
                 Some(("postgres" | "postgresql", _)) => {

@@ -11,10 +11,11 @@ use super::{
 
 /// Applied in order, once each. A released migration never changes. A new one may only add, because hosts of earlier
 /// releases go on using the tables.
-const MIGRATIONS: [(&str, &str); 3] = [
+const MIGRATIONS: [(&str, &str); 4] = [
     ("runs", include_str!("1-runs.sql")),
     ("pauses", include_str!("2-pauses.sql")),
     ("finished calls", include_str!("3-finished-calls.sql")),
+    ("conversations", include_str!("4-conversations.sql")),
 ];
 
 /// The last three columns are unused, and are there because version 1 has them.

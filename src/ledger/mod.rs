@@ -1,4 +1,4 @@
-//! The database that holds what must outlive a request: runs, the stores of named sessions, and lasting approvals.
+//! The database that holds what must outlive a request: runs, conversations, stores and lasting approvals.
 //! SQLite and PostgreSQL get the same queries. `docs/ledger.md` describes the tables.
 //!
 //! This module knows neither tonic nor what a script means.
@@ -12,15 +12,18 @@ mod lease;
 mod location;
 mod migrations;
 mod options;
+mod packing;
 mod pool;
 mod postgres_url;
 mod quota;
 mod runs;
 mod sessions;
+mod signals;
 mod sql;
+pub mod turns;
 mod upkeep;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use anyhow::Context;
 use tokio_util::sync::CancellationToken;
@@ -33,14 +36,21 @@ pub use self::{
     options::{LedgerOptions, Owner},
     runs::{NewRun, Run, RunState},
     sessions::{SessionKey, StoreWrites, Stored},
+    signals::Signal,
 };
 use self::{database::Database, quota::UsageByOwner};
-use crate::admission::{Caller, Refusal};
+use crate::{
+    admission::{Caller, Refusal},
+    plumbing::digest::digest,
+};
 
 /// It touches its database only when it is first needed.
 pub struct Ledger {
     database: Database,
     usage: UsageByOwner,
+    /// Begins each id in the tables of turns. Unrelated programs share the default file, so there it stands for this
+    /// host's Codex.
+    scope: OnceLock<String>,
     pub options: LedgerOptions,
 }
 
@@ -48,7 +58,7 @@ impl Ledger {
     /// Once `closing` is cancelled, nothing waits for a database that is locked or down.
     pub fn new(options: LedgerOptions, closing: CancellationToken) -> anyhow::Result<Arc<Self>> {
         let database = Database::new(&options, closing).context("--ledger")?;
-        let ledger = Arc::new(Self { database, usage: UsageByOwner::default(), options });
+        let ledger = Arc::new(Self { database, usage: UsageByOwner::default(), scope: OnceLock::new(), options });
         tokio::spawn(upkeep::run(Arc::downgrade(&ledger), ledger.database.opened.clone()));
         Ok(ledger)
     }
@@ -91,6 +101,15 @@ impl Ledger {
     /// Whose names and quota count for a caller's requests on this host.
     pub fn owner(&self, caller: &Caller) -> Owner {
         Owner::new(caller.name(), self.database.folder())
+    }
+
+    fn scoped(&self, id: impl std::fmt::Display) -> String {
+        format!("{}/{id}", self.scope.get().map_or("", String::as_str))
+    }
+
+    /// The tables of turns know a caller by a digest, since an import does not learn its name.
+    fn owner_in_turns(&self, caller: &str) -> String {
+        self.scoped(hex::encode(digest(&[caller])))
     }
 
     /// Makes sure that nothing which was deleted stays behind in SQLite's files.

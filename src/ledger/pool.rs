@@ -52,14 +52,21 @@ impl Pool {
             .synchronous(SqliteSynchronous::Full)
             .auto_vacuum(SqliteAutoVacuum::Full)
             .pragma("secure_delete", "ON")
-            .busy_timeout(LOCK_TIME)
-            .disable_statement_logging();
+            .busy_timeout(LOCK_TIME);
+        Ok(Self::of_sqlite(options))
+    }
+
+    pub fn in_memory() -> Self {
+        Self::of_sqlite(SqliteConnectOptions::new().in_memory(true).auto_vacuum(SqliteAutoVacuum::Full))
+    }
+
+    fn of_sqlite(options: SqliteConnectOptions) -> Self {
         // SQLite has one writer at a time, and requests wait more fairly for the pool than for its lock.
         let pool =
             PoolOptions::new().max_connections(1).test_before_acquire(false).idle_timeout(None).max_lifetime(None);
         // So a wait is usual under load, and not worth a warning for each request.
         let pool = pool.acquire_slow_threshold(LOCK_TIME);
-        Ok(Self::Sqlite(pool.connect_lazy_with(options)))
+        Self::Sqlite(pool.connect_lazy_with(options.disable_statement_logging()))
     }
 
     pub fn of_postgres(options: &PgConnectOptions) -> Self {

@@ -48,6 +48,10 @@ impl UsageByOwner {
         }
     }
 
+    pub fn forget(&self, owner: &Owner) {
+        self.0.lock().remove(&owner.key);
+    }
+
     fn note_count(&self, owner: &Owner, found: Usage) {
         let mut all = self.0.lock();
         if all.len() == all.capacity() {
@@ -73,7 +77,7 @@ impl Ledger {
     }
 
     pub(super) async fn note_deleted(&self, owner: &Owner) {
-        self.usage.0.lock().remove(&owner.key);
+        self.usage.forget(owner);
         self.database.note_deletion();
         self.database.scrub().await;
     }
@@ -83,23 +87,26 @@ impl Ledger {
         if counted.is_some_and(|known| amount(known.added) * RECOUNT_SHARE < most.saturating_sub(amount(known.found))) {
             return Ok(false);
         }
-        let found = self.database.read(|transaction| count(transaction, owner)).await?;
+        let in_turns = &self.owner_in_turns(&owner.caller);
+        let found = self.database.read(|transaction| count(transaction, owner, in_turns)).await?;
         self.usage.note_count(owner, found);
         Ok(amount(found) >= most)
     }
 }
 
-async fn count(mut transaction: Transaction, owner: &Owner) -> sqlx::Result<Usage> {
+async fn count(mut transaction: Transaction, owner: &Owner, in_turns: &str) -> sqlx::Result<Usage> {
     let count = "SELECT CAST(
             (SELECT COALESCE(SUM($3 + step_bytes + length(brief) + length(standing)), 0) FROM cellhost_runs
              WHERE owner = $1 AND expires_ms > $2)
           + (SELECT COALESCE(SUM($3 + bytes), 0) FROM cellhost_sessions WHERE owner = $1 AND expires_ms > $2)
           + (SELECT COALESCE(SUM($3 + calls.bytes), 0) FROM cellhost_finished_calls AS calls
              JOIN cellhost_sessions ON id = session WHERE owner = $1 AND expires_ms > $2)
+          + (SELECT COALESCE(SUM($3 + bytes + length(record)), 0) FROM cellhost_conversations WHERE owner = $4)
+          + (SELECT COALESCE(SUM(bytes), 0) FROM cellhost_turns WHERE owner = $4 AND expires_ms > $2)
           + (SELECT COUNT(*) * $3 FROM cellhost_imports WHERE owner = $1) AS BIGINT) AS bytes,
         (SELECT COUNT(*) FROM cellhost_runs
          WHERE owner = $1 AND state IN ('running', 'pending') AND expires_ms > $2) AS runs";
-    let row = transaction.fetch_one(count, values![&owner.key, now_ms(), ROW_BYTES as i64]).await?;
+    let row = transaction.fetch_one(count, values![&owner.key, now_ms(), ROW_BYTES as i64, in_turns]).await?;
     transaction
         .finish(Usage { bytes: row.number("bytes")? as usize, unfinished_runs: row.number("runs")? as usize })
         .await

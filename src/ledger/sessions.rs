@@ -42,6 +42,11 @@ impl SessionKey {
         Arc::new(Self::new(owner, "mcp", name))
     }
 
+    /// `id` covers the conversation's caller too, so whoever knows only that can delete the store.
+    pub(super) fn of_conversation(owner: Owner, id: &str) -> Arc<Self> {
+        Arc::new(Self { owner, is_lasting: true, ..Self::new(Owner::new("", None), "conversation", id) })
+    }
+
     fn new(owner: Owner, kind: &str, name: &str) -> Self {
         let id = hex::encode(Sha256::digest(format!("{kind}\0{}\0{name}", owner.key)));
         Self { owner, id, name: name.into(), is_lasting: false }
@@ -77,12 +82,6 @@ pub enum Stored {
 }
 
 impl Ledger {
-    /// `digest` covers the conversation's caller too, so whoever knows only that can delete the store.
-    pub fn session_of_conversation(&self, owner: Owner, digest: &str) -> Arc<SessionKey> {
-        let key = SessionKey::new(Owner::new("", self.database.folder()), "conversation", digest);
-        Arc::new(SessionKey { owner, is_lasting: true, ..key })
-    }
-
     pub async fn load(&self, session: &SessionKey, key: &str) -> Result<Stored> {
         let (id, digest) = (&session.id, &Sha256::digest(key)[..]);
         let read = |mut transaction: Transaction| async move {
@@ -133,10 +132,9 @@ impl Ledger {
         if !self.exists() {
             return Ok(false);
         }
-        let id = &session.id;
         let delete = |mut transaction: Transaction| async move {
-            let rows = transaction.execute("DELETE FROM cellhost_sessions WHERE id = $1", values![id]).await?;
-            transaction.finish(rows > 0).await
+            let existed = delete(&mut transaction, session).await?;
+            transaction.finish(existed).await
         };
         let existed = self.database.write(delete).await?;
         if existed {
@@ -205,6 +203,24 @@ async fn put(
             .await?;
     }
     Ok(Ok(growth.max(0) as usize))
+}
+
+/// Returns whether there was such a session.
+pub(super) async fn delete(transaction: &mut Transaction, session: &SessionKey) -> sqlx::Result<bool> {
+    Ok(transaction.execute("DELETE FROM cellhost_sessions WHERE id = $1", values![&session.id]).await? > 0)
+}
+
+/// Gives a session the store of another, in place of its own.
+pub(super) async fn copy(transaction: &mut Transaction, from: &SessionKey, to: &SessionKey) -> sqlx::Result<()> {
+    delete(transaction, to).await?;
+    // The update keeps a script from saving between the two copies.
+    transaction.execute("UPDATE cellhost_sessions SET bytes = bytes WHERE id = $1", values![&from.id]).await?;
+    let session = "INSERT INTO cellhost_sessions (id, owner, caller, bytes, expires_ms)
+        SELECT $2, owner, caller, bytes, expires_ms FROM cellhost_sessions WHERE id = $1";
+    transaction.execute(session, values![&from.id, &to.id]).await?;
+    let store = "INSERT INTO cellhost_store (session, key_sha256, bytes, key, json)
+        SELECT $2, key_sha256, bytes, key, json FROM cellhost_store WHERE session = $1";
+    transaction.execute(store, values![&from.id, &to.id]).await.map(drop)
 }
 
 /// Makes the session if it is new, and locks it against other writers. Returns the size of its store.

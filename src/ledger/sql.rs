@@ -65,6 +65,14 @@ impl Transaction {
         self.fetch_first(sql, values).await?.ok_or(sqlx::Error::RowNotFound)
     }
 
+    /// Keeps other writers that name the same thing out until the commit. SQLite has only one writer anyway.
+    pub async fn lock(&mut self, name: &str) -> sqlx::Result<()> {
+        if self.is_postgres() {
+            self.execute("SELECT pg_advisory_xact_lock(hashtextextended($1, 0))", &[name.into()]).await?;
+        }
+        Ok(())
+    }
+
     /// Runs several statements, which take no values.
     pub async fn run_script(&mut self, sql: &'static str) -> sqlx::Result<()> {
         match self {

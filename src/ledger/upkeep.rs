@@ -12,11 +12,16 @@ use super::{
 const SCRUB_PERIOD: Duration = Duration::from_secs(2);
 const SCRUBS_PER_SWEEP: u32 = 30;
 /// Each row has its own expiry, so the settings of the host that sweeps do not matter.
-const SWEEPS: [&str; 2] = [
+const SWEEPS: [&str; 5] = [
     "DELETE FROM cellhost_runs WHERE expires_ms <= $1
      AND id IN (SELECT id FROM cellhost_runs WHERE expires_ms <= $1 AND lease_until_ms < $1 LIMIT 100)",
     "DELETE FROM cellhost_sessions WHERE expires_ms <= $1
      AND id IN (SELECT id FROM cellhost_sessions WHERE expires_ms <= $1 LIMIT 100)",
+    "DELETE FROM cellhost_turns WHERE serial IN (SELECT serial FROM cellhost_turns WHERE expires_ms <= $1 LIMIT 100)",
+    // The newest stays, because the next one's number follows from it.
+    "DELETE FROM cellhost_notices WHERE number < (SELECT MAX(number) FROM cellhost_notices)
+     AND number IN (SELECT number FROM cellhost_notices WHERE expires_ms <= $1 LIMIT 100)",
+    "DELETE FROM cellhost_hosts WHERE lease_until_ms < $1 - 86400000",
 ];
 
 pub async fn run(ledger: Weak<Ledger>, opened: CancellationToken) {

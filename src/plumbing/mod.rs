@@ -1,6 +1,7 @@
 //! Small helpers that know nothing of cells, callers or turns.
 
 pub mod clock;
+pub mod digest;
 pub mod heavy;
 pub mod http_client;
 pub mod json;

@@ -45,6 +45,10 @@ impl<T> Sender<T> {
         Ok(())
     }
 
+    pub fn feeds(&self, receiver: &Receiver<T>) -> bool {
+        Arc::ptr_eq(&self.0, &receiver.0)
+    }
+
     /// Discards what is queued and ends the stream with `last`.
     pub fn abort(&self, last: T) {
         let mut state = self.0.lock();

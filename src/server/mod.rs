@@ -51,6 +51,8 @@ pub use self::{
 const DRAIN_POLL: Duration = Duration::from_millis(20);
 /// How long each of the final steps of a shutdown may take.
 const LAST_WORDS: Duration = Duration::from_secs(1);
+/// How long the turns that a shutdown cuts off have to save their endings.
+const LAST_SAVES: Duration = Duration::from_secs(3);
 
 pub struct Config {
     pub limits: HostLimits,
@@ -137,6 +139,7 @@ impl Server {
         let lifetime = Lifetime { connections, unready: host.stopping.clone(), closing, keep_alive: config.keep_alive };
         let site = |front, gate| Arc::new(Site { role: Role::Grpc(front, gate), lifetime: lifetime.clone() });
         let services = Services::new(host.clone());
+        let known = credentials.clone();
         let agent = match &config.turns {
             Some(turns) => Some(
                 turns
@@ -144,6 +147,7 @@ impl Server {
                         host.clone(),
                         services.cell_owners.clone(),
                         site(services.code_mode_alone(), Gate::Open(Caller::own_codex())),
+                        Box::new(move |name| known.still_allowed(name)),
                     )
                     .await?,
             ),
@@ -221,10 +225,11 @@ impl Server {
         if cells + self.turns() > 0 {
             warn!(cells, turns = self.turns(), "ending the work that outlasted the grace period");
         }
-        self.until(LAST_WORDS, || self.turns() == 0 && self.host.callers_cells() == 0).await;
+        self.until(LAST_WORDS, || self.host.callers_cells() == 0).await;
+        self.until(LAST_SAVES, || self.turns() == 0).await;
         self.host.stop().await;
         if let Some(agent) = &self.agent {
-            agent.link.stop().await;
+            agent.stop().await;
         }
         self.lifetime.closing.cancel();
         self.lifetime.connections.close();
@@ -233,7 +238,7 @@ impl Server {
     }
 
     fn turns(&self) -> usize {
-        self.agent.as_ref().map_or(0, |agent| agent.running_turns())
+        self.agent.as_ref().map_or(0, |agent| agent.unfinished_turns())
     }
 
     async fn until(&self, patience: Duration, is_done: impl Fn() -> bool) {

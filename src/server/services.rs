@@ -119,7 +119,7 @@ pub fn gauges(host: Arc<Host>, agent: Option<Arc<Agent>>) -> Box<dyn Fn() -> Gau
         sessions: host.sessions.in_use(),
         cells: host.cells.in_use(),
         turns: agent.as_ref().map_or(0, |agent| agent.running_turns()),
-        conversations: agent.as_ref().map_or(0, |agent| agent.conversations_in_hand()),
+        conversations: agent.as_ref().map_or(0, |agent| agent.loaded_conversations()),
         memory_bytes: host.sandbox.memory_in_use(),
         memory_limit_bytes: host.limits.memory_bytes,
     })

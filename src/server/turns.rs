@@ -11,7 +11,7 @@ use tracing::warn;
 
 use super::{connection::Site, listener::Listener};
 use crate::{
-    agent::{self, Agent, CellOwners, Feature, Policy},
+    agent::{self, Agent, CellOwners, Feature, FindCaller, Policy},
     app_server::{self, CodexLink, Target, checkup},
     host::Host,
 };
@@ -34,6 +34,7 @@ impl TurnsConfig {
         host: Arc<Host>,
         cell_owners: Arc<CellOwners>,
         code_mode: Arc<Site>,
+        find_caller: FindCaller,
     ) -> anyhow::Result<Arc<Agent>> {
         let listener = matches!(self.app_server, AppServer::Own(_))
             .then(|| Listener::bind(SocketAddr::from((Ipv4Addr::LOCALHOST, 0)), None));
@@ -51,7 +52,7 @@ impl TurnsConfig {
                 checkup::problems(&connection, scope).await.iter().for_each(|problem| warn!("{problem}"));
             });
         }
-        Ok(Agent::new(link, host, cell_owners, self.agent.clone()))
+        Ok(Agent::start(link, host, cell_owners, find_caller, self.agent.clone()))
     }
 
     fn lets_turns_write(&self) -> bool {

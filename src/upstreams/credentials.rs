@@ -44,6 +44,10 @@ impl Credentials {
         Ok(Self(Arc::new(all)))
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     pub fn digest(&self) -> [u8; 32] {
         digest(self.0.iter().flat_map(|(name, value)| [name, value]))
     }

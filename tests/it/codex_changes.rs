@@ -2,15 +2,15 @@
 
 use std::{fs, path::Path};
 
-use cellhost::client::{Client, Code, Prompt, Sandbox, Tool, Transcript, TurnStatus};
+use cellhost::client::{Client, Code, Prompt, Sandbox, Tool, TurnStatus};
 use futures_util::{SinkExt, StreamExt};
 use serde_json::{Value, json};
 use tokio::net::{TcpListener, UnixStream};
 
 use crate::support::{
     Files, Server, assert_has, assert_refused,
-    codex::{AppServer, Codex},
-    soon,
+    codex::Codex,
+    eventually, soon,
     turns::{result_of, script},
 };
 
@@ -136,7 +136,7 @@ async fn a_fork_and_its_source_are_deleted_without_harm_to_each_other() {
     for (source, target, turn, code) in refusals {
         assert_refused(client.fork_conversation(source, target, turn).await.unwrap_err(), code);
     }
-    assert_eq!((keys(&client).await.join(" "), codex.histories().len()), ("source part whole".into(), 3));
+    assert_eq!(keys(&client).await, ["source", "part", "whole"]);
 
     assert_eq!(prompts(&client, "whole").await, prompts(&client, "source").await);
     client.delete_conversation("whole").await.unwrap();
@@ -149,65 +149,10 @@ async fn a_fork_and_its_source_are_deleted_without_harm_to_each_other() {
     assert_has(codex.model.latest_with("t answers").unwrap(), "RULES");
 }
 
-/// Sends Codex what the first release sent it for a new conversation. The attachments are that release's fixture.
-#[tokio::test]
-#[ignore = "needs Codex"]
-async fn a_stored_listing_and_base_instructions_are_read() {
-    let codex = Codex::set_up().await;
-    store_conversation(&codex, &[FIRST_RELEASE, include_str!("../fixtures/conversation-v1-listed.json")]).await;
-    let host = codex.host(&[]).await;
-    let client = host.client().await;
-    assert_eq!(keys(&client).await, ["k"]);
-    result_of(&client, calling("new").conversation("k").tool(tool("new")).update_if_changed()).await;
-    assert_has(codex.model.latest_with("new answers").unwrap(), "You answer for a shop.");
-}
-
-const FIRST_RELEASE: &str = include_str!("../fixtures/conversation-v1.json");
-
-/// Makes a thread with one turn and these attachments, without cellhost.
-async fn store_conversation(codex: &Codex, fixtures: &[&str]) {
-    let mut direct = AppServer::start(codex, &codex.program, &[]).await;
-    let declared = json!([{ "type": "function", "name": "t", "description": "", "inputSchema": { "type": "object" } }]);
-    let start =
-        json!({ "cwd": "/", "developerInstructions": "Be brief.", "sandbox": "read-only", "dynamicTools": declared });
-    let thread = direct.request("thread/start", start).await["thread"]["id"].take();
-    direct.request("thread/name/set", json!({ "threadId": thread, "name": "cellhost conversation" })).await;
-    for mut attachment in fixtures.iter().flat_map(|fixture| serde_json::from_str::<Vec<Value>>(fixture).unwrap()) {
-        attachment["threadId"] = thread.clone();
-        direct.request("thread/attachment/add", attachment).await;
-    }
-    direct.turn(&thread, json!([{ "say": "of old" }])).await;
-    direct.stop().await;
-}
-
-#[tokio::test]
-#[ignore = "needs Codex"]
-async fn a_conversation_of_the_first_release_is_continued_changed_forked_and_listed() {
-    let codex = Codex::set_up().await;
-    store_conversation(&codex, &[FIRST_RELEASE]).await;
-
-    let host = codex.host(&[]).await;
-    let client = host.client().await;
-    assert!(keys(&client).await.is_empty());
-    let old_tool = || Tool::new("t", |_| async { Ok("t answers".into()) });
-    assert_has(result_of(&client, calling("t").conversation("k").tool(old_tool())).await.text, "t answers");
-    assert_eq!(keys(&client).await, ["k"]);
-    let changed = calling("new").conversation("k").tool(tool("new")).update_if_changed();
-    assert_has(result_of(&client, changed).await.text, "new answers");
-    ["of old", "Be brief.", r#""model":"later""#]
-        .iter()
-        .for_each(|part| assert_has(codex.model.latest_with("new answers").unwrap(), part));
-    assert!(client.run_turn(Prompt::new("again").conversation("k").request_id("r")).await.unwrap().is_repeated());
-    client.fork_conversation("k", "fork", None).await.unwrap();
-    assert_eq!(keys(&client).await, ["k", "fork"]);
-    assert_eq!(client.list_items(Transcript::of("fork")).await.unwrap().items[1].text, "of old");
-}
-
 /// A host that is attached to Codex through a relay. Codex carries out the host's first `steps` requests that write
 /// something, but the reply to the last of them never arrives, and nor does anything else.
 async fn doomed_host(socket: &Path, steps: usize) -> Server {
-    const WRITES: [&str; 6] =
-        ["attachment/add", "attachment/remove", "fs/writeFile", "thread/resume", "thread/name/set", "thread/delete"];
+    const WRITES: [&str; 4] = ["fs/writeFile", "thread/resume", "thread/delete", "turn/start"];
     let (relay, far) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), UnixStream::connect(socket).await.unwrap());
     let url = format!("ws://{}", relay.local_addr().unwrap());
     tokio::spawn(async move {
@@ -236,7 +181,7 @@ async fn doomed_host(socket: &Path, steps: usize) -> Server {
             }
         }
     });
-    Server::start(&["--app-server", &url]).await
+    Server::start(&["--app-server", &url, "--ledger-lease=2s", "--rejoin-time=1ms"]).await
 }
 
 #[tokio::test]
@@ -244,7 +189,7 @@ async fn doomed_host(socket: &Path, steps: usize) -> Server {
 async fn a_crash_at_any_step_of_a_change_or_a_fork_loses_nothing_and_leaves_nothing() {
     let codex = Codex::set_up().await;
     let (_app_server, socket) = codex.listen();
-    let host = Server::start(&["--app-server", &format!("unix://{}", socket.display())]).await;
+    let host = Server::start(&["--app-server", &format!("unix://{}", socket.display()), "--ledger-lease=4s"]).await;
     host.until_agent_is(true).await;
     let client = host.client().await;
     for is_fork in [false, true] {
@@ -253,7 +198,7 @@ async fn a_crash_at_any_step_of_a_change_or_a_fork_loses_nothing_and_leaves_noth
             result_of(&client, first()).await;
             client.close_conversation("k").await.unwrap();
 
-            let mut doomed = doomed_host(&socket, steps).await;
+            let doomed = doomed_host(&socket, steps).await;
             let (doomed_client, change) = (doomed.client().await, || {
                 Prompt::new("two").conversation("k").instructions("NEW").update_if_changed()
             });
@@ -262,11 +207,11 @@ async fn a_crash_at_any_step_of_a_change_or_a_fork_loses_nothing_and_leaves_noth
             } else {
                 soon(async { doomed_client.run_turn(change()).await?.finish().await }).await.is_ok()
             };
-            doomed.process.kill().await.unwrap();
+            doomed.kill().await;
+            eventually(async || client.get_conversation("k").await.unwrap().running_turn_id.is_none()).await;
 
             assert_eq!(prompts(&client, "k").await[0], "one", "after step {steps}");
             let listed = keys(&client).await;
-            assert_eq!(listed.len(), codex.histories().len(), "after step {steps}: {listed:?}");
             assert!(client.run_turn(first()).await.unwrap().is_repeated());
             for key in &listed {
                 let result = result_of(&client, change().conversation(key)).await;
@@ -275,7 +220,7 @@ async fn a_crash_at_any_step_of_a_change_or_a_fork_loses_nothing_and_leaves_noth
             }
             assert!(codex.histories().is_empty());
             if has_survived {
-                assert!(steps > 6 && listed.len() == 1 + usize::from(is_fork), "{steps} {listed:?}");
+                assert!(steps > 1 && listed.len() == 1 + usize::from(is_fork), "{steps} {listed:?}");
                 break;
             }
         }

@@ -36,8 +36,7 @@ impl Tenants {
     }
 
     async fn host(&self, flags: &[&str]) -> (Server, Log) {
-        let own = ["--config", &self.files.path("host.toml"), "--codex", self.codex.program.to_str().unwrap()];
-        Server::spawn_logged(self.codex.isolate(&mut cellhost()), &[&own, flags].concat()).await
+        self.codex.logged_host(&[&["--config", &self.files.path("host.toml")], flags].concat()).await
     }
 }
 

@@ -14,7 +14,7 @@ use tonic::Code;
 use crate::support::{
     Server, assert_has, assert_refused, cellhost,
     codex::Codex,
-    eventually, finish, is_alive, soon,
+    eventually, finish, soon,
     turns::{prompt, result_of, script},
     v1,
 };
@@ -31,13 +31,11 @@ fn hang() -> Value {
 #[ignore = "needs Codex"]
 async fn a_conversation_and_its_request_ids_outlive_the_host() {
     let codex = Codex::set_up().await;
-    let mut host = codex.host(&[]).await;
+    let host = codex.host(&[]).await;
     let first = || Prompt::new("one").conversation("k").request_id("r").instructions("MARKER");
     let result = run(&host, first()).await;
     assert_eq!((&*result.text, &*result.model, result.usage.unwrap().input), ("one", "mock", 20));
-    let children = host.children("");
-    host.process.kill().await.unwrap();
-    eventually(async || !children.iter().copied().any(is_alive)).await;
+    host.kill().await;
 
     let host = codex.host(&[]).await;
     assert_eq!(run(&host, first()).await.text, "one");
@@ -86,17 +84,15 @@ async fn a_conversation_and_its_request_ids_outlive_the_host() {
 
 #[tokio::test]
 #[ignore = "needs Codex"]
-async fn request_ids_are_remembered_beyond_codexs_limit_on_attachments() {
+async fn request_ids_are_remembered_after_a_hundred_turns() {
     let codex = Codex::set_up().await;
     let turn =
         |serial: usize| script(json!([{ "say": serial.to_string() }])).conversation("k").request_id(serial.to_string());
-    let mut host = codex.host(&[]).await;
+    let host = codex.host(&[]).await;
     for serial in 0..105 {
         assert_eq!(run(&host, turn(serial)).await.status, TurnStatus::Completed);
     }
-    let children = host.children("");
-    host.process.kill().await.unwrap();
-    eventually(async || !children.iter().copied().any(is_alive)).await;
+    host.kill().await;
     assert_eq!(run(&codex.host(&[]).await, turn(0)).await.text, "0");
     assert_eq!(codex.model.requests(0).await.len(), 105);
 }
@@ -202,8 +198,7 @@ async fn a_killed_codex_fails_its_turn_and_comes_back() {
     codex.model.requests(1).await;
     host.signal(host.children("codex")[0], Signal::KILL);
     assert_eq!(events.ending().await, "FAILED LINK_LOST unknown");
-    eventually(async || host.describe("none").await.unwrap_err().code() == Code::NotFound).await;
-    host.until_agent_is(true).await;
+    eventually(async || host.client().await.list_models().await.is_ok()).await;
     assert!(run(&host, Prompt::new("after").conversation("k")).await.text.ends_with("]+after"));
 }
 

@@ -109,7 +109,7 @@ async fn the_proxys_config_is_valid_with_discovery_and_tls() {
     let (files, pair) = (Files::new(), rcgen::generate_simple_self_signed(["localhost".into()]).unwrap());
     let pem = files.write("proxy.pem", pair.cert.pem() + &pair.signing_key.serialize_pem());
     let mut command = Command::new("haproxy");
-    command.envs(["SHARD_0", "SHARD_1", "SHARD_2", "CELL_HOSTS"].map(|name| (name, "localhost"))).env("TLS_PEM", pem);
+    command.envs(["CELL_HOSTS", "TURN_HOSTS"].map(|name| (name, "localhost"))).env("TLS_PEM", pem);
     command.args(["-c", "-f", concat!(env!("CARGO_MANIFEST_DIR"), "/deploy/haproxy.cfg")]);
     let (status, _, stderr) = finish(&mut command, "").await;
     assert_eq!(status, 0, "{stderr}");

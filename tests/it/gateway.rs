@@ -261,7 +261,7 @@ async fn behind_the_proxy_each_user_stays_with_one_of_three_replicas() {
             ])
             .await,
         );
-        proxy.env(format!("SHARD_{member}"), address(member));
+        proxy.env(format!("HOST_{member}"), address(member));
     }
     proxy
         .args(["-db", "-q", "-f", concat!(env!("CARGO_MANIFEST_DIR"), "/deploy/haproxy.cfg")])

@@ -217,3 +217,10 @@ async fn a_host_that_freezes_in_a_commit_loses_its_run_and_holds_nobody_up() {
     let (retries, ()) = soon(async { tokio::join!(retries, pause_and_remember(&there, "bystander")) }).await;
     assert!(retries.into_iter().all(|retry| retry.unwrap().outcome.text() == "answered"));
 }
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL's initdb and postgres"]
+async fn a_retired_home_is_imported() {
+    let postgres = Postgres::start(&Authority::new()).await;
+    crate::codex_imports::check_import_into(&postgres.url).await;
+}

@@ -1,10 +1,9 @@
-//! Three replicas, each with its own Codex, behind HAProxy with the config in `deploy/`.
+//! Three replicas, each with its own Codex, on one PostgreSQL and behind HAProxy with the config in `deploy/`.
 
 use std::{
     collections::{HashMap, HashSet},
     process::Stdio,
     sync::atomic::{AtomicU8, Ordering},
-    time::Duration,
 };
 
 use cellhost::client::{Client, Error, Prompt, Tool, TurnStatus};
@@ -21,8 +20,10 @@ use crate::{
     approvals::ECHOES,
     code_mode::Lease,
     mcp::listing,
+    postgres::Postgres,
     support::{
-        Files, PARK, Server, assert_has, assert_refused, cellhost,
+        Files, PARK, Server, assert_has, cellhost,
+        certificates::Authority,
         codex::{AppServer, Codex},
         eventually, finish,
         mcp::FakeMcp,
@@ -32,29 +33,30 @@ use crate::{
 
 const USERS: [&str; 6] = ["u1", "u2", "u3", "u4", "u5", "u6"];
 
-struct Cluster {
+pub struct Cluster {
     /// The proxy's config has fixed ports, so each member takes a loopback address of its own.
     network: String,
     files: Files,
-    mcp: FakeMcp,
-    homes: Vec<Codex>,
-    replicas: HashMap<usize, Server>,
+    pub mcp: FakeMcp,
+    pub homes: Vec<Codex>,
+    pub replicas: HashMap<usize, Server>,
+    postgres: Postgres,
     proxy: Option<(Child, Lines<BufReader<ChildStderr>>)>,
 }
 
 impl Cluster {
-    async fn start() -> Self {
+    pub async fn start() -> Self {
         static CLUSTERS: AtomicU8 = AtomicU8::new(1);
         let network = format!("127.{}.{}", CLUSTERS.fetch_add(1, Ordering::Relaxed), std::process::id() % 256);
-        let (files, homes) = (Files::new(), join_all((0..3).map(|_| Codex::set_up())).await);
-        files.write("tokens", "team secret");
-        let mut cluster =
-            Self { network, files, mcp: FakeMcp::start().await, homes, replicas: HashMap::new(), proxy: None };
+        let (files, codex, postgres) = (Files::new(), Codex::set_up().await, Postgres::start(&Authority::new()).await);
+        files.write("tokens", "team secret\nother other");
+        let (homes, mcp) = (vec![codex.sibling(), codex.sibling(), codex], FakeMcp::start().await);
+        let mut cluster = Self { network, files, mcp, homes, replicas: HashMap::new(), postgres, proxy: None };
         let mut proxy = Command::new("haproxy");
         proxy.args(["-db", "-f", concat!(env!("CARGO_MANIFEST_DIR"), "/deploy/haproxy.cfg")]);
         for index in 0..3 {
             cluster.start_replica(index).await;
-            proxy.env(format!("SHARD_{index}"), cluster.host(index));
+            proxy.env(format!("HOST_{index}"), cluster.host(index));
         }
         let mut proxy = proxy.env("BIND", cluster.host(9)).stderr(Stdio::piped()).kill_on_drop(true).spawn().unwrap();
         let log = BufReader::new(proxy.stderr.take().unwrap()).lines();
@@ -71,18 +73,20 @@ impl Cluster {
         format!("http://{}:{port}", self.host(9))
     }
 
-    async fn start_replica(&mut self, index: usize) {
+    pub async fn start_replica(&mut self, index: usize) {
         let (host, codex, mut command) = (self.host(index), &self.homes[index], cellhost());
         codex.isolate(&mut command).arg("serve").arg("--codex").arg(&codex.program);
         command.args([format!("--listen=grpc://{host}:50051"), format!("--code-mode-listen=grpc://{host}:50052")]);
         command.args(["--token-file", &self.files.path("tokens"), "--shutdown-delay=2s"]);
+        command.args(["--ledger", &self.postgres.url, "--ledger-lease=6s", "--audit-log", &self.files.path("audit")]);
         command.args(["--mcp-config", &listing(&self.files, &json!({ "fake": self.mcp.stdio() })), "--allow-mcp=*"]);
         self.replicas.insert(index, Server::spawn(&mut command).await);
     }
 
-    /// Waits until the proxy has logged the replica as `state` in both pools.
-    async fn until_seen(&mut self, index: usize, state: &str) {
-        let mut awaited = HashSet::from(["cells", "leases"].map(|pool| format!("{pool}{} is {state}", index + 1)));
+    /// Waits until the proxy has logged the replica as `state` in every pool.
+    pub async fn until_seen(&mut self, index: usize, state: &str) {
+        let mut awaited =
+            HashSet::from(["cells", "leases", "turns"].map(|pool| format!("{pool}{} is {state}", index + 1)));
         while !awaited.is_empty() {
             let line = soon(self.proxy.as_mut().unwrap().1.next_line()).await.unwrap().unwrap();
             // Each change is both a warning and a log line.
@@ -90,8 +94,12 @@ impl Cluster {
         }
     }
 
-    async fn client(&self, shard: &str) -> Client {
-        Client::builder(&self.url(50051)).bearer_token("secret").shard(shard).connect().await.unwrap()
+    pub async fn client(&self, token: &str) -> Client {
+        Client::builder(&self.url(50051)).bearer_token(token).connect().await.unwrap()
+    }
+
+    pub fn audit_log(&self) -> String {
+        std::fs::read_to_string(self.files.path("audit")).unwrap()
     }
 
     async fn lease(&self) -> Lease {
@@ -114,10 +122,10 @@ async fn converse(client: &Client, user: &str, number: usize) -> Result<(), Erro
 }
 
 #[tokio::test(flavor = "multi_thread")]
-#[ignore = "needs Codex and HAProxy"]
+#[ignore = "needs Codex, PostgreSQL and HAProxy"]
 async fn a_rolling_restart_loses_no_cell_turn_or_conversation() {
     let (mut cluster, done) = (Cluster::start().await, CancellationToken::new());
-    let clients = join_all(USERS.map(|user| cluster.client(user))).await;
+    let clients = join_all(USERS.map(|_| cluster.client("secret"))).await;
     let cells = join_all(clients.iter().map(async |client| {
         while !done.is_cancelled() {
             let source = "await new Promise(r => setTimeout(r, 300)); text('whole')";
@@ -127,14 +135,8 @@ async fn a_rolling_restart_loses_no_cell_turn_or_conversation() {
     let turns = join_all(USERS.iter().zip(&clients).map(async |(user, client)| {
         let mut taken = 0;
         while !done.is_cancelled() {
-            match converse(client, user, taken).await {
-                Ok(()) => taken += 1,
-                // A shard that is down refuses a turn before it starts. The caller backs off and asks again.
-                Err(Error::Refused(refusal)) if refusal.code.number() == Code::Unavailable as i32 => {
-                    tokio::time::sleep(Duration::from_millis(100)).await;
-                }
-                Err(error) => panic!("{error}"),
-            }
+            converse(client, user, taken).await.unwrap();
+            taken += 1;
         }
         taken
     }));
@@ -151,19 +153,17 @@ async fn a_rolling_restart_loses_no_cell_turn_or_conversation() {
 
     for ((user, client), taken) in USERS.iter().zip(&clients).zip(taken) {
         converse(client, user, taken).await.unwrap();
-        let requests: Vec<_> =
-            cluster.homes.iter().filter_map(|home| home.model.latest_with(&format!("work for {user}"))).collect();
-        let [history] = &requests[..] else { panic!("{user} spoke to {} shards", requests.len()) };
+        let history = &cluster.homes[0].model.latest_with(&format!("work for {user}")).unwrap();
         assert!(taken > 0);
         (0..=taken).for_each(|number| assert_has(history, &format!("mark {number}")));
     }
 }
 
 #[tokio::test(flavor = "multi_thread")]
-#[ignore = "needs Codex and HAProxy"]
+#[ignore = "needs Codex, PostgreSQL and HAProxy"]
 async fn killing_a_replica_harms_only_its_own_sessions() {
     let mut cluster = Cluster::start().await;
-    let (client, mut sessions, mut leases) = (cluster.client("u1").await, Vec::new(), Vec::new());
+    let (client, mut sessions, mut leases) = (cluster.client("secret").await, Vec::new(), Vec::new());
     for _ in 0..6 {
         let (session, mut lease) = (client.session().open().await.unwrap(), cluster.lease().await);
         try_outcome(&session, "store('k', 'kept')").await.unwrap();
@@ -172,8 +172,6 @@ async fn killing_a_replica_harms_only_its_own_sessions() {
         leases.push(lease);
     }
     assert_eq!(leases.iter().map(|lease| lease.route.clone()).collect::<HashSet<_>>().len(), 3);
-    let anonymous = Client::builder(&cluster.url(50051)).bearer_token("secret").connect().await.unwrap();
-    assert_has(anonymous.run_turn(Prompt::new("hi")).await.err().unwrap(), "x-cellhost-shard is required");
 
     // Real Codex, whose three threads land on the three replicas.
     let codex = Codex::set_up().await;
@@ -205,16 +203,13 @@ async fn killing_a_replica_harms_only_its_own_sessions() {
     }
     assert_eq!(intact, 2);
 
-    let turns = join_all(USERS.map(async |user| converse(&cluster.client(user).await, user, 0).await)).await;
-    assert!(turns.iter().any(Result::is_ok) && turns.iter().any(Result::is_err), "{turns:?}");
-    turns
-        .into_iter()
-        .filter_map(Result::err)
-        .for_each(|error| assert_refused(error, cellhost::client::Code::UNAVAILABLE));
+    for user in USERS {
+        converse(&client, user, 0).await.unwrap();
+    }
 }
 
 #[tokio::test(flavor = "multi_thread")]
-#[ignore = "needs Codex, HAProxy and grpcurl"]
+#[ignore = "needs Codex, PostgreSQL, HAProxy and grpcurl"]
 async fn a_request_that_has_acted_is_not_sent_again_when_its_replica_dies() {
     let source = format!("await tools.fake__echo({{}}); {PARK}");
     let turn = json!({ "prompt": json!([{ "exec": source }]).to_string(), "settings": { "mcp_servers": ["fake"] } });
@@ -226,7 +221,7 @@ async fn a_request_that_has_acted_is_not_sent_again_when_its_replica_dies() {
     ] {
         let cluster = Cluster::start().await;
         let mut grpcurl = Command::new("grpcurl");
-        grpcurl.args(["-plaintext", "-H", "authorization: Bearer secret", "-H", "x-cellhost-shard: u", "-d", &data]);
+        grpcurl.args(["-plaintext", "-H", "authorization: Bearer secret", "-d", &data]);
         grpcurl.args([format!("{}:50051", cluster.host(9)), format!("cellhost.v1.{method}")]).kill_on_drop(true);
         let killing = async {
             cluster.mcp.received(ECHOES, 1).await;

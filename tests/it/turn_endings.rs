@@ -47,11 +47,10 @@ async fn an_ending_ends_its_turn_whatever_else_it_holds() {
         let params = json!({ "threadId": "T", "turn": info, "tokenUsage": "many", "message": 1 });
         fake.send(json!({ "method": "turn/completed", "params": params }));
         assert_eq!(turn.unwrap().ending().await, ending);
-        fake.books.lock().history.push(info);
     }
     let list = v1::ListTurnsRequest { conversation: "k".into(), ..Default::default() };
     let turns = host.agents().await.list_turns(list).await.unwrap().into_inner().turns;
-    assert_eq!((turns.len(), &*turns[0].result.as_ref().unwrap().text), (4, "done"));
+    assert_eq!((turns.len(), &*turns[3].result.as_ref().unwrap().text), (4, "done"));
 }
 
 #[tokio::test]

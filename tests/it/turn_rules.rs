@@ -53,27 +53,6 @@ impl Rig {
             .await
             .unwrap();
     }
-
-    async fn interrupt(&self, events: &Events) {
-        self.host
-            .agents()
-            .await
-            .interrupt_turn(v1::InterruptTurnRequest { turn_id: events.turn_id.clone() })
-            .await
-            .unwrap();
-    }
-
-    async fn watch(&self, turn_id: String, after_sequence: u64) -> Events {
-        Events::new(
-            self.host
-                .agents()
-                .await
-                .watch_turn(v1::WatchTurnRequest { turn_id, after_sequence })
-                .await
-                .unwrap()
-                .into_inner(),
-        )
-    }
 }
 
 fn call(id: &str) -> Value {
@@ -125,21 +104,23 @@ async fn a_huge_line_split_inside_a_character_reaches_a_slow_caller() {
 #[tokio::test]
 async fn few_requests_are_in_flight_and_overload_is_retried() {
     let mut rig = Rig::new(&[]).await;
-    rig.fake.books.lock().taken_over.insert("thread/attachmentOwner/list");
-    let describing = futures_util::future::join_all(
-        (0..40).map(async |key| rig.host.describe(&key.to_string()).await.unwrap_err().code()),
+    rig.host.describe("k").await.unwrap_err();
+    rig.fake.books.lock().taken_over.insert("model/list");
+    let agents = rig.host.agents().await;
+    let listing = futures_util::future::join_all(
+        (0..40).map(async |_| agents.clone().list_models(v1::ListModelsRequest {}).await.is_ok()),
     );
     let answering = async {
         let mut waiting = Vec::new();
         for _ in 0..32 {
             waiting.push(rig.fake.next().await);
         }
-        let is_lookup = |request: &&Value| request["method"] == "thread/attachmentOwner/list";
+        let is_lookup = |request: &&Value| request["method"] == "model/list";
         assert_eq!(rig.fake.books.lock().requests.iter().filter(is_lookup).count(), 32);
         rig.fake.books.lock().taken_over.clear();
         waiting.iter().for_each(|request| rig.fake.refuse(request, -32001, "Server overloaded; retry later."));
     };
-    assert_eq!(tokio::join!(describing, answering).0, [Code::NotFound; 40]);
+    assert_eq!(tokio::join!(listing, answering).0, [true; 40]);
 }
 
 #[tokio::test]
@@ -163,7 +144,7 @@ async fn a_broken_link_fails_its_turns_and_threads_resume_with_all_their_setting
         let events = rig.start("U").await;
         breaker(&rig.fake);
         assert_eq!(events.ending().await, "FAILED LINK_LOST unknown");
-        eventually(async || rig.host.describe("other").await.unwrap_err().code() == Code::NotFound).await;
+        eventually(async || rig.host.agents().await.list_models(v1::ListModelsRequest {}).await.is_ok()).await;
     }
     let books = rig.fake.books.lock();
     let params =
@@ -296,7 +277,7 @@ async fn a_turn_that_nobody_asked_for_is_adopted() {
     assert_ne!(turn_id, asked_for);
     assert_eq!(rig.host.run_turn(prompt("k", "hi")).await.err().unwrap().code(), Code::Aborted);
     rig.fake.end("goal", "completed");
-    assert_eq!(rig.watch(turn_id, 1).await.ending().await, "COMPLETED by itself");
+    assert_eq!(rig.host.watch_turn(&turn_id, 1).await.ending().await, "COMPLETED by itself");
 }
 
 #[tokio::test]
@@ -311,7 +292,7 @@ async fn an_early_cancel_interrupts_once_and_a_forced_ending_stands() {
     assert_eq!(interrupt["params"]["turnId"], "U");
     rig.fake.refuse(&interrupt, -32600, "no active turn to interrupt");
     let events = rig.host.run_turn(with_id("r")).await.unwrap();
-    rig.interrupt(&events).await;
+    rig.host.interrupt_turn(&events.turn_id).await;
     assert_eq!(events.ending().await, "CANCELED");
 
     // The late ending belongs to no turn, and no second interrupt precedes the next start.
@@ -333,7 +314,7 @@ async fn a_detached_turn_goes_on_and_is_picked_up_after_a_sequence_number() {
     events.next().await;
     let (turn_id, seen) = (events.turn_id.clone(), events.sequence);
     drop(events);
-    let mut watcher = rig.watch(turn_id, seen).await;
+    let mut watcher = rig.host.watch_turn(&turn_id, seen).await;
     rig.fake.ask(0.into(), "item/tool/call", "U", call("c"));
     assert!(matches!(watcher.next().await, Event::ToolCall(_)) && watcher.sequence == seen + 1);
     rig.fake.end("U", "completed");
@@ -395,7 +376,7 @@ async fn questions_are_withdrawn_or_declined_and_late_answers_are_harmless() {
     );
     rig.answer(&events, &call, v1::tool_result::Result::OutputJson("1".into())).await;
     assert_eq!(rig.fake.next().await["result"]["success"], false);
-    assert!(rig.watch(events.turn_id.clone(), 0).await.call().await.closed);
+    assert!(rig.host.watch_turn(&events.turn_id, 0).await.call().await.closed);
 
     for (id, is_resolved) in [(1, true), (2, false)] {
         rig.fake.ask(id.into(), "item/fileChange/requestApproval", "U", json!({ "itemId": "i" }));
@@ -472,17 +453,6 @@ async fn a_silent_turn_stalls_and_an_idle_conversation_is_unloaded() {
     eventually(async || rig.fake.books.lock().requests.iter().any(|request| request["method"] == "thread/unsubscribe"))
         .await;
     assert!(!rig.host.describe("k").await.unwrap().loaded);
-}
-
-#[tokio::test]
-async fn a_conversation_of_format_1_opens() {
-    let mut rig = Rig::new(&[]).await;
-    rig.fake.books.lock().attachments = serde_json::from_str(include_str!("../fixtures/conversation-v1.json")).unwrap();
-    let settings = rig.host.describe("k").await.unwrap().settings.unwrap();
-    assert_eq!((&*settings.model, &*settings.instructions, settings.web_search()), ("later", "Be brief.", true));
-    assert_eq!(rig.host.run_turn(with_id("r")).await.unwrap().ending().await, "FAILED LINK_LOST unknown");
-    let tools = vec![v1::Tool { name: "t".into(), ..Default::default() }];
-    rig.start_with(v1::RunTurnRequest { tools, ..prompt("k", "hi") }, |fake, start| fake.name_turn(start, "U")).await;
 }
 
 #[tokio::test]

@@ -109,7 +109,7 @@ impl Engine {
     }
 }
 
-/// Skips what was still on its way to the previous cell. A schema check is the last job of its process.
+/// Skips what was still on its way to the previous cell. It does schema checks meanwhile, which leave the engine as it is.
 fn next_script() -> Box<Job> {
     loop {
         match channel::receive() {
@@ -117,7 +117,8 @@ fn next_script() -> Box<Job> {
             Input::Check(check) => {
                 let print = |place| channel::send(&Report::Output(Content::Text(place)));
                 let checked = cellhost_catalog::check_schema(*check).map_err(Fault::Exception);
-                finish(checked.map(|undeclared| undeclared.into_iter().for_each(print)))
+                let result = checked.map(|undeclared| undeclared.into_iter().for_each(print));
+                channel::send(&Report::Done { result, reusable: true });
             }
             _ => {}
         }

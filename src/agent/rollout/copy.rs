@@ -1,48 +1,43 @@
 //! Copies a thread's history under a new thread id.
 
-use std::{
-    path::PathBuf,
-    time::{SystemTime, UNIX_EPOCH},
-};
+use std::time::{SystemTime, UNIX_EPOCH};
 
 use cellhost_sandbox::Charge;
 use serde_json::{Value, json, value::RawValue};
 use uuid::Uuid;
 
-use super::{Disk, Line, Rollout, UNKNOWN_FORM, description, lines};
-use crate::{admission::Refusal, agent::error::AgentError, plumbing::heavy};
+use super::lines::{Line, Rollout, UNKNOWN_FORM, description, lines};
+use crate::{admission::Refusal, agent::error::AgentError, ledger::turns::Thread, plumbing::heavy};
 
 /// How the copy differs from the original.
 pub enum Edits<'a> {
+    None,
     /// A conversation of its own, which ends with this turn, if one is given.
-    Fork { last_turn: Option<Uuid> },
+    Fork {
+        last_turn: Option<Uuid>,
+    },
     /// The same conversation with other tools. It forgets what the model was told of its earlier settings, so Codex
     /// tells the model the new ones at the next turn.
-    Change { tools: &'a [Value], folder: &'a str },
+    Change {
+        tools: &'a [Value],
+        folder: &'a str,
+    },
 }
 
 pub struct Copy {
-    pub thread: String,
+    pub thread: Thread,
     /// Codex's id of the last turn in the copy.
     pub last_turn: Option<String>,
-    path: PathBuf,
-    text: String,
+    pub text: String,
     _charge: Charge,
-}
-
-impl Copy {
-    pub async fn write(&self, disk: &Disk<'_>) -> Result<(), AgentError> {
-        disk.write(&self.path, &self.text).await
-    }
 }
 
 impl Rollout {
     pub fn copy(self, edits: &Edits<'_>) -> Result<Copy, AgentError> {
-        let thread = new_thread_id();
-        let name = self.path.file_name().and_then(|name| name.to_str()).filter(|name| name.contains(&self.thread));
-        let path = self.path.with_file_name(name.ok_or(UNKNOWN_FORM)?.replace(&self.thread, &thread));
-        let (text, last_turn) = heavy::run(self.text.len(), || rewrite(&self.text, (&self.thread, &thread), edits))?;
-        Ok(Copy { thread, last_turn, path, text, _charge: self.charge })
+        let (Thread { id: old, path }, id) = (&self.thread, new_thread_id());
+        let path = Some(path.replace(old, &id)).filter(|new| new != path).ok_or(UNKNOWN_FORM)?;
+        let (text, last_turn) = heavy::run(self.text.len(), || rewrite(&self.text, (old, &id), edits))?;
+        Ok(Copy { thread: Thread { id, path }, last_turn, text, _charge: self.charge })
     }
 }
 
@@ -64,7 +59,7 @@ fn rewrite(
     if !description["history_base"].is_null() {
         return Err(AgentError::History("refers to another file, because it was forked or reverted in Codex itself"));
     }
-    edit_description(&mut description, edits);
+    edit_description(&mut description, new, edits);
     let wanted = if let Edits::Fork { last_turn } = edits { *last_turn } else { None };
     let (mut text, mut ordinal, mut last_turn) = (String::with_capacity(original.len()), 0, None);
     let mut has_wanted = false;
@@ -84,7 +79,8 @@ fn rewrite(
         };
         let edited = splice(&line, ordinal, payload.as_deref());
         // Quotes inside a string are escaped, so an id that a prompt merely mentions stays as it is.
-        text += &edited.replace(&format!("id\":\"{old}\""), &format!("id\":\"{new}\""));
+        text +=
+            &if ordinal == 0 { edited } else { edited.replace(&format!("id\":\"{old}\""), &format!("id\":\"{new}\"")) };
         ordinal += 1;
     }
     if wanted.is_some() && !has_wanted {
@@ -93,9 +89,13 @@ fn rewrite(
     Ok((text, last_turn))
 }
 
-fn edit_description(description: &mut Value, edits: &Edits<'_>) {
+fn edit_description(description: &mut Value, id: &str, edits: &Edits<'_>) {
+    description["id"] = id.into();
     match edits {
+        Edits::None => {}
         Edits::Fork { .. } => {
+            // Codex gives the provider this id as the key of its cache, so a conversation keeps its own.
+            description["session_id"] = id.into();
             description["timestamp"] = humantime::format_rfc3339_millis(SystemTime::now()).to_string().into();
         }
         Edits::Change { tools, folder } => {

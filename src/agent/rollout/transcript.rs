@@ -1,16 +1,16 @@
 //! What was said and done in a conversation, read from its rollout.
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
 use cellhost_frames::MIB;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, value::RawValue};
 use uuid::Uuid;
 
-use super::{Line, Rollout, UNKNOWN_FORM, description, lines};
+use super::lines::{Line, Rollout, UNKNOWN_FORM, description, lines};
 use crate::{
     admission::Refusal,
     agent::{
@@ -23,7 +23,8 @@ use crate::{
 /// A page stays below the 4 MiB that gRPC clients accept by default, unless one item is larger than this.
 const PAGE_BYTES: usize = 3 * MIB;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum ItemKind {
     Prompt,
     Steer,
@@ -36,7 +37,8 @@ pub enum ItemKind {
     Other,
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct TranscriptItem {
     pub turn: Option<Uuid>,
     pub kind: ItemKind,
@@ -90,23 +92,41 @@ struct Reading {
     scripts_by_cell: HashMap<String, usize>,
 }
 
-impl Rollout {
+pub struct Transcript(Vec<TranscriptItem>);
+
+impl Transcript {
+    pub fn of(rollout: &Rollout) -> Result<Self, AgentError> {
+        description(&rollout.text).ok_or(UNKNOWN_FORM)?;
+        let mut reading = Reading::default();
+        heavy::run(rollout.text.len(), || lines(&rollout.text).for_each(|line| reading.read(&line)));
+        Ok(Self(reading.items))
+    }
+
+    /// Adds what Codex's history lacks of a turn that was cut off.
+    pub fn complete(&mut self, prompt: TranscriptItem, mut in_flight: Vec<TranscriptItem>) {
+        let (turn, items) = (prompt.turn, &mut self.0);
+        let known: HashSet<_> = items.iter().filter(|item| item.turn == turn).map(|item| &item.id).collect();
+        in_flight.retain(|item| !known.contains(&item.id));
+        let last = items.iter().rposition(|item| item.turn == turn && item.kind != ItemKind::Usage);
+        let later = || items.iter().position(|item| item.began > prompt.began).unwrap_or(items.len());
+        let place = last.map_or_else(later, |last| last + 1);
+        let prompt = Some(prompt).filter(|prompt| last.is_none() && !prompt.text.is_empty());
+        items.splice(place..place, prompt.into_iter().chain(in_flight).map(|item| TranscriptItem { turn, ..item }));
+    }
+
     /// Also returns the token of the next page. Items are only ever added at the end, so a token is an item's place.
-    pub fn transcript(
-        &self,
+    pub fn page(
+        self,
         turn: Option<Uuid>,
         size: usize,
         token: &str,
     ) -> Result<(Vec<TranscriptItem>, String), AgentError> {
         let first = if token.is_empty() { 0 } else { token.parse().map_err(|_| bad_page_token())? };
-        description(&self.text).ok_or(UNKNOWN_FORM)?;
-        let mut reading = Reading::default();
-        heavy::run(self.text.len(), || lines(&self.text).for_each(|line| reading.read(&line)));
-        if turn.is_some() && reading.items.iter().all(|item| item.turn != turn) {
+        if turn.is_some() && self.0.iter().all(|item| item.turn != turn) {
             return Err(Refusal::Unknown("turn_id").into());
         }
         let (mut page, mut bytes) = (Vec::new(), 0);
-        for (place, item) in reading.items.into_iter().enumerate().skip(first) {
+        for (place, item) in self.0.into_iter().enumerate().skip(first) {
             if turn.is_some() && item.turn != turn {
                 continue;
             }
@@ -239,7 +259,7 @@ fn string(value: Value) -> String {
 }
 
 /// Content is a string, or a list of strings or of parts.
-fn texts(content: &Value) -> Vec<&str> {
+pub(super) fn texts(content: &Value) -> Vec<&str> {
     let parts = content.as_array().map_or(std::slice::from_ref(content), Vec::as_slice);
     parts.iter().filter_map(|part| part.as_str().or(part["text"].as_str())).collect()
 }

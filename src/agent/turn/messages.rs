@@ -34,8 +34,8 @@ impl Turn {
             // names.
             "item/completed" if !is_ours && params.item.is_some() => self.close_questions_of(params.item.as_deref()),
             // Loading a thread repeats its last total, under an old turn's id.
-            "thread/tokenUsage/updated" if !is_ours && self.usage_total.is_none() => {
-                self.usage_before = params.token_usage.map(|usage| usage.total).or(self.usage_before);
+            "thread/tokenUsage/updated" if !is_ours && self.usage.is_none() => {
+                self.usage_total = params.token_usage.map(|usage| usage.total).or(self.usage_total);
             }
             "turn/completed" if !is_ours => debug!("ignoring the end of another turn"),
             _ if is_ours => {
@@ -93,8 +93,10 @@ impl Turn {
             }
             "thread/tokenUsage/updated" => {
                 let Some(usage) = params.token_usage else { return };
-                self.usage_before.get_or_insert(usage.total.since(usage.last));
-                self.usage_total = Some(usage.total);
+                let before = self.usage_total.replace(usage.total).unwrap_or(usage.total.since(usage.last));
+                if !usage.only_marks_a_full_window() {
+                    self.usage = Some(self.usage().and(usage.total.since(before)));
+                }
             }
             "model/rerouted" => {
                 let (from, to) = (params.from_model.unwrap_or_default(), params.to_model.unwrap_or_default());

@@ -1,20 +1,22 @@
 //! The life of one turn, as plain state: an asked-for turn, a compaction or one that Codex began itself.
 //!
-//! Inputs are `handle_*`, [`Turn::interrupt`], [`Turn::steer`] and [`Turn::answer`]. After each, drain
+//! Inputs are `handle_*`, [`Turn::interrupt`], [`Turn::steer`] and [`Turn::reply`]. After each, drain
 //! [`Turn::poll_output`] and look at [`Turn::poll_timeout`].
 
 mod messages;
 mod questions;
 #[cfg(test)]
-pub mod tests;
+mod tests;
 
-use std::{collections::VecDeque, time::Instant};
+use std::{
+    collections::VecDeque,
+    time::{Duration, Instant},
+};
 
 use uuid::Uuid;
 
 use self::questions::Questions;
 use super::{
-    Times,
     codex::{TurnInfo, Usage},
     error::{ErrorKind, TurnError},
     events::{Event, Status, TurnResult},
@@ -23,7 +25,7 @@ use super::{
 
 pub use self::{
     messages::refuse_without_turn,
-    questions::{Answer, Decision},
+    questions::{Answer, Decision, reply_with},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -64,6 +66,18 @@ pub enum Output {
     },
 }
 
+#[derive(Clone, Copy, Debug)]
+pub struct Times {
+    /// How long Codex may be silent while it is not waiting for the caller.
+    pub stall: Duration,
+    pub interrupt_grace: Duration,
+    pub approval: Duration,
+    pub tool_call: Duration,
+    /// How long a turn waits for an attached app-server to come back.
+    pub rejoin: Duration,
+    pub idle: Duration,
+}
+
 pub struct Setup {
     pub origin: Origin,
     pub times: Times,
@@ -74,8 +88,8 @@ pub struct Setup {
 pub struct Turn {
     setup: Setup,
     model: String,
-    /// The thread's total token usage before this turn, if it is known.
-    usage_before: Option<Usage>,
+    /// The thread's total token usage, if it is known.
+    usage_total: Option<Usage>,
     phase: Phase,
     /// Codex's id. A compaction has none until it starts.
     id: Option<String>,
@@ -87,7 +101,8 @@ pub struct Turn {
     /// While the link is down: when to stop waiting for it.
     rejoin_by: Option<Instant>,
     text: Option<String>,
-    usage_total: Option<Usage>,
+    /// `None` until Codex has reported tokens for this turn.
+    usage: Option<Usage>,
     /// Why the host itself interrupted the turn, if it did.
     cut_short_by: Option<TurnError>,
     questions: Questions,
@@ -97,20 +112,20 @@ pub struct Turn {
 }
 
 impl Turn {
-    pub fn new(now: Instant, setup: Setup, model: String, usage_before: Option<Usage>) -> Self {
+    pub fn new(now: Instant, setup: Setup, model: String, usage_total: Option<Usage>) -> Self {
         Self {
             phase: if setup.origin == Origin::Compaction { Phase::Compacting } else { Phase::Running },
             questions: Questions::new(setup.may_rejoin),
             setup,
             model,
-            usage_before,
+            usage_total,
             id: None,
             cause: None,
             last_heard: now,
             is_retrying: false,
             rejoin_by: None,
             text: None,
-            usage_total: None,
+            usage: None,
             cut_short_by: None,
             steer_in_flight: None,
             steers_waiting: VecDeque::new(),
@@ -133,12 +148,12 @@ impl Turn {
 
     /// The thread's total token usage, as far as this turn has seen.
     pub fn usage_total(&self) -> Option<Usage> {
-        self.usage_total.or(self.usage_before)
+        self.usage_total
     }
 
     /// The tokens of this turn so far.
     pub fn usage(&self) -> Usage {
-        self.usage_total.zip(self.usage_before).map(|(total, before)| total.since(before)).unwrap_or_default()
+        self.usage.unwrap_or_default()
     }
 
     pub fn model(&self) -> &str {
@@ -184,10 +199,6 @@ impl Turn {
 
     pub fn handle_steer_refused(&mut self, id: Uuid) {
         self.resolve_steer(id, false);
-    }
-
-    pub fn decide(&mut self, now: Instant, approval: Uuid, decision: Decision) {
-        self.reply(now, approval, questions::reply_with(decision));
     }
 
     /// `reply` is the JSON of the result of Codex's request.

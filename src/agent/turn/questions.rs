@@ -3,6 +3,7 @@
 use std::{collections::HashMap, time::Instant};
 
 use cellhost_frames::CallResult;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use uuid::Uuid;
 
@@ -11,13 +12,13 @@ use crate::{agent::tool_results, app_server::Responder, plumbing::recent::Recent
 /// The most open questions. It is more than Codex lets one session's cells have pending.
 const MAX_OPEN: usize = 8192;
 
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub enum Answer {
     Tool(CallResult),
     Approval(Decision),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Decision {
     Decline,
     Once,

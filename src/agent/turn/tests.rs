@@ -1,7 +1,5 @@
 //! Drives a turn through arbitrary orders of events, with a clock that jumps.
 
-use std::time::Duration;
-
 use std::collections::HashSet;
 
 use futures_util::{FutureExt, StreamExt};
@@ -21,7 +19,7 @@ const METHODS: [&str; 7] = [
     "thread/tokenUsage/updated",
 ];
 
-pub fn setup(origin: Origin, may_rejoin: bool) -> Setup {
+fn setup(origin: Origin, may_rejoin: bool) -> Setup {
     let second = Duration::from_secs(1);
     let times = Times {
         stall: 60 * second,

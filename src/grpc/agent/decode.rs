@@ -5,10 +5,10 @@ use cellhost_sandbox::Charge;
 use uuid::Uuid;
 
 use crate::{
-    admission::{Acceptance, Refusal, check_optional_id},
+    admission::{Acceptance, Refusal, Validity, check_optional_id},
     agent::{
-        Answer, Approvals, Decision, Feature, IfBusy, Input, OutputSchema, SandboxMode, ToolSpec, Tools, TurnRequest,
-        Wishes, tool_results::RESULT_BYTES,
+        Answer, Approvals, Decision, Feature, IfBusy, Input, OutputSchema, RequestedSettings, SandboxMode, ToolSpec,
+        Tools, TurnRequest, tool_results::RESULT_BYTES,
     },
     calls,
     grpc::{cells, known, v1},
@@ -16,10 +16,9 @@ use crate::{
     upstreams::Credentials,
 };
 
-/// Instructions are stored in a thread attachment, which holds at most 64 KiB of JSON.
+/// Settings are part of a conversation's record, which each turn reads.
 const INSTRUCTION_BYTES: usize = 32 << 10;
 const PATH_BYTES: usize = 4096;
-/// The names of the servers share that attachment.
 const SERVER_NAME_BYTES: usize = 8 << 10;
 
 fn at_most(field: &str, text: &str, limit: LimitOf, bytes: usize) -> Result<(), Refusal> {
@@ -35,6 +34,7 @@ pub fn turn(
     parent: Parent,
     charge: Charge,
     acceptance: Acceptance,
+    validity: Validity,
 ) -> Result<TurnRequest, Refusal> {
     check_optional_id("request_id", &request.request_id)?;
     if let Some(index) = request.tools.iter().position(|tool| tool.kind() == v1::ToolKind::Freeform) {
@@ -43,18 +43,20 @@ pub fn turn(
     if let Some(index) = request.tools.iter().position(|tool| tool.ask) {
         return Err(Refusal::invalid(format!("tools[{index}].ask"), "cannot be used in a turn; ask before you answer"));
     }
-    let spec = |v1::Tool { name, namespace, description, input_schema_json, .. }| ToolSpec {
+    let spec = |v1::Tool { name, namespace, description, input_schema_json, read_only, .. }| ToolSpec {
         name,
         namespace,
         description,
         input_schema_json,
+        read_only,
     };
-    let wishes = wishes(request.settings.unwrap_or_default()).map_err(|refusal| refusal.within("settings"))?;
+    let settings = settings(request.settings.unwrap_or_default()).map_err(|refusal| refusal.within("settings"))?;
     let states_tools = request.replace_all || !request.tools.is_empty();
     Ok(TurnRequest {
+        conversation: request.conversation,
         request_id: request.request_id,
         input: input(request.prompt, request.images)?,
-        wishes: Wishes { replaces_all: request.replace_all, ..wishes },
+        settings: RequestedSettings { replaces_all: request.replace_all, ..settings },
         tools: states_tools.then(|| Tools::new(request.tools.into_iter().map(spec).collect())).transpose()?,
         output_schema: (!request.output_schema_json.is_empty())
             .then(|| OutputSchema::new(&request.output_schema_json))
@@ -72,10 +74,11 @@ pub fn turn(
         parent,
         charge,
         acceptance,
+        validity,
     })
 }
 
-fn wishes(settings: v1::TurnSettings) -> Result<Wishes, Refusal> {
+fn settings(settings: v1::TurnSettings) -> Result<RequestedSettings, Refusal> {
     check_optional_id("model", &settings.model)?;
     check_optional_id("effort", &settings.effort)?;
     at_most("cwd", &settings.cwd, Limit::Path, PATH_BYTES)?;
@@ -89,7 +92,7 @@ fn wishes(settings: v1::TurnSettings) -> Result<Wishes, Refusal> {
         (Feature::WebSearch, settings.web_search),
         (Feature::Goals, settings.goals),
     ];
-    Ok(Wishes {
+    Ok(RequestedSettings {
         sandbox: match known("sandbox", settings.sandbox)? {
             v1::SandboxMode::Unspecified => None,
             v1::SandboxMode::ReadOnly => Some(SandboxMode::ReadOnly),

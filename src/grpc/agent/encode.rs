@@ -8,14 +8,15 @@ use tonic::Code;
 use crate::{
     admission::Refusal,
     agent::{
-        AgentError, ApprovalKind, Approvals, Arrival, Description, Entry, ErrorKind, Event, Feature, ItemKind,
-        ListedConversation, Model, Page, SandboxMode, Status, TranscriptItem, TurnError, TurnResult, Usage, is_passing,
+        AgentError, ApprovalKind, Approvals, Arrival, Description, Entry, ErrorKind, Event, Feature, ItemKind, Model,
+        PastTurn, SandboxMode, Status, TranscriptItem, TurnError, TurnResult, Usage, is_passing,
     },
     app_server::RpcError,
     grpc::{
         status::{reworded, status},
         v1,
     },
+    ledger::turns::ListedConversation,
 };
 
 pub fn error_status(error: AgentError, shows_text: bool) -> tonic::Status {
@@ -32,6 +33,7 @@ pub fn error_status(error: AgentError, shows_text: bool) -> tonic::Status {
         AgentError::Denied(_) => (Code::PermissionDenied, "NOT_ALLOWED"),
         AgentError::Fixed(_) => (Code::FailedPrecondition, "CONVERSATION_FIXED"),
         AgentError::UnknownFormat => (Code::FailedPrecondition, "UNKNOWN_FORMAT"),
+        AgentError::NotImported => (Code::Unavailable, "NOT_IMPORTED"),
         AgentError::Unavailable | AgentError::Rpc(RpcError::NotSent(_)) => (Code::Unavailable, "LINK_DOWN"),
         AgentError::Rpc(RpcError::Unknown(_)) => (Code::Unknown, "OUTCOME_UNKNOWN"),
         AgentError::Rpc(RpcError::Rejected(rejection)) => {
@@ -151,7 +153,7 @@ fn error(TurnError { kind, code, retryable, outcome_unknown, message }: TurnErro
 }
 
 pub fn description(
-    Description { thread, settings, running_turn, queued_turns, is_loaded, .. }: Description,
+    Description { thread, settings, running_turn, queued_turns, is_loaded }: Description,
 ) -> v1::GetConversationResponse {
     let has = |feature| Some(settings.features.contains(&feature));
     let sandbox = match settings.sandbox {
@@ -188,20 +190,20 @@ pub fn description(
     }
 }
 
-pub fn page(page: Page) -> v1::ListTurnsResponse {
-    let turns = page.turns.into_iter().map(|turn| v1::PastTurn {
+pub fn page((turns, next_page_token): (Vec<PastTurn>, String)) -> v1::ListTurnsResponse {
+    let turns = turns.into_iter().map(|turn| v1::PastTurn {
         turn_id: turn.id.map(|id| id.to_string()).unwrap_or_default(),
         prompt: turn.prompt,
         result: Some(turn.result.map(result).unwrap_or_default()),
         start_time: turn.began.map(Into::into),
         end_time: turn.ended.map(Into::into),
     });
-    v1::ListTurnsResponse { turns: turns.collect(), next_page_token: page.next_token }
+    v1::ListTurnsResponse { turns: turns.collect(), next_page_token }
 }
 
 pub fn conversations((listed, next_page_token): (Vec<ListedConversation>, String)) -> v1::ListConversationsResponse {
     let conversations =
-        listed.into_iter().map(|ListedConversation { name, created, updated }| v1::ListedConversation {
+        listed.into_iter().map(|ListedConversation { name, created, updated, .. }| v1::ListedConversation {
             conversation: name,
             create_time: Some(created.into()),
             update_time: Some(updated.into()),

@@ -16,6 +16,7 @@ use super::{
 use crate::{
     admission::{Caller, Refusal, Validity, check_id, check_optional_id},
     agent::{Agent, AgentError, Reader},
+    ledger::turns::without_suffix,
     plumbing::{heavy, json},
 };
 
@@ -44,20 +45,23 @@ impl Agents {
                 "this host runs no turns; start it with --codex PATH or --app-server URL",
             )
         })?;
-        let shows_text = agent.shows_upstream_text();
+        let shows_text = agent.config.shows_upstream_text;
         let handled = handle(agent, origin(&request).0, request.into_inner()).await;
         handled.map(Response::new).map_err(|error| encode::error_status(error, shows_text))
     }
 }
 
-fn events(reader: Reader) -> ReplyStream<v1::RunTurnResponse> {
-    Box::pin(futures_util::stream::unfold(reader, |mut reader| async {
-        Some((Ok(encode::entry(reader.next().await?)), reader))
+fn events(agent: &Agent, reader: Reader) -> ReplyStream<v1::RunTurnResponse> {
+    let shows_text = agent.config.shows_upstream_text;
+    Box::pin(futures_util::stream::try_unfold(reader, move |mut reader| async move {
+        let entry = reader.next().await.map_err(|error| encode::error_status(error, shows_text))?;
+        Ok(entry.map(|entry| (encode::entry(entry), reader)))
     }))
 }
 
+/// The suffix that an import may have given a key does not count towards its length.
 fn key(conversation: &str) -> Result<&str, Refusal> {
-    check_id("conversation", conversation).map(|()| conversation)
+    check_id("conversation", without_suffix(conversation)).map(|()| conversation)
 }
 
 fn page_size(asked: u32, sizes: RangeInclusive<u32>) -> u32 {
@@ -75,32 +79,27 @@ impl AgentService for Agents {
 
     async fn run_turn(&self, request: Request<v1::RunTurnRequest>) -> Reply<Self::RunTurnStream> {
         let ((_, parent), acceptance) = (origin(&request), acceptance(&request));
-        let validity = request.extensions().get::<Validity>().filter(|validity| validity.can_lapse()).cloned();
-        self.serve(request, async |agent, caller, mut request| {
-            let outlives_stream = request.detach;
-            let conversation = std::mem::take(&mut request.conversation);
-            check_optional_id("conversation", &conversation)?;
+        let validity = request.extensions().get::<Validity>().cloned().unwrap_or_default();
+        self.serve(request, async |agent, caller, request| {
+            check_optional_id("conversation", without_suffix(&request.conversation))?;
             let schemas = request.tools.iter().map(|tool| &*tool.input_schema_json);
             let tree_bytes = schemas.chain([&*request.output_schema_json]).map(json::tree_bytes).sum();
-            let charge = agent.host().reserve_for_schemas(&caller, tree_bytes)?;
-            let request = heavy::run(charge.get(), || decode::turn(request, parent, charge, acceptance))?;
-            let started = agent.run_turn(&caller, &conversation, request).await;
+            let charge = agent.host.reserve_for_schemas(&caller, tree_bytes)?;
+            let request = heavy::run(charge.get(), || decode::turn(request, parent, charge, acceptance, validity))?;
+            let started = agent.run_turn(&caller, request).await;
             // Only the operator can lift these refusals.
             if let Err(error @ (AgentError::BudgetSpent { .. } | AgentError::Denied(_))) = &started {
                 tracing::info!(caller = caller.name(), "a turn was refused: {error}");
             }
-            let reader = started?;
-            if let Some(validity) = validity.filter(|_| outlives_stream) {
-                reader.interrupt_at(async move { validity.removal_of_caller().await });
-            }
-            Ok(events(reader))
+            Ok(events(&agent, started?))
         })
         .await
     }
 
     async fn watch_turn(&self, request: Request<v1::WatchTurnRequest>) -> Reply<Self::WatchTurnStream> {
         self.serve(request, async |agent, caller, request| {
-            Ok(events(agent.log(&caller, parse_uuid("turn_id", &request.turn_id)?)?.read_after(request.after_sequence)))
+            let turn = parse_uuid("turn_id", &request.turn_id)?;
+            Ok(events(&agent, agent.watch(&caller, turn, request.after_sequence).await?))
         })
         .await
     }
@@ -117,7 +116,10 @@ impl AgentService for Agents {
 
     async fn interrupt_turn(&self, request: Request<v1::InterruptTurnRequest>) -> Reply<v1::InterruptTurnResponse> {
         self.serve(request, async |agent, caller, request| {
-            agent.interrupt(&caller, parse_uuid("turn_id", &request.turn_id)?).map(|()| v1::InterruptTurnResponse {})
+            agent
+                .interrupt(&caller, parse_uuid("turn_id", &request.turn_id)?)
+                .await
+                .map(|()| v1::InterruptTurnResponse {})
         })
         .await
     }
@@ -129,7 +131,7 @@ impl AgentService for Agents {
         self.serve(request, async |agent, caller, request| {
             let (turn, (call, answer)) =
                 (parse_uuid("turn_id", &request.turn_id)?, decode::tool_answer(request.result)?);
-            agent.answer(&caller, turn, call, answer).map(|()| v1::CompleteToolCallResponse {})
+            agent.answer(&caller, turn, call, answer).await.map(|()| v1::CompleteToolCallResponse {})
         })
         .await
     }
@@ -141,7 +143,10 @@ impl AgentService for Agents {
         self.serve(request, async |agent, caller, request| {
             let (turn, approval) =
                 (parse_uuid("turn_id", &request.turn_id)?, parse_uuid("approval_id", &request.approval_id)?);
-            agent.answer(&caller, turn, approval, decode::decision(&request)).map(|()| v1::ResolveApprovalResponse {})
+            agent
+                .answer(&caller, turn, approval, decode::decision(&request))
+                .await
+                .map(|()| v1::ResolveApprovalResponse {})
         })
         .await
     }
@@ -233,7 +238,7 @@ impl AgentService for Agents {
         let acceptance = acceptance(&request);
         self.serve(request, async |agent, caller, request| {
             agent
-                .delete(&caller, key(&request.conversation)?, acceptance)
+                .delete(&caller, key(&request.conversation)?, &acceptance)
                 .await
                 .map(|()| v1::DeleteConversationResponse {})
         })

@@ -133,7 +133,14 @@ impl Lease {
             let reach = |tool: &Tool| self.subscriptions.reach(tool);
             let was_asking = self.driver.session.is_caller_asking();
             let asking_changes = async {
-                self.owner.as_ref()?.is_asking.subscribe().wait_for(|now| *now != was_asking).await.ok().map(drop)
+                self.owner
+                    .as_ref()?
+                    .approvals
+                    .subscribe()
+                    .wait_for(|count| (*count > 0) != was_asking)
+                    .await
+                    .ok()
+                    .map(drop)
             };
             // Commands are handled first, so that output is never given to an observer that has already left.
             let command = tokio::select! {

@@ -4,6 +4,7 @@ use std::{
     env, fs,
     path::{Path, PathBuf},
     process::Stdio,
+    sync::Arc,
 };
 
 use serde_json::{Value, json};
@@ -13,7 +14,7 @@ use tokio::{
     process::{Child, ChildStdout, Command},
 };
 
-use super::{Server, cellhost, model::Model, soon};
+use super::{Log, Server, cellhost, model::Model, soon};
 
 /// Each of these would reach for the network.
 const FEATURES_OFF: [&str; 10] = [
@@ -32,13 +33,22 @@ const FEATURES_OFF: [&str; 10] = [
 pub struct Codex {
     pub program: PathBuf,
     pub home: TempDir,
-    pub model: Model,
+    pub model: Arc<Model>,
 }
 
 impl Codex {
     pub async fn set_up() -> Self {
+        Self::with_model(Model::start().await.into())
+    }
+
+    /// Another home, with the same model.
+    pub fn sibling(&self) -> Self {
+        Self::with_model(self.model.clone())
+    }
+
+    fn with_model(model: Arc<Model>) -> Self {
         let program = env::var_os("CODEX").expect("set CODEX to Codex's native executable, as .ci/run does").into();
-        let (home, model) = (tempfile::tempdir().unwrap(), Model::start().await);
+        let home = tempfile::tempdir().unwrap();
         let origin = &model.origin;
         let settings = [
             "model = 'mock'".into(),
@@ -74,6 +84,14 @@ impl Codex {
         let mut command = cellhost();
         self.isolate(&mut command).args(["serve", "--listen", "grpc://127.0.0.1:0", "--codex"]).arg(&self.program);
         Server::spawn(command.args(flags)).await
+    }
+
+    pub async fn logged_host(&self, flags: &[&str]) -> (Server, Log) {
+        Server::spawn_logged(
+            self.isolate(&mut cellhost()),
+            &[&["--codex", self.program.to_str().unwrap()], flags].concat(),
+        )
+        .await
     }
 
     /// The texts of the files in which Codex keeps its threads' histories.

@@ -16,12 +16,11 @@ use super::{Server, cellhost, soon};
 
 #[derive(Default)]
 pub struct Books {
-    pub attachments: Vec<Value>,
-    /// What `thread/turns/list` returns.
-    pub history: Vec<Value>,
     /// Housekeeping methods that the test wants to answer itself.
     pub taken_over: HashSet<&'static str>,
     pub requests: Vec<Value>,
+    /// What Codex calls itself.
+    pub user_agent: &'static str,
 }
 
 pub struct Fake {
@@ -35,12 +34,10 @@ pub struct Fake {
 
 impl Books {
     fn keep_house(&mut self, request: &Value) -> Option<Value> {
-        let params = &request["params"];
-        let same_key =
-            |attachment: &&Value| ["attachmentType", "identityKey"].iter().all(|key| attachment[key] == params[key]);
         self.requests.push(request.clone());
         Some(match request["method"].as_str().filter(|method| !self.taken_over.contains(method))? {
-            "initialize" | "thread/name/set" | "thread/resume" | "thread/unsubscribe" => json!({}),
+            "initialize" => json!({ "userAgent": self.user_agent }),
+            "thread/name/set" | "thread/resume" | "thread/unsubscribe" => json!({}),
             "thread/backgroundTerminals/clean"
             | "config/read"
             | "skills/list"
@@ -48,19 +45,7 @@ impl Books {
             | "command/exec"
             | "thread/settings/update" => json!({}),
             "thread/start" => json!({ "thread": { "id": "T" }, "model": "fake" }),
-            "thread/attachmentOwner/list" => {
-                json!({ "data": self.attachments.iter().filter(same_key).collect::<Vec<_>>() })
-            }
-            "thread/attachment/list" => json!({ "data": self.attachments }),
-            "thread/turns/list" => json!({ "data": self.history }),
-            "thread/attachment/add" => {
-                self.attachments.push(params.clone());
-                json!({})
-            }
-            "thread/attachment/remove" => {
-                self.attachments.retain(|attachment| !same_key(&attachment));
-                json!({})
-            }
+            "model/list" => json!({ "data": [] }),
             _ => return None,
         })
     }

@@ -47,7 +47,9 @@ pub const PARK: &str = "await new Promise(resolve => setTimeout(resolve, 1e9));"
 
 /// Turns a hang into a failure. No test comes near it.
 pub async fn soon<T>(work: impl Future<Output = T>) -> T {
-    tokio::time::timeout(Duration::from_secs(180), work).await.expect("timed out")
+    tokio::time::timeout(Duration::from_secs(std::env::var("SOON").map_or(180, |s| s.parse().unwrap())), work)
+        .await
+        .expect("timed out")
 }
 
 /// For a change that announces itself in no other way, such as the end of another's child process.
@@ -79,8 +81,10 @@ pub fn cellhost() -> Command {
 /// Keeps any cellhost that the command starts out of the real home folder. What the test has set stays.
 fn with_own_state(command: &mut Command) -> &mut Command {
     let is_set = |command: &Command, variable| command.as_std().get_envs().any(|(name, _)| name == variable);
-    if !is_set(command, "XDG_STATE_HOME") {
-        command.env("XDG_STATE_HOME", STATE.with(|state| state.path("")));
+    for variable in ["XDG_STATE_HOME", "CODEX_HOME"] {
+        if !is_set(command, variable) {
+            command.env(variable, STATE.with(|state| state.path("")));
+        }
     }
     // The tests themselves may run on such a platform.
     for variable in ["KUBERNETES_SERVICE_HOST", "K_SERVICE", "AWS_LAMBDA_FUNCTION_NAME", "DYNO"] {
@@ -89,6 +93,15 @@ fn with_own_state(command: &mut Command) -> &mut Command {
         }
     }
     command
+}
+
+/// Stops a server with SIGSTOP. It then has no lock on the ledger's file, which would stop the other hosts too.
+pub async fn freeze_outside_a_write(server: &Server, ledger: &str) {
+    use sqlx::Connection;
+    let mut connection = sqlx::SqliteConnection::connect(ledger).await.unwrap();
+    let _lock = connection.begin_with("BEGIN IMMEDIATE").await.unwrap();
+    server.signal(server.pid, rustix::process::Signal::STOP);
+    eventually(async || server.status_of(server.pid, "State").starts_with('T')).await;
 }
 
 /// The exit status, standard output and standard error of a command that is given `input`.

@@ -9,7 +9,7 @@ use tokio::{
 use tonic::transport::Channel;
 
 use super::{
-    Log, cellhost, soon, try_outcome,
+    Log, cellhost, eventually, soon, try_outcome,
     v1::{self, cell_service_client::CellServiceClient},
 };
 
@@ -49,6 +49,13 @@ impl Server {
     pub async fn stop(mut self) {
         self.signal(self.pid, Signal::TERM);
         assert!(soon(self.process.wait()).await.unwrap().success());
+    }
+
+    /// Sends SIGKILL, and waits until the server's children have died with it.
+    pub async fn kill(mut self) {
+        let children = self.children("");
+        self.process.kill().await.unwrap();
+        eventually(async || !children.iter().copied().any(is_alive)).await;
     }
 
     pub fn address(&self) -> &str {

@@ -42,6 +42,23 @@ impl Server {
         Ok(events)
     }
 
+    pub async fn watch_turn(&self, turn_id: &str, after_sequence: u64) -> Events {
+        let request = v1::WatchTurnRequest { turn_id: turn_id.into(), after_sequence };
+        let events = Events::new(soon(self.agents().await.watch_turn(request)).await.unwrap().into_inner());
+        Events { turn_id: turn_id.into(), ..events }
+    }
+
+    pub async fn complete_call(&self, turn_id: &str, invocation_id: &str, json: &str) -> tonic::Result<()> {
+        let result = Some(v1::tool_result::Result::OutputJson(json.into()));
+        let result = Some(v1::ToolResult { invocation_id: invocation_id.into(), result, ..Default::default() });
+        let request = v1::CompleteToolCallRequest { turn_id: turn_id.into(), result };
+        soon(self.agents().await.complete_tool_call(request)).await.map(drop)
+    }
+
+    pub async fn interrupt_turn(&self, turn_id: &str) {
+        soon(self.agents().await.interrupt_turn(v1::InterruptTurnRequest { turn_id: turn_id.into() })).await.unwrap();
+    }
+
     pub async fn describe(&self, conversation: &str) -> tonic::Result<v1::GetConversationResponse> {
         let request = v1::GetConversationRequest { conversation: conversation.into() };
         Ok(self.agents().await.get_conversation(request).await?.into_inner())

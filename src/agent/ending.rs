@@ -1,0 +1,85 @@
+//! What the ledger holds of a turn that has ended.
+
+use std::{
+    collections::BTreeMap,
+    time::{Duration, UNIX_EPOCH},
+};
+
+use cellhost_frames::{MIB, text::abridge};
+use indexmap::IndexMap;
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+
+use super::{
+    events::{Event, TurnResult},
+    rollout::{ItemKind, TranscriptItem},
+};
+
+/// The ending of a turn that was cut off has this text in it.
+pub const CUT_OFF: &str = r#""outcome_unknown":true"#;
+const CALL: &str = "dynamicToolCall";
+const NOT_ACTIONS: [&str; 4] = ["agentMessage", "plan", "reasoning", "userMessage"];
+const NO_RESULT: &str = "the turn was cut off before this had a result, so it may have taken effect";
+const INPUT_BYTES: usize = 64 << 10;
+const KEPT_BYTES: usize = 4 * MIB;
+
+#[derive(Serialize, Deserialize)]
+pub struct Ending {
+    pub result: TurnResult,
+    /// What was under way when the turn was cut off. Codex's history has only what was finished.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub in_flight: Vec<TranscriptItem>,
+    /// How often a turn that was cut off had called each tool. A script's calls are not in what the model sees.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub calls: BTreeMap<String, u64>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Action<'a> {
+    namespace: Option<String>,
+    tool: String,
+    #[serde(borrow)]
+    arguments: Option<&'a RawValue>,
+    started_at_ms: Option<u64>,
+}
+
+impl Ending {
+    pub fn new<'a>(result: TurnResult, events: impl IntoIterator<Item = &'a Event>) -> Self {
+        let (mut open, mut calls) = (IndexMap::new(), BTreeMap::new());
+        for event in events.into_iter().take_while(|_| result.is_in_doubt()) {
+            match event {
+                Event::Item { id, completed: true, .. } => _ = open.swap_remove(id),
+                Event::Item { id, kind, json, .. } if !NOT_ACTIONS.contains(&&**kind) => {
+                    let item = unfinished(id, kind, json);
+                    if item.kind == ItemKind::ToolCall {
+                        *calls.entry(item.tool.clone()).or_default() += 1;
+                    }
+                    open.insert(id, item);
+                }
+                _ => {}
+            }
+        }
+        let (mut in_flight, mut bytes) = (Vec::from_iter(open.into_values()), 0);
+        in_flight.sort_by_key(|item| item.began);
+        for item in &mut in_flight {
+            bytes += item.input.len() + item.json.len();
+            if bytes > KEPT_BYTES {
+                (item.input, item.json) = Default::default();
+            }
+        }
+        Self { result, in_flight, calls }
+    }
+}
+
+fn unfinished(id: &str, kind: &str, json: &str) -> TranscriptItem {
+    let action: Action<'_> = serde_json::from_str(json).unwrap_or_default();
+    let began = action.started_at_ms.and_then(|ms| UNIX_EPOCH.checked_add(Duration::from_millis(ms)));
+    let item = TranscriptItem { id: id.into(), began, error: NO_RESULT.into(), ..Default::default() };
+    if kind != CALL {
+        return TranscriptItem { json: abridge(json.into(), INPUT_BYTES, "…"), ..item };
+    }
+    let tool = action.namespace.map(|namespace| namespace + "__").unwrap_or_default() + &action.tool;
+    let input = abridge(action.arguments.map(RawValue::get).unwrap_or_default().into(), INPUT_BYTES, "…");
+    TranscriptItem { kind: ItemKind::ToolCall, tool, input, ..item }
+}

@@ -1,0 +1,27 @@
+//! Conversations and their turns. What a record, an event or a message says is the agent's business.
+
+mod conversations;
+mod events;
+mod history;
+mod host_lease;
+mod imports;
+mod key;
+mod lease;
+mod messages;
+mod notices;
+mod rows;
+mod store;
+mod tokens;
+
+pub use self::{
+    conversations::{Fork, ListedConversation},
+    events::Events,
+    imports::{Imported, ImportedConversation, ImportedTurn},
+    key::{ConversationKey, without_suffix},
+    lease::{Admission, End, NewTurn, Place, Progress, Standing, TurnLease},
+    messages::Letter,
+    notices::Notice,
+    rows::{StoredTurn, Thread, TurnTexts},
+    store::TurnStore,
+    tokens::Tally,
+};
