@@ -67,6 +67,10 @@ impl Refusal {
         Self::Invalid { field: field.into(), problem: problem.to_string() }
     }
 
+    pub fn bad_page_token() -> Self {
+        Self::invalid("page_token", "is not one that this list gave out")
+    }
+
     /// The cause, for a script's failure. Its reader has no request to send again.
     pub fn cause(&self) -> String {
         match self {

@@ -2,10 +2,10 @@
 
 use std::path::PathBuf;
 
-use serde::{Deserialize, Serialize, de::IgnoredAny};
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json, value::RawValue};
 
-use crate::app_server::{Connection, RpcError, lenient};
+use crate::app_server::{Usage, lenient};
 
 /// Some of these only show that a turn is alive.
 pub const NOTIFICATIONS: &[&str] = &[
@@ -193,57 +193,10 @@ impl Goal {
     }
 }
 
-/// Codex's files spell the names otherwise than its messages do.
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, PartialEq, Eq)]
-#[serde(default, rename_all = "camelCase")]
-pub struct Usage {
-    #[serde(deserialize_with = "lenient", alias = "input_tokens")]
-    pub input_tokens: u64,
-    #[serde(deserialize_with = "lenient", alias = "cached_input_tokens")]
-    pub cached_input_tokens: u64,
-    #[serde(deserialize_with = "lenient", alias = "cache_write_input_tokens")]
-    pub cache_write_input_tokens: u64,
-    #[serde(deserialize_with = "lenient", alias = "output_tokens")]
-    pub output_tokens: u64,
-    #[serde(deserialize_with = "lenient", alias = "reasoning_output_tokens")]
-    pub reasoning_output_tokens: u64,
-    #[serde(deserialize_with = "lenient", alias = "total_tokens")]
-    pub total_tokens: u64,
-}
-
-impl Usage {
-    pub fn since(self, earlier: Self) -> Self {
-        self.combine(earlier, u64::saturating_sub)
-    }
-
-    pub fn and(self, more: Self) -> Self {
-        self.combine(more, u64::saturating_add)
-    }
-
-    fn combine(self, other: Self, with: fn(u64, u64) -> u64) -> Self {
-        Self {
-            input_tokens: with(self.input_tokens, other.input_tokens),
-            cached_input_tokens: with(self.cached_input_tokens, other.cached_input_tokens),
-            cache_write_input_tokens: with(self.cache_write_input_tokens, other.cache_write_input_tokens),
-            output_tokens: with(self.output_tokens, other.output_tokens),
-            reasoning_output_tokens: with(self.reasoning_output_tokens, other.reasoning_output_tokens),
-            total_tokens: with(self.total_tokens, other.total_tokens),
-        }
-    }
-}
-
 /// The reply to `turn/start`.
 #[derive(Deserialize)]
 pub struct Begun {
     pub turn: TurnInfo,
-}
-
-/// A page of any list.
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Listed<T> {
-    pub data: Vec<T>,
-    pub next_cursor: Option<String>,
 }
 
 /// The reply to `thread/start`.
@@ -260,10 +213,4 @@ pub struct ThreadInfo {
     /// The file of the thread's history, on Codex's machine.
     #[serde(default, deserialize_with = "lenient")]
     pub path: Option<PathBuf>,
-}
-
-/// A request about a thread whose reply says nothing that we need.
-pub async fn call(codex: &Connection, thread: &str, method: &str, mut params: Value) -> Result<(), RpcError> {
-    params["threadId"] = thread.into();
-    codex.request::<IgnoredAny>(method, params).await.map(drop)
 }

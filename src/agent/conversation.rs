@@ -4,15 +4,11 @@ use std::sync::Arc;
 
 use cellhost_frames::{Limit, MIB};
 
-use super::{
-    error::AgentError,
-    policy::Policy,
-    rollout::{COPIES_IN_MEMORY, Rollout},
-    shared::Agent,
-};
+use super::{error::AgentError, policy::Policy, shared::Agent};
 use crate::{
     admission::{Caller, Refusal},
     ledger::turns::{ConversationKey, Notice, Thread, TurnStore},
+    rollout::{COPIES_IN_MEMORY, Rollout},
 };
 
 const HISTORY_BYTES: usize = 1024 * MIB;
@@ -40,7 +36,7 @@ impl Conversation {
     pub async fn rollout(&self, thread: &Thread, extent: Extent) -> Result<Rollout, AgentError> {
         let reserve = |bytes| self.agent.host.reserve(&self.caller, COPIES_IN_MEMORY * bytes);
         if self.agent.link.is_attached {
-            return self.agent.disk()?.fetch(thread, reserve).await;
+            return Ok(self.agent.disk()?.fetch(thread, reserve).await?);
         }
         let (mut bytes, mut charge) = (Vec::new(), Default::default());
         loop {

@@ -7,17 +7,17 @@ use uuid::Uuid;
 use super::{
     conversation::{Conversation, Extent},
     ending::{CUT_OFF, Ending},
-    error::{AgentError, bad_page_token},
+    error::AgentError,
     events::TurnResult,
     policy::{ConversationSettings, RequestedSettings},
     record::{self, Record},
-    rollout::{Edits, ItemKind, Transcript, TranscriptItem},
     running,
     shared::Agent,
 };
 use crate::{
     admission::{Acceptance, Caller, Refusal},
     ledger::turns::{Fork, ListedConversation, StoredTurn},
+    rollout::{Edits, ItemKind, Transcript, TranscriptItem},
 };
 
 pub struct Description {
@@ -70,11 +70,11 @@ impl Agent {
         token: &str,
     ) -> Page<ListedConversation> {
         let listed = self.conversation(caller, "").await?.store.list(caller, token, size + 1).await?;
-        Ok(page(listed.ok_or_else(bad_page_token)?, size, |last| last.token.clone()))
+        Ok(page(listed.ok_or_else(Refusal::bad_page_token)?, size, |last| last.token.clone()))
     }
 
     pub async fn list_turns(self: &Arc<Self>, caller: &Caller, name: &str, size: u32, token: &str) -> Page<PastTurn> {
-        let before = if token.is_empty() { i64::MAX } else { token.parse().map_err(|_| bad_page_token())? };
+        let before = if token.is_empty() { i64::MAX } else { token.parse().map_err(|_| Refusal::bad_page_token())? };
         let Conversation { store, key, .. } = self.find(caller, name).await?.conversation;
         let (turns, token) =
             page(store.turns(&key, before, size + 1).await?, size, |(last, _)| last.number.to_string());
@@ -102,7 +102,7 @@ impl Agent {
                 TranscriptItem { kind: ItemKind::Prompt, turn: turn.id, text, began: turn.began, ..Default::default() };
             transcript.complete(prompt, record::decode::<Ending>(&texts.ending)?.in_flight);
         }
-        transcript.page(turn, size as usize, token)
+        Ok(transcript.page(turn, size as usize, token)?)
     }
 
     pub async fn fork(
@@ -140,7 +140,7 @@ impl Agent {
         match made.await {
             // The ledger may have the fork though it has not said so.
             Err(error) if !matches!(error, AgentError::Refused(Refusal::LedgerDown)) => {
-                disk.delete(thread).await.and(Err(error))
+                disk.delete(thread).await.map_err(Into::into).and(Err(error))
             }
             made => made,
         }

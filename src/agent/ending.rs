@@ -10,10 +10,8 @@ use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use super::{
-    events::{Event, TurnResult},
-    rollout::{ItemKind, TranscriptItem},
-};
+use super::events::{Event, TurnResult};
+use crate::rollout::{ItemKind, TranscriptItem};
 
 /// The ending of a turn that was cut off has this text in it.
 pub const CUT_OFF: &str = r#""outcome_unknown":true"#;

@@ -8,12 +8,13 @@ use super::codex::Failure;
 use crate::{
     admission::Refusal,
     app_server::{Rejection, RpcError},
+    rollout::HistoryError,
 };
 
 /// An error code is passed on only up to this length, because a longer string might be free text rather than a code.
 const LONGEST_CODE: usize = 64;
 
-pub(super) const BUDGET_CODE: &str = "tokenBudget";
+pub const BUDGET_CODE: &str = "tokenBudget";
 
 #[derive(Debug, thiserror::Error)]
 pub enum AgentError {
@@ -47,8 +48,14 @@ pub enum AgentError {
     Rpc(#[from] RpcError),
 }
 
-pub(super) fn bad_page_token() -> AgentError {
-    Refusal::invalid("page_token", "is not one that this list gave out").into()
+impl From<HistoryError> for AgentError {
+    fn from(error: HistoryError) -> Self {
+        match error {
+            HistoryError::Unusable(problem) => Self::History(problem),
+            HistoryError::Refused(refusal) => refusal.into(),
+            HistoryError::Rpc(error) => error.into(),
+        }
+    }
 }
 
 /// Blames the tools if Codex has refused one. Its words then quote only what the tool's declaration says.
@@ -128,7 +135,7 @@ impl TurnError {
         }
     }
 
-    pub(super) fn of_upstream(failure: &Failure, shows_text: bool) -> Self {
+    pub fn of_upstream(failure: &Failure, shows_text: bool) -> Self {
         let info = &failure.codex_error_info;
         let (name, details) =
             info.as_object().and_then(|object| object.iter().next()).map(|(name, details)| (&**name, details)).unzip();

@@ -4,9 +4,10 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::{
-    codex::{TurnInfo, Usage},
+    codex::TurnInfo,
     error::{ErrorKind, TurnError},
 };
+use crate::app_server::Usage;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -157,7 +158,7 @@ impl Status {
 }
 
 impl TurnResult {
-    pub(super) fn bare(status: Status) -> Self {
+    pub fn bare(status: Status) -> Self {
         Self { status, text: String::new(), output_json: None, usage: None, model: String::new() }
     }
 

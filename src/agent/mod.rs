@@ -12,16 +12,14 @@ mod ending;
 mod error;
 mod events;
 mod hosted;
-pub mod import;
 mod live;
 mod loose_schema;
 mod models;
 mod opening;
 mod output_schema;
 mod policy;
-mod record;
+pub mod record;
 mod request;
-mod rollout;
 mod running;
 mod schema_text;
 mod script_host;
@@ -39,19 +37,21 @@ mod workspace;
 pub use self::{
     budget::Budget,
     cell_owners::{CellOwner, CellOwners},
-    codex::{NOTIFICATIONS, Usage},
+    codex::{Failure, Goal, NOTIFICATIONS},
     directory::{Description, PastTurn},
-    error::{AgentError, ErrorKind, TurnError, is_passing},
+    ending::Ending,
+    error::{AgentError, BUDGET_CODE, ErrorKind, TurnError, is_passing},
     events::{ApprovalKind, Arrival, Event, Status, TurnResult},
+    hosted::HostedMark,
     live::{Entry, LiveTurn, Reader},
     models::Model,
     output_schema::OutputSchema,
     policy::{
-        AgentConfig, Approvals, Feature, Policies, Policy, RequestedSettings, SandboxMode, resolve as resolve_folder,
+        AgentConfig, Approvals, ConversationSettings, Feature, Policies, Policy, RequestedSettings, SandboxMode,
+        resolve as resolve_folder,
     },
     request::{IfBusy, Input, TurnRequest},
-    rollout::{ItemKind, TranscriptItem},
-    shared::{Agent, FindCaller},
+    shared::{Agent, Hooks},
     tools::{ToolSpec, Tools},
     turn::{Answer, Decision, Times},
 };

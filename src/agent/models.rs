@@ -3,8 +3,11 @@
 use serde::Deserialize;
 use serde_json::json;
 
-use super::{codex::Listed, error::AgentError, shared::Agent};
-use crate::{admission::Caller, app_server::lenient};
+use super::{error::AgentError, shared::Agent};
+use crate::{
+    admission::Caller,
+    app_server::{Listed, lenient},
+};
 
 /// Codex's catalog is far shorter than this.
 const MOST_MODELS: usize = 1000;

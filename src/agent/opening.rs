@@ -8,9 +8,8 @@ use super::{
     cell_owners::CellOwners,
     conversation::Conversation,
     error::AgentError,
-    import,
     policy::AgentConfig,
-    shared::{Agent, FindCaller},
+    shared::{Agent, Hooks},
     upkeep,
 };
 use crate::{
@@ -30,10 +29,10 @@ impl Agent {
         link: CodexLink,
         host: Arc<Host>,
         cell_owners: Arc<CellOwners>,
-        find_caller: FindCaller,
+        hooks: Hooks,
         config: AgentConfig,
     ) -> Arc<Self> {
-        let agent = Arc::new(Self::new(link, host, cell_owners, find_caller, config));
+        let agent = Arc::new(Self::new(link, host, cell_owners, hooks, config));
         let opening = agent.clone();
         // Even a host that gets no request must delete its files, and end the turns of hosts that are lost.
         tokio::spawn(async move {
@@ -81,7 +80,7 @@ impl Agent {
             }
             opened => {
                 let store = opened?;
-                import::from_codex(&store, disk, &self.config).await.map_err(|error| {
+                (self.hooks.import)(store.clone(), disk).await.map_err(|error| {
                     warn!(
                         "turns must wait, because the conversations of an earlier release cannot be imported: {error:#}"
                     );

@@ -14,6 +14,8 @@ const CONSENTS: usize = 400;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Record {
     pub thread: Thread,
+    /// The model provider to which Codex has tied the thread.
+    pub provider: String,
     pub settings: ConversationSettings,
     /// The fingerprint of the caller's own tools.
     pub tools: String,

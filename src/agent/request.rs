@@ -106,7 +106,7 @@ impl Input {
         heavy::run(self.bytes(), || Self::digest_of(&Vec::from_iter(self.parts())))
     }
 
-    pub(super) fn digest_of(parts: &[&str]) -> String {
+    pub fn digest_of(parts: &[&str]) -> String {
         hex::encode(digest(parts))
     }
 

@@ -4,10 +4,7 @@ use std::{collections::BTreeSet, time::Duration};
 
 use serde_json::{Value, json};
 
-use super::{
-    cell_owners::CellOwners,
-    codex::{self, Loaded},
-};
+use super::{cell_owners::CellOwners, codex::Loaded};
 use crate::{
     admission::Modules,
     app_server::{Connection, RpcError},
@@ -28,7 +25,7 @@ pub async fn probe(codex: &Connection, cell_owners: &CellOwners, mut params: Val
     params["config"]["features.code_mode_prewarm"] = true.into();
     let Loaded { thread, .. } = codex.request("thread/start", params).await?;
     let has_arrived = tokio::time::timeout(PROBE_TIME, opened.changed()).await.is_ok();
-    codex::call(codex, &thread.id, "thread/unsubscribe", json!({})).await.map(|()| has_arrived)
+    codex.tell(&thread.id, "thread/unsubscribe", json!({})).await.map(|()| has_arrived)
 }
 
 /// Makes the descriptions of Codex's `dynamicTools` fit the place where scripts run.

@@ -11,7 +11,6 @@ use super::{
     error::AgentError,
     live::{LiveTurn, LiveTurns},
     policy::AgentConfig,
-    rollout::Disk,
     thread::Seats,
     workspace,
 };
@@ -20,12 +19,20 @@ use crate::{
     app_server::{CodexLink, Connection},
     host::Host,
     ledger::turns::{Notice, TurnStore},
+    rollout::Disk,
 };
 
 const STOPPING_TIME: Duration = Duration::from_secs(1);
 
-/// Gives `None` for a caller that is no longer allowed.
-pub type FindCaller = Box<dyn Fn(&str) -> Option<Caller> + Send + Sync>;
+/// What the agent needs of the rest of the server.
+pub struct Hooks {
+    /// Gives `None` for a caller that is no longer allowed.
+    pub find_caller: Box<dyn Fn(&str) -> Option<Caller> + Send + Sync>,
+    /// Must have succeeded before the first turn.
+    pub import: Box<dyn Fn(Arc<TurnStore>, Disk) -> Importing + Send + Sync>,
+}
+
+type Importing = futures_util::future::BoxFuture<'static, anyhow::Result<()>>;
 
 pub struct Agent {
     pub link: CodexLink,
@@ -44,7 +51,7 @@ pub struct Agent {
     pub(super) seats: Arc<Seats>,
     pub(super) folder_claims: workspace::Claims,
     pub(super) cell_owners: Arc<CellOwners>,
-    pub(super) find_caller: FindCaller,
+    pub(super) hooks: Hooks,
 }
 
 impl Agent {
@@ -52,7 +59,7 @@ impl Agent {
         link: CodexLink,
         host: Arc<Host>,
         cell_owners: Arc<CellOwners>,
-        find_caller: FindCaller,
+        hooks: Hooks,
         config: AgentConfig,
     ) -> Self {
         Self {
@@ -67,7 +74,7 @@ impl Agent {
             seats: Seats::new(config.conversations),
             folder_claims: Default::default(),
             cell_owners,
-            find_caller,
+            hooks,
             config,
         }
     }
@@ -127,6 +134,6 @@ impl Agent {
         if let Some(mut seat) = self.seats.take_idle(notice).await {
             seat.clear().await;
         }
-        if notice.revision.is_none() { self.disk()?.delete(&notice.thread).await } else { Ok(()) }
+        if notice.revision.is_none() { Ok(self.disk()?.delete(&notice.thread).await?) } else { Ok(()) }
     }
 }

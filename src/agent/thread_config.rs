@@ -29,7 +29,7 @@ pub async fn load_params(
     // Codex reads its config and its skills again for each thread.
     let (own_config, own_skills) = tokio::try_join!(codex.config(), own_skills(codex, agent))?;
     let mut params = settings.thread_params();
-    // A thread would otherwise stay with the provider that it began on, even once that is gone.
+    // Without this, Codex would load a thread on the provider that it began on, and say nothing.
     params["modelProvider"] = own_config["model_provider"].as_str().unwrap_or("openai").into();
     workspace::guard(&mut params, settings);
     if needs_profile(settings) {

@@ -80,7 +80,7 @@ async fn look_for_lost_turns(agent: Arc<Agent>, store: Arc<TurnStore>) {
     loop {
         for turn in store.doubtful_turns().await.unwrap_or_default() {
             match agent.live.with_serial(&turn.serial) {
-                Some(log) if (agent.find_caller)(&turn.caller).is_none() => log.stop.cancel(),
+                Some(log) if (agent.hooks.find_caller)(&turn.caller).is_none() => log.stop.cancel(),
                 Some(_) => {}
                 None => _ = settle_lost_turn(&agent, &store, &turn).await,
             }
@@ -92,7 +92,7 @@ async fn look_for_lost_turns(agent: Arc<Agent>, store: Arc<TurnStore>) {
 /// A turn that was only queued runs here, if the ledger has all that it needs. Any other is ended.
 async fn settle_lost_turn(agent: &Arc<Agent>, store: &Arc<TurnStore>, turn: &StoredTurn) -> Result<(), AgentError> {
     let (caller, id, has_begun) =
-        ((agent.find_caller)(&turn.caller), turn.id.unwrap_or_default(), turn.began.is_some());
+        ((agent.hooks.find_caller)(&turn.caller), turn.id.unwrap_or_default(), turn.began.is_some());
     let texts = if has_begun { None } else { store.texts(&turn.serial).await? };
     let request =
         texts.and_then(|texts| heavy::run(texts.request.len(), || record::decode::<TurnRequest>(&texts.request).ok()));

@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context, anyhow};
 use futures_util::{SinkExt, Stream, StreamExt};
 use parking_lot::Mutex;
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::{Value, json, value::RawValue};
 use tokio::sync::{Semaphore, oneshot};
 use tokio_util::sync::CancellationToken;
@@ -217,6 +217,12 @@ impl Connection {
     pub async fn config(&self) -> Result<Value, RpcError> {
         let mut reply = self.request::<Value>("config/read", json!({})).await?;
         Ok(reply.get_mut("config").map(Value::take).unwrap_or_default())
+    }
+
+    /// A request about a thread whose reply says nothing that we need.
+    pub async fn tell(&self, thread: &str, method: &str, mut params: Value) -> Result<(), RpcError> {
+        params["threadId"] = thread.into();
+        self.request::<IgnoredAny>(method, params).await.map(drop)
     }
 
     pub async fn request<T: DeserializeOwned>(&self, method: &str, params: Value) -> Result<T, RpcError> {

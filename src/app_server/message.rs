@@ -15,6 +15,14 @@ pub enum Message<'a> {
     Reply { id: &'a RawValue, result: Result<&'a RawValue, Rejection> },
 }
 
+/// A page of any list.
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Listed<T> {
+    pub data: Vec<T>,
+    pub next_cursor: Option<String>,
+}
+
 /// A JSON-RPC error.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]

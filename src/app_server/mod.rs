@@ -7,6 +7,7 @@ pub mod home;
 mod message;
 pub mod release;
 mod transport;
+mod usage;
 
 use std::{
     sync::Arc,
@@ -21,8 +22,9 @@ use tracing::{info, warn};
 pub use self::{
     connection::{Connection, Incoming, Responder, RpcError},
     home::CodexHome,
-    message::{Rejection, lenient},
+    message::{Listed, Rejection, lenient},
     transport::Target,
+    usage::Usage,
 };
 
 const BACKOFF: std::ops::RangeInclusive<Duration> = Duration::from_millis(100)..=Duration::from_secs(10);

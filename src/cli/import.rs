@@ -6,8 +6,8 @@ use anyhow::Context;
 
 use super::ledger_settings::LedgerLocation;
 use crate::{
-    agent::import,
     app_server::home,
+    codex_import,
     ledger::{Ledger, turns::TurnStore},
 };
 
@@ -31,7 +31,7 @@ pub async fn main(args: Args) -> anyhow::Result<ExitCode> {
     ledger.check().await.context("opening the ledger")?;
     // No host has changed these conversations yet, so the retention of any host applies to them.
     let store = TurnStore::open(ledger.clone(), "", None).await?;
-    let count = import::from_folder(&store, &args.home).await?;
+    let count = codex_import::from_folder(&store, &args.home).await?;
     println!("imported {count} conversations into {}", ledger.describe());
     Ok(ExitCode::SUCCESS)
 }

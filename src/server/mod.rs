@@ -139,7 +139,6 @@ impl Server {
         let lifetime = Lifetime { connections, unready: host.stopping.clone(), closing, keep_alive: config.keep_alive };
         let site = |front, gate| Arc::new(Site { role: Role::Grpc(front, gate), lifetime: lifetime.clone() });
         let services = Services::new(host.clone());
-        let known = credentials.clone();
         let agent = match &config.turns {
             Some(turns) => Some(
                 turns
@@ -147,7 +146,7 @@ impl Server {
                         host.clone(),
                         services.cell_owners.clone(),
                         site(services.code_mode_alone(), Gate::Open(Caller::own_codex())),
-                        Box::new(move |name| known.still_allowed(name)),
+                        credentials.clone(),
                     )
                     .await?,
             ),

@@ -9,10 +9,11 @@ use std::{
 
 use tracing::warn;
 
-use super::{connection::Site, listener::Listener};
+use super::{connection::Site, credentials::Credentials, listener::Listener};
 use crate::{
-    agent::{self, Agent, CellOwners, Feature, FindCaller, Policy},
+    agent::{self, Agent, CellOwners, Feature, Hooks, Policy},
     app_server::{self, CodexLink, Target, checkup},
+    codex_import,
     host::Host,
 };
 
@@ -34,7 +35,7 @@ impl TurnsConfig {
         host: Arc<Host>,
         cell_owners: Arc<CellOwners>,
         code_mode: Arc<Site>,
-        find_caller: FindCaller,
+        credentials: Arc<Credentials>,
     ) -> anyhow::Result<Arc<Agent>> {
         let listener = matches!(self.app_server, AppServer::Own(_))
             .then(|| Listener::bind(SocketAddr::from((Ipv4Addr::LOCALHOST, 0)), None));
@@ -52,7 +53,12 @@ impl TurnsConfig {
                 checkup::problems(&connection, scope).await.iter().for_each(|problem| warn!("{problem}"));
             });
         }
-        Ok(Agent::start(link, host, cell_owners, find_caller, self.agent.clone()))
+        let config = self.agent.clone();
+        let hooks = Hooks {
+            find_caller: Box::new(move |name| credentials.still_allowed(name)),
+            import: Box::new(move |store, disk| Box::pin(codex_import::from_codex(store, disk, config.clone()))),
+        };
+        Ok(Agent::start(link, host, cell_owners, hooks, self.agent.clone()))
     }
 
     fn lets_turns_write(&self) -> bool {

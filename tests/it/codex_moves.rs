@@ -184,7 +184,7 @@ async fn hosts_that_share_an_attached_codex_take_turns_and_outlive_each_other() 
 async fn a_goal_moves_and_its_turns_hold_the_conversation() {
     let homes = Homes::new().await;
     let (a, b) = (homes.host(0, &["--allow-tool=goals"]).await, homes.host(1, &["--allow-tool=goals"]).await);
-    let steps = json!([{ "exec": "await tools.create_goal({ objective: 'THE-GOAL' })" }, { "say": "set" }, { "hang": 1 }, { "hang": 2 }]);
+    let steps = json!([{ "exec": "await tools.goals__create_goal({ objective: 'THE-GOAL' })" }, { "say": "set" }, { "hang": 1 }, { "hang": 2 }]);
     let first = a.client().await.run_turn(script(steps).conversation("k").goals(true)).await.unwrap();
     let asked_for = first.control().id().to_owned();
     assert_eq!(soon(first.finish()).await.unwrap().text, "set");
@@ -195,7 +195,7 @@ async fn a_goal_moves_and_its_turns_hold_the_conversation() {
     b.interrupt_turn(&running(&b).await.unwrap()).await;
     eventually(async || running(&b).await.is_none()).await;
 
-    let steps = json!([{ "exec": "text(await tools.get_goal({}))" }, { "hang": 3 }]);
+    let steps = json!([{ "exec": "text(await tools.goals__get_goal({}))" }, { "hang": 3 }]);
     let _second = b.client().await.run_turn(script(steps).conversation("k")).await.unwrap();
     eventually(async || homes.codex[0].model.latest_with(r#"\"objective\":\"THE-GOAL\""#).is_some()).await;
 }
@@ -219,7 +219,7 @@ async fn a_conversation_follows_codexs_config_and_a_broken_one_is_named() {
             client.run_turn(Prompt::new("x").conversation("new")).await.unwrap_err(),
             Code::FAILED_PRECONDITION,
         );
-        assert_has(log.find("cannot use its config").await, named);
+        assert_has(log.find(named).await, "cannot use its config");
         codex.edit_config(|config| config.replace(damage, ""));
     }
     assert_eq!(say(&client, "new", "mended").await, "mended");
@@ -241,6 +241,6 @@ async fn the_model_cannot_ask_the_user_and_a_full_window_is_not_charged() {
     }
     let steps = json!([{ "exec": "1" }, { "fail": "context_length_exceeded" }]);
     let usage = result_of(&client, script(steps).conversation("k")).await.usage.unwrap();
-    assert_eq!((usage.input, usage.total), (20, 25));
+    assert_eq!((usage.input, usage.output), (20, 5));
     assert_eq!(result_of(&client, Prompt::new("after").conversation("k")).await.status, TurnStatus::Completed);
 }

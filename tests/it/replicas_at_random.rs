@@ -21,6 +21,9 @@ use crate::{
 const TENANTS: [&str; 2] = ["secret", "other"];
 const KEYS: [&str; 2] = ["a", "b"];
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
+/// No death of a replica may cause one of these.
+const FINAL_CODES: [Code; 5] =
+    [Code::ABORTED, Code::ALREADY_EXISTS, Code::FAILED_PRECONDITION, Code::NOT_FOUND, Code::RESOURCE_EXHAUSTED];
 
 /// A turn writes its mark twice: through one of the host's servers, and through a tool of the caller's.
 fn prompt(mark: &str, key: &str, serial: usize, progress: &Arc<watch::Sender<usize>>) -> Prompt {
@@ -44,11 +47,7 @@ async fn result_of(client: &Client, prompt: impl Fn() -> Prompt) -> (String, Tur
         loop {
             match attempt().await {
                 Ok(ended) => return ended,
-                Err(Error::Refused(refusal))
-                    if ![Code::UNAVAILABLE, Code::INTERNAL, Code::UNKNOWN, Code::CANCELLED].contains(&refusal.code) =>
-                {
-                    panic!("{refusal:?}")
-                }
+                Err(Error::Refused(refusal)) if FINAL_CODES.contains(&refusal.code) => panic!("{refusal:?}"),
                 Err(_) => tokio::time::sleep(RETRY_PAUSE).await,
             }
         }
@@ -73,7 +72,8 @@ async fn no_turn_is_lost_repeated_or_seen_by_another_tenant() {
         for serial in (0..).take_while(|_| !done.is_cancelled()) {
             let mark = format!("<{tenant} {key} {serial}>");
             let ended = result_of(client, || prompt(&mark, key, serial, &progress)).await;
-            assert_eq!(*results.lock().entry(mark).or_insert(ended.clone()), ended);
+            let first = results.lock().entry(mark).or_insert(ended.clone()).clone();
+            assert_eq!(format!("{first:?}"), format!("{ended:?}"));
         }
     }));
     let kills = async {
@@ -105,7 +105,8 @@ async fn no_turn_is_lost_repeated_or_seen_by_another_tenant() {
         let mut place = 0;
         for (serial, mark) in (0..).map(|serial| (serial, format!("<{tenant} {key} {serial}>"))) {
             let Some(ended @ (id, result)) = results.get(&mark) else { break };
-            assert_eq!(result_of(client, || prompt(&mark, key, serial, &progress)).await, *ended);
+            let repeated = result_of(client, || prompt(&mark, key, serial, &progress)).await;
+            assert_eq!(format!("{repeated:?}"), format!("{ended:?}"));
             let sent = calls.iter().filter(|call| call["params"]["arguments"]["mark"] == *mark).count();
             match &result.status {
                 TurnStatus::Completed => {

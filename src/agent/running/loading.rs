@@ -2,37 +2,31 @@
 
 use std::{collections::HashMap, sync::Arc};
 
-use cellhost_sandbox::Charge;
-use serde_json::{Value, json};
+use serde_json::json;
 use tracing::warn;
 
-use super::admission::Plan;
+use super::{
+    admission::Plan,
+    opener::{Opener, stored_tools},
+};
 use crate::{
-    admission::Refusal,
     agent::{
-        codex::{self, Loaded},
-        conversation::{Conversation, Extent},
-        error::{AgentError, explain_tools},
+        conversation::Conversation,
+        error::AgentError,
         hosted::HostedTools,
         policy::{ConversationSettings, Feature},
         record::Record,
         request::TurnRequest,
-        rollout::{Disk, Edits, HistoryFile, path_in_home},
         script_host,
-        thread::{LoadedThread, Seat, Subscription, TurnTools, history, resume},
+        thread::{LoadedThread, Seat, TurnTools},
         thread_config::{check_instructions, load_params},
         tools::Tools,
         workspace,
     },
     app_server::{CodexHome, Connection},
-    ledger::turns::Thread,
+    rollout::Disk,
     upstreams::SessionCatalog,
 };
-
-const THREAD_NAME: &str = "cellhost";
-
-/// A thread that Codex has just loaded.
-type Opened = (Record, Subscription, Option<HistoryFile>);
 
 pub struct Loader<'a> {
     pub conversation: &'a Conversation,
@@ -63,9 +57,18 @@ impl Loader<'_> {
                 None => agent.seats.make_room().await?,
             };
             let folder_claim = self.claim_folder()?;
+            let params = load_params(self.codex(), &agent.config, caller, self.settings).await?;
+            let opener = Opener {
+                conversation: self.conversation,
+                disk: &self.disk,
+                settings: self.settings,
+                params,
+                tools: &tools,
+                given: self.request.and_then(|request| request.tools.as_ref()),
+            };
             let (record, subscription, file) = match stored {
-                None => self.create(&tools).await?,
-                Some(record) => self.open(record, &tools, plan.is_change, has_new_servers).await?,
+                None => opener.create().await?,
+                Some(record) => opener.open(record, plan.is_change, has_new_servers).await?,
             };
             let thread = seat.thread.insert(LoadedThread {
                 is_passing: file.is_some() && store.is_remote(),
@@ -82,7 +85,7 @@ impl Loader<'_> {
                 slot,
             });
             // A turn that cellhost starts names its own folder, but one that Codex starts for a goal has the thread's.
-            if let Some(cwd) = self.settings.cwd.as_ref().filter(|_| self.has_goals()) {
+            if let Some(cwd) = self.settings.cwd.as_ref().filter(|_| self.settings.features.contains(&Feature::Goals)) {
                 thread.call("thread/settings/update", json!({ "cwd": cwd.to_string_lossy() })).await?;
             }
         }
@@ -94,120 +97,6 @@ impl Loader<'_> {
         let model = self.settings.model.clone().or(thread.record.settings.model.take());
         (thread.record.settings, thread.tools) = (ConversationSettings { model, ..self.settings.clone() }, tools);
         Ok(is_warm)
-    }
-
-    async fn open(
-        &self,
-        record: &Record,
-        tools: &TurnTools,
-        is_change: bool,
-        has_new_servers: bool,
-    ) -> Result<Opened, AgentError> {
-        if self.disk.is_remote {
-            let patience = self.conversation.agent.config.times.interrupt_grace;
-            history::stop_running(self.codex(), &record.thread.id, patience).await?;
-        }
-        if is_change || has_new_servers {
-            match self.change(record, tools).await {
-                // The lists of the host's servers are not the caller's doing. So a conversation follows them without
-                // being asked, and goes on with its old list if it cannot.
-                Err(error) if !is_change => warn!("a conversation keeps an earlier list of the host's tools: {error}"),
-                changed => return changed,
-            }
-        }
-        match self.restore(record).await {
-            // Another host with the same home has the thread loaded, and may be in no state to give it up.
-            Err(AgentError::Rpc(error)) if error.is_locked() && !self.disk.is_remote => {
-                self.replace(record, record.clone(), &Edits::None).await
-            }
-            restored => restored,
-        }
-    }
-
-    async fn create(&self, tools: &TurnTools) -> Result<Opened, AgentError> {
-        let (is_kept, none) = (self.conversation.key.is_kept(), Tools::default());
-        let own = self.request.and_then(|request| request.tools.as_ref()).unwrap_or(&none);
-        let (declared, _charge) = self.declare(own, tools)?;
-        let Loaded { thread, model } = self.start(declared, is_kept).await?;
-        let subscription = Subscription::new(self.disk.codex.clone(), &thread.id);
-        if is_kept {
-            // Codex writes a thread's file only once the thread has a name or a turn.
-            codex::call(self.codex(), &thread.id, "thread/name/set", json!({ "name": THREAD_NAME })).await?;
-        }
-        let thread = Thread { id: thread.id, path: thread.path.as_deref().map(path_in_home).unwrap_or_default() };
-        let (file, hosted) = (self.disk.follow(&thread, 0).filter(|_| is_kept), tools.hosted.mark.clone());
-        let settings = ConversationSettings { model, ..self.settings.clone() };
-        Ok((
-            Record { thread, settings, tools: own.fingerprint().into(), hosted, ..Record::default() },
-            subscription,
-            file,
-        ))
-    }
-
-    /// Brings this host's file up to date, and loads it.
-    async fn restore(&self, record: &Record) -> Result<Opened, AgentError> {
-        let (Conversation { store, key, .. }, thread) = (self.conversation, &record.thread);
-        let params = self.params().await?;
-        if self.disk.follow(thread, 0).is_none() {
-            return Ok((record.clone(), resume(&self.disk.codex, record, params).await?, None));
-        }
-        let mut saved = self.disk.catch_up(store, key, thread).await?;
-        if self.has_goals() {
-            // Codex would pursue the goal that it last knew, at once. The turn sets the present one.
-            _ = codex::call(self.codex(), &thread.id, "thread/goal/clear", json!({})).await;
-        }
-        let subscription = match resume(&self.disk.codex, record, params.clone()).await {
-            // Codex looks for the file where it once was, as in a home that has been moved.
-            Err(error) if error.says("no rollout found") && saved > 0 => {
-                self.disk.delete(thread).await?;
-                saved = self.disk.catch_up(store, key, thread).await?;
-                resume(&self.disk.codex, record, params).await?
-            }
-            resumed => resumed?,
-        };
-        Ok((record.clone(), subscription, self.disk.follow(thread, saved)))
-    }
-
-    /// Codex cannot give a thread other tools or instructions, so a copy of the thread gets them.
-    async fn change(&self, old: &Record, tools: &TurnTools) -> Result<Opened, AgentError> {
-        let given = self.request.and_then(|request| request.tools.as_ref());
-        let kept = if given.is_none() { self.stored_tools(old).await? } else { Tools::default() };
-        let (declared, _charge) = self.declare(given.unwrap_or(&kept), tools)?;
-        // Codex checks tools only when it starts a thread.
-        let trial = self.start(declared.clone(), false).await?.thread;
-        codex::call(self.codex(), &trial.id, "thread/unsubscribe", json!({})).await?;
-        let fingerprint = given.map_or(&*old.tools, Tools::fingerprint).into();
-        let new = Record { tools: fingerprint, hosted: tools.hosted.mark.clone(), ..old.clone() };
-        self.replace(old, new, &Edits::Change { tools: &declared, folder: workspace::loading_folder(self.settings) })
-            .await
-    }
-
-    /// Loads a copy of the thread. It takes the place of the original when the turn is first saved.
-    async fn replace(&self, old: &Record, mut new: Record, edits: &Edits<'_>) -> Result<Opened, AgentError> {
-        let copy = self.conversation.rollout(&old.thread, Extent::Whole).await?.copy(edits)?;
-        new.thread = copy.thread.clone();
-        self.conversation.store.note_copy(&self.conversation.key, &new.thread).await?;
-        let load = async {
-            self.disk.write(&new.thread, &copy.text).await?;
-            let subscription = resume(&self.disk.codex, &new, self.params().await?).await?;
-            let newest = history::newest(self.codex(), &new.thread.id, "notLoaded").await?;
-            if newest.as_ref().map(codex::TurnInfo::id) != copy.last_turn.as_deref() {
-                return Err(AgentError::History("was copied, and Codex did not find the same turns in the copy"));
-            }
-            Ok(subscription)
-        };
-        match load.await {
-            Ok(subscription) => Ok((new.clone(), subscription, self.disk.follow(&new.thread, 0))),
-            Err(error) => self.disk.delete(&new.thread).await.and(Err(error)),
-        }
-    }
-
-    async fn start(&self, tools: Vec<Value>, is_kept: bool) -> Result<Loaded, AgentError> {
-        let mut params = self.params().await?;
-        params["ephemeral"] = (!is_kept).into();
-        params["dynamicTools"] = tools.into();
-        params["serviceName"] = "cellhost".into();
-        self.codex().request("thread/start", params).await.map_err(explain_tools)
     }
 
     /// Starts the servers that the settings name.
@@ -246,7 +135,7 @@ impl Loader<'_> {
         let schemas = match (&request.tools, stored) {
             (Some(tools), _) => tools.schemas(),
             (None, Some(record)) if fingerprint != Tools::default().fingerprint() => {
-                match self.stored_tools(record).await {
+                match stored_tools(self.conversation, record).await {
                     Ok(tools) => tools.schemas(),
                     Err(error) => {
                         return warn!(
@@ -262,35 +151,10 @@ impl Loader<'_> {
             (Arc::new(self.conversation.caller.memory().hold(schemas, bytes)), fingerprint.into());
     }
 
-    async fn stored_tools(&self, record: &Record) -> Result<Tools, AgentError> {
-        let start = self.conversation.rollout(&record.thread, Extent::FirstLine).await?;
-        Ok(start.tools()?.without(&record.hosted.namespaces))
-    }
-
-    /// All of a thread's `dynamicTools`, and the charge for the memory of the hosted ones.
-    fn declare(&self, own: &Tools, tools: &TurnTools) -> Result<(Vec<Value>, Charge), Refusal> {
-        if let Some(name) = tools.hosted.mark.namespaces.iter().find(|name| own.has_namespace(name)) {
-            let problem = format_args!("has the namespace {name:?}, which belongs to one of settings.mcp_servers");
-            return Err(Refusal::invalid("tools", problem));
-        }
-        let (hosted, charge) = tools.hosted.declare(&self.conversation.agent.host, &self.conversation.caller)?;
-        let mut declared: Vec<_> = own.declared.iter().cloned().chain(hosted).collect();
-        script_host::describe_results(&mut declared, tools.runs_scripts_here);
-        Ok((declared, charge))
-    }
-
     fn claim_folder(&self) -> Result<Option<Arc<workspace::Claim>>, AgentError> {
         // The claim comes first, so that no shell can change the folder between the check and its use.
         let claim = self.conversation.agent.folder_claims.take(self.settings)?;
         workspace::check_writable(self.settings, self.codex().home().map(CodexHome::folder)).map(|()| claim)
-    }
-
-    async fn params(&self) -> Result<Value, AgentError> {
-        Ok(load_params(self.codex(), &self.conversation.agent.config, &self.conversation.caller, self.settings).await?)
-    }
-
-    fn has_goals(&self) -> bool {
-        self.settings.features.contains(&Feature::Goals)
     }
 
     fn codex(&self) -> &Connection {

@@ -8,6 +8,7 @@ mod context;
 mod driver;
 mod life;
 mod loading;
+mod opener;
 mod saver;
 mod steers;
 

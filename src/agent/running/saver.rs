@@ -19,10 +19,10 @@ use crate::{
         error::AgentError,
         live::TurnLog,
         record::{self, Record},
-        rollout::HistoryFile,
     },
     ledger::turns::{End, Events, Notice, Progress, TurnLease, TurnStore},
     plumbing::heavy,
+    rollout::HistoryFile,
 };
 
 /// Up to this size, a turn's last save writes all its events again, as one batch that compresses well.

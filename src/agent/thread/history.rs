@@ -5,8 +5,8 @@ use std::time::Duration;
 use serde_json::json;
 
 use crate::{
-    agent::codex::{self, Listed, TurnInfo},
-    app_server::{Connection, RpcError},
+    agent::codex::TurnInfo,
+    app_server::{Connection, Listed, RpcError},
 };
 
 const STOPPING_POLL: Duration = Duration::from_millis(20);
@@ -25,7 +25,7 @@ pub async fn stop_running(codex: &Connection, thread: &str, patience: Duration) 
     let stop = async {
         while let Some(turn) = newest(codex, thread, "notLoaded").await?.filter(TurnInfo::is_running) {
             // A refusal means that the turn has ended by itself.
-            _ = codex::call(codex, thread, "turn/interrupt", json!({ "turnId": turn.id() })).await;
+            _ = codex.tell(thread, "turn/interrupt", json!({ "turnId": turn.id() })).await;
             tokio::time::sleep(STOPPING_POLL).await;
         }
         Ok(())

@@ -9,16 +9,12 @@ use super::{subscription::Subscription, turn_tools::TurnTools};
 use crate::{
     admission::Slot,
     agent::{
-        cell_owners::Ticket,
-        codex::{self, Params, Usage},
-        policy::Feature,
-        record::Record,
-        rollout::HistoryFile,
-        turn::refuse_without_turn,
+        cell_owners::Ticket, codex::Params, policy::Feature, record::Record, turn::refuse_without_turn,
         workspace::Claim,
     },
-    app_server::{Connection, Incoming, RpcError},
+    app_server::{Connection, Incoming, RpcError, Usage},
     plumbing::recent::Recent,
+    rollout::HistoryFile,
 };
 
 pub struct LoadedThread {
@@ -48,7 +44,7 @@ impl LoadedThread {
     }
 
     pub async fn call(&self, method: &str, params: Value) -> Result<(), RpcError> {
-        codex::call(&self.subscription.codex, &self.record.thread.id, method, params).await
+        self.subscription.codex.tell(&self.record.thread.id, method, params).await
     }
 
     /// Deals with a message that comes between turns. Returns it if it starts a turn that this host has not asked for.
@@ -88,5 +84,5 @@ impl LoadedThread {
 pub async fn resume(codex: &Arc<Connection>, record: &Record, mut params: Value) -> Result<Subscription, RpcError> {
     let subscription = Subscription::new(codex.clone(), &record.thread.id);
     params["excludeTurns"] = true.into();
-    codex::call(codex, &record.thread.id, "thread/resume", params).await.map(|()| subscription)
+    codex.tell(&record.thread.id, "thread/resume", params).await.map(|()| subscription)
 }

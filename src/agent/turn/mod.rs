@@ -17,11 +17,12 @@ use uuid::Uuid;
 
 use self::questions::Questions;
 use super::{
-    codex::{TurnInfo, Usage},
+    codex::TurnInfo,
     error::{ErrorKind, TurnError},
     events::{Event, Status, TurnResult},
     request::Input,
 };
+use crate::app_server::Usage;
 
 pub use self::{
     messages::refuse_without_turn,

@@ -8,15 +8,16 @@ use tonic::Code;
 use crate::{
     admission::Refusal,
     agent::{
-        AgentError, ApprovalKind, Approvals, Arrival, Description, Entry, ErrorKind, Event, Feature, ItemKind, Model,
-        PastTurn, SandboxMode, Status, TranscriptItem, TurnError, TurnResult, Usage, is_passing,
+        AgentError, ApprovalKind, Approvals, Arrival, Description, Entry, ErrorKind, Event, Feature, Model, PastTurn,
+        SandboxMode, Status, TurnError, TurnResult, is_passing,
     },
-    app_server::RpcError,
+    app_server::{RpcError, Usage},
     grpc::{
         status::{reworded, status},
         v1,
     },
     ledger::turns::ListedConversation,
+    rollout::{ItemKind, TranscriptItem},
 };
 
 pub fn error_status(error: AgentError, shows_text: bool) -> tonic::Status {

@@ -1,5 +1,6 @@
 //! Conversations and their turns. What a record, an event or a message says is the agent's business.
 
+mod admission;
 mod conversations;
 mod events;
 mod history;
@@ -14,14 +15,15 @@ mod store;
 mod tokens;
 
 pub use self::{
+    admission::{Admission, NewTurn, Place},
     conversations::{Fork, ListedConversation},
     events::Events,
     imports::{Imported, ImportedConversation, ImportedTurn},
     key::{ConversationKey, without_suffix},
-    lease::{Admission, End, NewTurn, Place, Progress, Standing, TurnLease},
+    lease::{End, Progress, TurnLease},
     messages::Letter,
     notices::Notice,
-    rows::{StoredTurn, Thread, TurnTexts},
+    rows::{Standing, StoredTurn, Thread, TurnTexts},
     store::TurnStore,
     tokens::Tally,
 };

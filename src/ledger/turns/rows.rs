@@ -4,7 +4,11 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use uuid::Uuid;
 
-use super::{key::ConversationKey, store::TurnStore};
+use super::{
+    key::ConversationKey,
+    store::TurnStore,
+    tokens::{self, Tally},
+};
 use crate::{
     admission::Caller,
     ledger::{
@@ -17,6 +21,15 @@ use crate::{
 pub struct StoredConversation {
     pub record: Vec<u8>,
     pub revision: i64,
+}
+
+/// What a new turn finds.
+#[derive(Clone, Default)]
+pub struct Standing {
+    pub conversation: Option<StoredConversation>,
+    /// In order.
+    pub unfinished: Vec<StoredTurn>,
+    pub tokens: Tally,
 }
 
 /// A thread of Codex's, and the path of its history within Codex's home.
@@ -109,6 +122,24 @@ impl TurnStore {
     }
 }
 
+impl Standing {
+    pub(super) async fn read(
+        transaction: &mut Transaction,
+        key: &ConversationKey,
+        counts_tokens: bool,
+    ) -> sqlx::Result<Self> {
+        let mut standing = Self::default();
+        if key.is_kept() {
+            standing.unfinished = unfinished(transaction, &key.id).await?;
+            standing.conversation = conversation(transaction, key).await?;
+        }
+        if counts_tokens {
+            standing.tokens = tokens::read(transaction, &key.owner_id).await?;
+        }
+        Ok(standing)
+    }
+}
+
 /// Read this before the conversation. If it finds no turn, the conversation is then as the last turn left it.
 pub(super) async fn unfinished(transaction: &mut Transaction, conversation: &str) -> sqlx::Result<Vec<StoredTurn>> {
     let find = "SELECT * FROM cellhost_turns WHERE conversation = $1 AND ended_ms IS NULL";
@@ -120,7 +151,7 @@ pub(super) async fn unfinished(transaction: &mut Transaction, conversation: &str
 }
 
 /// It also gives a conversation that was imported without its key to the caller that has named it.
-pub(super) async fn conversation(
+async fn conversation(
     transaction: &mut Transaction,
     key: &ConversationKey,
 ) -> sqlx::Result<Option<StoredConversation>> {

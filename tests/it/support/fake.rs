@@ -39,12 +39,12 @@ impl Books {
             "initialize" => json!({ "userAgent": self.user_agent }),
             "thread/name/set" | "thread/resume" | "thread/unsubscribe" => json!({}),
             "thread/backgroundTerminals/clean"
-            | "config/read"
             | "skills/list"
             | "account/read"
             | "command/exec"
             | "thread/settings/update" => json!({}),
             "thread/start" => json!({ "thread": { "id": "T" }, "model": "fake" }),
+            "config/read" => json!({ "config": { "model_provider": "mock" } }),
             "model/list" => json!({ "data": [] }),
             _ => return None,
         })

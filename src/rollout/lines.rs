@@ -5,10 +5,8 @@ use serde::Deserialize;
 use serde_json::{Value, value::RawValue};
 use uuid::Uuid;
 
-use crate::{
-    agent::{error::AgentError, tools::Tools},
-    ledger::turns::Thread,
-};
+use super::error::{HistoryError, UNKNOWN_FORM};
+use crate::ledger::turns::Thread;
 
 /// The file itself, and a copy or a transcript of it.
 pub const COPIES_IN_MEMORY: usize = 3;
@@ -20,7 +18,7 @@ pub struct Rollout {
 }
 
 #[derive(Deserialize)]
-pub(super) struct Envelope<'a> {
+pub struct Envelope<'a> {
     #[serde(default)]
     pub timestamp: &'a str,
     #[serde(borrow)]
@@ -33,7 +31,7 @@ pub(super) struct Envelope<'a> {
 /// The few fields that tell what a payload is. A payload in which one has another type has none.
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub(super) struct Head<'a> {
+pub struct Head<'a> {
     pub r#type: &'a str,
     pub role: &'a str,
     pub turn_id: Option<&'a str>,
@@ -41,7 +39,7 @@ pub(super) struct Head<'a> {
     pub item: Option<&'a RawValue>,
 }
 
-pub(super) struct Line<'a> {
+pub struct Line<'a> {
     pub text: &'a str,
     pub envelope: Envelope<'a>,
     pub head: Head<'a>,
@@ -98,12 +96,25 @@ impl Rollout {
         self.text.into_bytes()
     }
 
+    pub fn lines(&self) -> impl Iterator<Item = Line<'_>> {
+        lines(&self.text)
+    }
+
+    pub fn provider(&self) -> String {
+        description(&self.text)
+            .and_then(|description| description["model_provider"].as_str().map(Into::into))
+            .unwrap_or_default()
+    }
+
     /// The tools that the thread was given.
-    pub fn tools(&self) -> Result<Tools, AgentError> {
+    pub fn tools(&self) -> Result<Vec<Value>, HistoryError> {
         let mut description = description(&self.text).ok_or(UNKNOWN_FORM)?;
-        Ok(Tools::of(if let Value::Array(tools) = description["dynamic_tools"].take() { tools } else { Vec::new() }))
+        Ok(if let Value::Array(tools) = description["dynamic_tools"].take() { tools } else { Vec::new() })
     }
 }
 
-pub(super) const UNKNOWN_FORM: AgentError =
-    AgentError::History("has a form that this release does not know; use the Codex release that it was tested with");
+/// Content is a string, or a list of strings or of parts.
+pub fn texts(content: &Value) -> Vec<&str> {
+    let parts = content.as_array().map_or(std::slice::from_ref(content), Vec::as_slice);
+    parts.iter().filter_map(|part| part.as_str().or(part["text"].as_str())).collect()
+}

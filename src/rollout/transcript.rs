@@ -10,15 +10,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, value::RawValue};
 use uuid::Uuid;
 
-use super::lines::{Line, Rollout, UNKNOWN_FORM, description, lines};
-use crate::{
-    admission::Refusal,
-    agent::{
-        codex::Usage,
-        error::{AgentError, bad_page_token},
-    },
-    plumbing::heavy,
+use super::{
+    error::{HistoryError, UNKNOWN_FORM},
+    lines::{Line, Rollout, description, lines, texts},
 };
+use crate::{admission::Refusal, app_server::Usage, plumbing::heavy};
 
 /// A page stays below the 4 MiB that gRPC clients accept by default, unless one item is larger than this.
 const PAGE_BYTES: usize = 3 * MIB;
@@ -95,7 +91,7 @@ struct Reading {
 pub struct Transcript(Vec<TranscriptItem>);
 
 impl Transcript {
-    pub fn of(rollout: &Rollout) -> Result<Self, AgentError> {
+    pub fn of(rollout: &Rollout) -> Result<Self, HistoryError> {
         description(&rollout.text).ok_or(UNKNOWN_FORM)?;
         let mut reading = Reading::default();
         heavy::run(rollout.text.len(), || lines(&rollout.text).for_each(|line| reading.read(&line)));
@@ -120,8 +116,8 @@ impl Transcript {
         turn: Option<Uuid>,
         size: usize,
         token: &str,
-    ) -> Result<(Vec<TranscriptItem>, String), AgentError> {
-        let first = if token.is_empty() { 0 } else { token.parse().map_err(|_| bad_page_token())? };
+    ) -> Result<(Vec<TranscriptItem>, String), HistoryError> {
+        let first = if token.is_empty() { 0 } else { token.parse().map_err(|_| Refusal::bad_page_token())? };
         if turn.is_some() && self.0.iter().all(|item| item.turn != turn) {
             return Err(Refusal::Unknown("turn_id").into());
         }
@@ -256,10 +252,4 @@ impl<'a> Fields<'a> {
 
 fn string(value: Value) -> String {
     if let Value::String(text) = value { text } else { String::new() }
-}
-
-/// Content is a string, or a list of strings or of parts.
-pub(super) fn texts(content: &Value) -> Vec<&str> {
-    let parts = content.as_array().map_or(std::slice::from_ref(content), Vec::as_slice);
-    parts.iter().filter_map(|part| part.as_str().or(part["text"].as_str())).collect()
 }

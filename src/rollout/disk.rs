@@ -16,10 +16,12 @@ use serde::{Deserialize, de::IgnoredAny};
 use serde_json::{Value, json};
 use tracing::warn;
 
-use super::lines::Rollout;
+use super::{
+    error::{HistoryError, MISSING},
+    lines::Rollout,
+};
 use crate::{
     admission::Refusal,
-    agent::{codex, error::AgentError},
     app_server::{Connection, RpcError},
     ledger::turns::{ConversationKey, Thread, TurnStore},
     plumbing::heavy,
@@ -46,7 +48,7 @@ pub struct HistoryFile {
 
 impl HistoryFile {
     /// The whole lines that are new, and their place in the file.
-    pub fn read_new(&self) -> Result<(u64, Vec<u8>), AgentError> {
+    pub fn read_new(&self) -> Result<(u64, Vec<u8>), HistoryError> {
         let read = || {
             let file = File::open(&self.path)?;
             let new =
@@ -72,15 +74,20 @@ impl Disk {
 
     /// Makes the file begin with all that the ledger has, and returns the size of that. A file that has more keeps it:
     /// a turn that was lost here may have got further than its last save.
-    pub async fn catch_up(&self, store: &TurnStore, key: &ConversationKey, thread: &Thread) -> Result<u64, AgentError> {
-        let path = self.path_of(thread).ok_or(AgentError::History("does not exist"))?;
+    pub async fn catch_up(
+        &self,
+        store: &TurnStore,
+        key: &ConversationKey,
+        thread: &Thread,
+    ) -> Result<u64, HistoryError> {
+        let path = self.path_of(thread).ok_or(MISSING)?;
         let failed = |error| unusable(&path, &error);
         let (mut saved, mut size) = (0, fs::metadata(&path).map_or(0, |file| file.len()));
         let mut may_grow = size == 0 && !compressed(&path).exists();
         loop {
-            let part = store.history(key, &thread.id, saved).await?.ok_or(AgentError::Busy)?;
+            let part = store.history(key, &thread.id, saved).await?.ok_or(MISSING)?;
             if part.is_empty() {
-                return if size > 0 || saved > 0 { Ok(saved) } else { Err(AgentError::History("does not exist")) };
+                return if size > 0 || saved > 0 { Ok(saved) } else { Err(MISSING) };
             }
             let mut known = vec![0; part.len().min(size.saturating_sub(saved) as usize)];
             if !known.is_empty() {
@@ -115,8 +122,8 @@ impl Disk {
     }
 
     /// Writes the file of a new thread.
-    pub async fn write(&self, thread: &Thread, text: &str) -> Result<(), AgentError> {
-        let path = self.path_of(thread).ok_or(AgentError::History("does not exist"))?;
+    pub async fn write(&self, thread: &Thread, text: &str) -> Result<(), HistoryError> {
+        let path = self.path_of(thread).ok_or(MISSING)?;
         if !self.is_remote {
             return append(&path, text.as_bytes()).map_err(|error| unusable(&path, &error));
         }
@@ -125,9 +132,9 @@ impl Disk {
     }
 
     /// Deletes a thread, if this Codex has it.
-    pub async fn delete(&self, thread: &Thread) -> Result<(), AgentError> {
+    pub async fn delete(&self, thread: &Thread) -> Result<(), HistoryError> {
         let Some((path, _)) = self.find(thread).await? else { return Ok(()) };
-        match codex::call(&self.codex, &thread.id, "thread/delete", json!({})).await {
+        match self.codex.tell(&thread.id, "thread/delete", json!({})).await {
             Err(error) if !error.says("no rollout found") => return Err(error.into()),
             _ if self.is_remote => return Ok(()),
             _ => {}
@@ -141,14 +148,14 @@ impl Disk {
         &self,
         thread: &Thread,
         reserve: impl Fn(usize) -> Result<Charge, Refusal>,
-    ) -> Result<Rollout, AgentError> {
+    ) -> Result<Rollout, HistoryError> {
         #[derive(Deserialize)]
         #[serde(rename_all = "camelCase")]
         struct Content {
             data_base64: String,
         }
         // The size comes first, because a message that is too large would break the link for every caller.
-        let (path, size) = self.find(thread).await?.ok_or(AgentError::History("does not exist"))?;
+        let (path, size) = self.find(thread).await?.ok_or(MISSING)?;
         if size > REMOTE_BYTES as u64 {
             return Err(Refusal::Exhausted(Limit::History(REMOTE_BYTES)).into());
         }
@@ -219,7 +226,7 @@ fn append(path: &Path, bytes: &[u8]) -> io::Result<()> {
     heavy::run(bytes.len(), || file.write_all(bytes))
 }
 
-fn unusable(path: &Path, error: &io::Error) -> AgentError {
+fn unusable(path: &Path, error: &io::Error) -> HistoryError {
     warn!("cannot use {}: {error}", path.display());
-    AgentError::History("could not be read or written; the host's log has the cause")
+    HistoryError::Unusable("could not be read or written; the host's log has the cause")
 }

@@ -1,8 +1,9 @@
 //! Moves into the ledger what earlier releases kept as attachments of Codex's threads. `docs/ledger.md` has the format.
 
+mod past_turns;
 mod source;
 
-use std::{collections::BTreeSet, path::Path};
+use std::{collections::BTreeSet, path::Path, sync::Arc};
 
 use anyhow::{Context, ensure};
 use cellhost_frames::text::visible;
@@ -10,20 +11,19 @@ use serde::{Deserialize, de::DeserializeOwned};
 use tracing::{info, warn};
 use uuid::Uuid;
 
-use self::source::{Attachment, OldThread, Source};
-use super::{
-    ending::Ending,
-    error::{BUDGET_CODE, ErrorKind, TurnError},
-    events::{Status, TurnResult},
-    hosted::HostedMark,
-    policy::{AgentConfig, ConversationSettings},
-    record::{self, Record},
-    request::Input,
-    rollout::{Disk, RecordedTurn, Rollout},
+use self::{
+    past_turns::RecordedTurn,
+    source::{Attachment, OldThread, Source},
 };
 use crate::{
+    agent::{
+        AgentConfig, BUDGET_CODE, ConversationSettings, Ending, ErrorKind, HostedMark, Input, Status, TurnError,
+        TurnResult,
+        record::{self, Record},
+    },
     ledger::turns::{Imported, ImportedConversation, ImportedTurn, Tally, Thread, TurnStore},
     plumbing::{digest::digest, heavy},
+    rollout::{Disk, Rollout},
 };
 
 const CONVERSATION: &str = "cellhost.conversation";
@@ -58,11 +58,12 @@ struct Import<'a> {
 }
 
 /// Imports the home of this host's Codex.
-pub(super) async fn from_codex(store: &TurnStore, disk: Disk, config: &AgentConfig) -> anyhow::Result<()> {
+pub async fn from_codex(store: Arc<TurnStore>, disk: Disk, config: AgentConfig) -> anyhow::Result<()> {
     let Some(source) = Source::of_codex(disk).await? else { return Ok(()) };
     let names = config.policies.by_caller.keys().map(String::as_str).chain([""]);
     let callers = names.map(|name| hex::encode(digest(&[name]))).collect();
-    let count = Import { store, source, shows_upstream_text: config.shows_upstream_text, callers }.run().await?;
+    let count =
+        Import { store: &store, source, shows_upstream_text: config.shows_upstream_text, callers }.run().await?;
     if count > 0 {
         info!(count, "imported the conversations of an earlier release into the ledger");
     }
@@ -100,11 +101,11 @@ impl Import<'_> {
             return Ok(false);
         }
         let notes: Notes = latest(&attachments, "cellhost.notes").unwrap_or_default();
-        let record =
-            Record { goal: self.source.goal(&old.thread.id).await?, ..record_of(old, key, &attachments, &notes)? };
         let history = self.source.history(&old.thread).await?;
         let rollout = Rollout::new(old.thread.clone(), history.clone(), Default::default());
-        let turns = heavy::run(history.len(), || rollout.turns(self.shows_upstream_text));
+        let (goal, provider) = (self.source.goal(&old.thread.id).await?, rollout.provider());
+        let record = Record { goal, provider, ..record_of(old, key, &attachments, &notes)? };
+        let turns = heavy::run(history.len(), || past_turns::read(&rollout, self.shows_upstream_text));
         let mut turns = Vec::from_iter(turns.into_iter().map(|turn| imported_turn(turn, old, &notes)));
         // A request was recorded before its turn started, so it may have run though the history lacks it.
         let known = BTreeSet::from_iter(turns.iter().flat_map(|turn| &turn.requests).map(|(id, _)| *id));
@@ -180,7 +181,7 @@ fn record_of(old: &OldThread, key: &Attachment, attachments: &[Attachment], note
         tools,
         hosted,
         approved: notes.approved.clone().into(),
-        goal: None,
+        ..Record::default()
     })
 }
 

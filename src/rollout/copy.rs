@@ -6,22 +6,21 @@ use cellhost_sandbox::Charge;
 use serde_json::{Value, json, value::RawValue};
 use uuid::Uuid;
 
-use super::lines::{Line, Rollout, UNKNOWN_FORM, description, lines};
-use crate::{admission::Refusal, agent::error::AgentError, ledger::turns::Thread, plumbing::heavy};
+use super::{
+    error::{HistoryError, UNKNOWN_FORM},
+    lines::{Line, Rollout, description, lines},
+};
+use crate::{admission::Refusal, ledger::turns::Thread, plumbing::heavy};
 
 /// How the copy differs from the original.
 pub enum Edits<'a> {
-    None,
+    /// The same conversation. Codex refuses to give a thread another provider, but goes by what its file says.
+    Move { provider: &'a str },
     /// A conversation of its own, which ends with this turn, if one is given.
-    Fork {
-        last_turn: Option<Uuid>,
-    },
+    Fork { last_turn: Option<Uuid> },
     /// The same conversation with other tools. It forgets what the model was told of its earlier settings, so Codex
     /// tells the model the new ones at the next turn.
-    Change {
-        tools: &'a [Value],
-        folder: &'a str,
-    },
+    Change { tools: &'a [Value], folder: &'a str, provider: &'a str },
 }
 
 pub struct Copy {
@@ -33,7 +32,7 @@ pub struct Copy {
 }
 
 impl Rollout {
-    pub fn copy(self, edits: &Edits<'_>) -> Result<Copy, AgentError> {
+    pub fn copy(self, edits: &Edits<'_>) -> Result<Copy, HistoryError> {
         let (Thread { id: old, path }, id) = (&self.thread, new_thread_id());
         let path = Some(path.replace(old, &id)).filter(|new| new != path).ok_or(UNKNOWN_FORM)?;
         let (text, last_turn) = heavy::run(self.text.len(), || rewrite(&self.text, (old, &id), edits))?;
@@ -53,11 +52,13 @@ fn rewrite(
     original: &str,
     (old, new): (&str, &str),
     edits: &Edits<'_>,
-) -> Result<(String, Option<String>), AgentError> {
+) -> Result<(String, Option<String>), HistoryError> {
     let mut description = description(original).ok_or(UNKNOWN_FORM)?;
     // A thread that Codex has forked or reverted keeps its earlier turns in another file.
     if !description["history_base"].is_null() {
-        return Err(AgentError::History("refers to another file, because it was forked or reverted in Codex itself"));
+        return Err(HistoryError::Unusable(
+            "refers to another file, because it was forked or reverted in Codex itself",
+        ));
     }
     edit_description(&mut description, new, edits);
     let wanted = if let Edits::Fork { last_turn } = edits { *last_turn } else { None };
@@ -92,13 +93,14 @@ fn rewrite(
 fn edit_description(description: &mut Value, id: &str, edits: &Edits<'_>) {
     description["id"] = id.into();
     match edits {
-        Edits::None => {}
+        Edits::Move { provider } => description["model_provider"] = (*provider).into(),
         Edits::Fork { .. } => {
             // Codex gives the provider this id as the key of its cache, so a conversation keeps its own.
             description["session_id"] = id.into();
             description["timestamp"] = humantime::format_rfc3339_millis(SystemTime::now()).to_string().into();
         }
-        Edits::Change { tools, folder } => {
+        Edits::Change { tools, folder, provider } => {
+            description["model_provider"] = (*provider).into();
             description["dynamic_tools"] = (*tools).into();
             // Codex would let a writable turn write to the roots that the thread began with.
             (description["cwd"], description["runtime_workspace_roots"]) = (json!(folder), json!([folder]));
@@ -115,7 +117,7 @@ fn tells_of_settings(line: &Line<'_>) -> bool {
 }
 
 /// A compaction leaves a checkpoint, from which Codex loads the history and the tools without reading earlier lines.
-fn edit_checkpoint(payload: &RawValue, tools: &[Value]) -> Result<String, AgentError> {
+fn edit_checkpoint(payload: &RawValue, tools: &[Value]) -> Result<String, HistoryError> {
     let mut checkpoint = serde_json::from_str(payload.get()).ok().filter(Value::is_object).ok_or(UNKNOWN_FORM)?;
     let history = checkpoint["replacement_history"].as_array().into_iter().flatten();
     let stays: Vec<_> = history.map(|item| item["role"] != "developer").collect();
@@ -181,7 +183,7 @@ mod tests {
 
     #[test]
     fn a_change_drops_the_old_instructions_and_leaves_no_gap() {
-        let (lines, last_turn) = copied(&Edits::Change { tools: &[json!("new")], folder: "/" });
+        let (lines, last_turn) = copied(&Edits::Change { tools: &[json!("new")], folder: "/", provider: "p" });
         assert_eq!(lines.iter().map(|line| line["ordinal"].as_u64().unwrap()).collect::<Vec<_>>(), [0, 1, 2, 3]);
         let description = &lines[0]["payload"];
         assert!(description["dynamic_tools"][0] == "new" && description["base_instructions"].is_null());

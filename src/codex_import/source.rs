@@ -14,13 +14,10 @@ use sqlx::{ConnectOptions, SqlitePool, pool::PoolOptions, sqlite::SqliteConnectO
 use tracing::warn;
 
 use crate::{
-    agent::{
-        codex::{Goal, Listed},
-        error::AgentError,
-        rollout::{Disk, path_in_home, places_of, unpack},
-    },
-    app_server::RpcError,
+    agent::Goal,
+    app_server::{Listed, RpcError},
     ledger::turns::Thread,
+    rollout::{Disk, HistoryError, path_in_home, places_of, unpack},
 };
 
 const THREAD_NAME: &str = "cellhost conversation";
@@ -155,10 +152,10 @@ impl Source {
             Self::Folder { home, .. } => {
                 let path = places_of(&home.join(&thread.path)).into_iter().find(|path| path.is_file());
                 let read = |path: PathBuf| unpack(&path, fs::read(&path)?);
-                path.map(read).transpose()?.ok_or(AgentError::History("does not exist"))
+                path.map(read).transpose()?.ok_or(HistoryError::Unusable("does not exist"))
             }
             Self::Codex(disk) => match disk.fetch(thread, |_| Ok(Default::default())).await {
-                Err(AgentError::Rpc(error)) => return Err(error.into()),
+                Err(HistoryError::Rpc(error)) => return Err(error.into()),
                 fetched => fetched.map(|rollout| rollout.into_bytes()),
             },
         };
