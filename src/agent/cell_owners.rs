@@ -43,6 +43,7 @@ pub struct CellOwner {
     has_cells_here: AtomicBool,
     /// Codex has brought this ticket with a script, so its cells have the schemas of the turn's tools.
     checks_inputs: AtomicBool,
+    is_unloaded: AtomicBool,
 }
 
 /// Keeps an owner findable.
@@ -66,6 +67,7 @@ impl CellOwners {
             tools: Mutex::default(),
             approvals: watch::Sender::default(),
             checks_inputs: AtomicBool::default(),
+            is_unloaded: AtomicBool::default(),
             has_cells_here: has_cells_here.into(),
         });
         let id = Uuid::new_v4();
@@ -87,6 +89,7 @@ impl Ticket {
 impl Drop for Ticket {
     fn drop(&mut self) {
         self.cell_owners.by_ticket.lock().remove(&self.id);
+        self.owner.is_unloaded.store(true, Relaxed);
     }
 }
 
@@ -115,6 +118,10 @@ impl CellOwner {
 
     pub(super) fn checks_inputs(&self) -> bool {
         self.checks_inputs.load(Relaxed)
+    }
+
+    pub fn is_unloaded(&self) -> bool {
+        self.is_unloaded.load(Relaxed)
     }
 
     /// The span of the running turn.

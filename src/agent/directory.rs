@@ -82,7 +82,7 @@ impl Agent {
             let result =
                 turn.ended.map(|_| record::decode::<Ending>(&texts.ending)).transpose()?.map(|ending| ending.result);
             let prompt = String::from_utf8_lossy(&texts.prompt).into();
-            Ok(PastTurn { id: turn.id, prompt, result, began: turn.began, ended: turn.ended })
+            Ok(PastTurn { id: turn.id.filter(|_| turn.is_asked), prompt, result, began: turn.began, ended: turn.ended })
         });
         Ok((turns.collect::<Result<_, AgentError>>()?, token))
     }

@@ -20,6 +20,7 @@ use crate::{
 };
 
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
+const IMPORT_PAUSE: Duration = Duration::from_secs(30);
 /// A host without a ledger keeps its finished turns in memory, within these bounds.
 const MEMORY_RETENTION: Duration = Duration::from_secs(10 * 60);
 const MEMORY_BYTES: usize = 256 * cellhost_frames::MIB;
@@ -36,8 +37,9 @@ impl Agent {
         let opening = agent.clone();
         // Even a host that gets no request must delete its files, and end the turns of hosts that are lost.
         tokio::spawn(async move {
-            while opening.store().await.is_err() {
-                tokio::time::sleep(RETRY_PAUSE).await;
+            while let Err(error) = opening.store().await {
+                let pause = if matches!(error, AgentError::NotImported) { IMPORT_PAUSE } else { RETRY_PAUSE };
+                tokio::time::sleep(pause).await;
             }
         });
         agent

@@ -104,7 +104,14 @@ impl Import<'_> {
         let history = self.source.history(&old.thread).await?;
         let rollout = Rollout::new(old.thread.clone(), history.clone(), Default::default());
         let (goal, provider) = (self.source.goal(&old.thread.id).await?, rollout.provider());
-        let record = Record { goal, provider, ..record_of(old, key, &attachments, &notes)? };
+        let record = match record_of(old, key, &attachments, &notes) {
+            Ok(record) => record::encode(&Record { goal, provider, ..record }),
+            // As before the import, it can only be deleted. It must not hold the other conversations up.
+            Err(error) => {
+                warn!(thread = old.thread.id, "importing a conversation whose record cannot be read: {error}");
+                key.payload.to_string().into_bytes()
+            }
+        };
         let turns = heavy::run(history.len(), || past_turns::read(&rollout, self.shows_upstream_text));
         let mut turns = Vec::from_iter(turns.into_iter().map(|turn| imported_turn(turn, old, &notes)));
         // A request was recorded before its turn started, so it may have run though the history lacks it.
@@ -122,7 +129,7 @@ impl Import<'_> {
             listing,
             thread: old.thread.clone(),
             leftovers: self.leftovers(old, key, &attachments).await?,
-            record: record::encode(&record),
+            record,
             history: if self.source.keeps_histories() { Vec::new() } else { history },
             turns,
             created: old.created,

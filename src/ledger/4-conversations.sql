@@ -63,6 +63,8 @@ CREATE TABLE cellhost_turns (
     -- Empty for a turn without a conversation.
     conversation TEXT NOT NULL,
     number       BIGINT NOT NULL,
+    -- 0 for a compaction, and for a turn that Codex began by itself.
+    is_asked     BIGINT NOT NULL,
     was_queued   BIGINT NOT NULL,
     host         TEXT NOT NULL,
     saves        BIGINT NOT NULL,

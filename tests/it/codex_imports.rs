@@ -144,6 +144,24 @@ async fn a_retired_home_is_imported_once_and_without_codex() {
 }
 
 #[tokio::test]
+async fn a_record_that_cannot_be_read_holds_no_other_conversation_up() {
+    let (files, home) = (Files::new(), tempfile::tempdir().unwrap());
+    copy_home(home.path()).await;
+    let sql = "UPDATE thread_attachments SET payload = json_set(payload, '$.v', 2) WHERE thread_id IN
+        (SELECT thread_id FROM thread_attachments WHERE payload ->> 'conversation' = 'fork')";
+    change_state(home.path(), sql).await;
+    let ledger = files.path("ledger");
+    assert_has(import(home.path(), &ledger).await, "cannot be read");
+
+    let fake = Fake::start().await;
+    let host = fake.host(&[&words(&tenants(&files))[..], &["--ledger", &ledger]].concat()).await;
+    let alice = host.client_with("alice").await;
+    alice.get_conversation("order").await.unwrap();
+    assert_has(alice.get_conversation("fork").await.unwrap_err(), "format");
+    alice.delete_conversation("fork").await.unwrap();
+}
+
+#[tokio::test]
 async fn a_ledger_of_version_4_opens_whole() {
     let files = Files::new();
     fs::copy(format!("{FIXTURES}/ledger-v4.sqlite"), files.path("ledger")).unwrap();

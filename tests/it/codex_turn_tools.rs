@@ -51,6 +51,15 @@ async fn a_call_that_breaks_its_schema_never_reaches_the_caller() {
     );
     received.lock().sort_by_key(Value::to_string);
     assert_eq!(*received.lock(), [1, 2, 3]);
+    for namespace in ["", "My-shop"] {
+        let hyphenated = Tool::new("Look-up", |_| async { Ok(json!("found")) }).namespace(namespace);
+        let hyphenated = hyphenated.input_schema(&json!({ "type": "object", "required": ["id"] }));
+        let source = "await tools[ALL_TOOLS.find(tool => /look.up/i.test(tool.name)).name]({})";
+        assert_has(
+            result_of(&client, script(json!([{ "exec": source }])).tool(hyphenated)).await.text,
+            "was not called",
+        );
+    }
 
     host.stop().await;
     let without_tools = script(json!([{ "call": "order", "with": { "id": "y" } }])).conversation("k");

@@ -172,6 +172,7 @@ unix_socket_dir =\nauth_type = trust\nauth_file = {}\npool_mode = transaction\nd
     let clients = join_all(servers.iter().map(Server::client)).await;
     let names = Vec::from_iter((0..12).map(|number| number.to_string()));
     join_all(clients.iter().cycle().zip(&names).map(|(client, name)| pause_and_remember(client, name))).await;
+    crate::turn_hosts::check_turn_from_another_host(&["--ledger", &url]).await;
 }
 
 /// Passes bytes on to PostgreSQL. Once `freezes` is set, a host that adds a step falls silent, in mid-transaction.

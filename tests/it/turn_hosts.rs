@@ -51,7 +51,11 @@ fn queued(id: &str) -> v1::RunTurnRequest {
 
 #[tokio::test]
 async fn another_host_watches_answers_steers_and_interrupts_a_turn() {
-    let (mut a, b) = two_hosts(&[]).await;
+    check_turn_from_another_host(&[]).await;
+}
+
+pub async fn check_turn_from_another_host(flags: &[&str]) {
+    let (mut a, b) = two_hosts(flags).await;
     let mut events = a.run(with_id("r"), "U").await;
     assert_eq!(b.server.run_turn(prompt("k", "other")).await.err().unwrap().code(), Code::Aborted);
     assert_eq!(b.server.describe("k").await.unwrap().running_turn_id, events.turn_id);
@@ -178,6 +182,18 @@ async fn a_lost_host_loses_its_running_turn_and_not_its_queue() {
     assert_eq!(b.server.watch_turn(&waiting.turn_id, 0).await.ending().await, "COMPLETED");
     assert_eq!(b.server.watch_turn(&unkept.turn_id, 0).await.ending().await, "FAILED LINK_LOST retryable");
     assert_eq!(b.server.run_turn(with_id("1")).await.unwrap().ending().await, "FAILED LINK_LOST unknown");
+}
+
+#[tokio::test]
+async fn a_queued_turn_outlives_a_crash_of_codex() {
+    let mut host = Host::start(&[]).await;
+    let running = host.run(prompt("k", "1"), "1").await;
+    let waiting = host.server.run_turn(queued("2")).await.unwrap();
+    host.fake.hang_up();
+    assert_eq!(running.ending().await, "FAILED LINK_LOST unknown");
+    host.fake.accept("2").await;
+    host.fake.end("2", "completed");
+    assert_eq!(waiting.ending().await, "COMPLETED");
 }
 
 #[tokio::test]

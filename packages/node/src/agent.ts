@@ -135,7 +135,7 @@ export class AgentClient<Schemas = unknown> {
     return this.#follow({ request }, options, !options.detach);
   }
 
-  /** Follows a running or recent turn from the event after that number, and answers its open calls. */
+  /** Follows a running or ended turn from the event after that number, and answers its open calls. */
   async watch<Schema = undefined>(
     turnId: string,
     options: WatchOptions<Schema> & { after?: number } = {},

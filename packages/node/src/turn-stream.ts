@@ -5,7 +5,7 @@ import { setTimeout as sleep } from "node:timers/promises";
 import type { DescMessage, DescMethodUnary, MessageInitShape } from "@bufbuild/protobuf";
 
 import type { Connection } from "./connection.js";
-import { ConnectionLost, NotFound, TurnError, typed, Unavailable } from "./errors.js";
+import { ConnectionLost, TurnError, typed, Unavailable } from "./errors.js";
 import { AgentService } from "./generated/cellhost/v1/agent_service_pb.js";
 import type { RunTurnRequestSchema, RunTurnResponse } from "./generated/cellhost/v1/agent_service_pb.js";
 
@@ -20,7 +20,6 @@ export class TurnStream {
   readonly #closing = new AbortController();
   #responses?: AsyncIterator<RunTurnResponse>;
   #hasConnected = false;
-  #needsHistory = false;
 
   constructor(
     readonly connection: Connection,
@@ -35,9 +34,9 @@ export class TurnStream {
       const response = await this.#persist(() => this.#receive());
       const { event, sequence } = response;
       if (event.case === "started") this.turnId = event.value.turnId;
-      // A host that has restarted numbers the events anew, and has nothing new but the result.
+      // If a host was lost, its last events were not saved, and the result may have the number of one of them.
       if (event.case === "result") return response;
-      if (this.#needsHistory || (sequence > 0n && sequence <= this.#sequence)) continue;
+      if (sequence > 0n && sequence <= this.#sequence) continue;
       if (sequence > 0n) this.#sequence = sequence;
       return response;
     }
@@ -52,11 +51,6 @@ export class TurnStream {
     }
     this.#responses = undefined;
     if (this.#closing.signal.aborted) throw new TurnError("the turn is no longer followed", "canceled");
-    // Only a conversation remembers a request's id. Without one, repeating the request would run it again.
-    if (next instanceof NotFound && this.turnId && this.#request?.conversation && !this.#needsHistory) {
-      this.#needsHistory = true;
-      return this.#receive();
-    }
     throw next instanceof Error
       ? next
       : new ConnectionLost("the host ended the stream before the turn's result", "UNAVAILABLE");
@@ -65,7 +59,7 @@ export class TurnStream {
   async #open(): Promise<AsyncIterator<RunTurnResponse>> {
     const [client, { signal }] = [await this.connection.client(AgentService), this.#closing];
     const call =
-      this.#request && (!this.turnId || this.#needsHistory)
+      this.#request && !this.turnId
         ? client.runTurn(this.#request, { signal })
         : client.watchTurn({ turnId: this.turnId, afterSequence: this.#sequence }, { signal });
     return call[Symbol.asyncIterator]();

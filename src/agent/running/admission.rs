@@ -15,6 +15,7 @@ use crate::{
         policy::{ConversationSettings, RequestedSettings},
         record::{self, Record},
         request::{IfBusy, TurnRequest},
+        turn::Origin,
     },
     app_server::Incoming,
     ledger::turns::{Admission, NewTurn, Place, Standing, StoredTurn},
@@ -54,6 +55,18 @@ impl<E: Into<AgentError>> From<E> for NotAdmitted {
 impl Work {
     pub fn request(&self) -> Option<&TurnRequest> {
         if let Self::Asked(request) = self { Some(request) } else { None }
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.request().map_or(0, |request| request.charge.get())
+    }
+
+    pub fn origin(&self) -> Origin {
+        match self {
+            Self::Asked(_) => Origin::Asked,
+            Self::Compaction(_) => Origin::Compaction,
+            Self::Adopted(..) => Origin::Adopted,
+        }
     }
 }
 
@@ -99,6 +112,7 @@ pub async fn admit(
     let new = NewTurn {
         serial: &listing.log.serial,
         id: listing.log.id,
+        is_asked: request.is_some(),
         input_sha256: digest.as_deref(),
         prompt: request.map_or("", |request| request.input.text()),
         request: &|| request.filter(|request| request.can_move()).map(record::encode).unwrap_or_default(),

@@ -18,8 +18,10 @@ use super::{audit, consents, saver::Books};
 use crate::{
     agent::{
         cell_owners::CellOwner,
+        conversation::Conversation,
         events::Event,
-        thread::TurnTools,
+        record::Record,
+        thread::{LoadedThread, TurnTools},
         tool_results::{self, Reader},
         tools::ToolName,
         turn::{Answer, Decision, reply_with},
@@ -38,14 +40,14 @@ const SCRIPTS_CALL: &str = "exec-";
 pub struct Calls {
     pub books: Arc<Books>,
     pub gate: Gate,
-    pub tools: TurnTools,
+    tools: TurnTools,
     pub owner: Arc<CellOwner>,
-    pub span: Parent,
-    pub approval_time: Duration,
+    span: Parent,
+    approval_time: Duration,
     /// Calls pass these two locks one after another, and so keep their order.
-    pub checker: Mutex<SchemaChecker>,
-    pub sending: Mutex<()>,
-    pub announced: AtomicU64,
+    checker: Mutex<SchemaChecker>,
+    sending: Mutex<()>,
+    announced: AtomicU64,
 }
 
 /// Gives a call its line in the audit log, however its turn ends.
@@ -58,6 +60,21 @@ struct OpenCall<'a> {
 }
 
 impl Calls {
+    pub fn new(conversation: &Conversation, books: Arc<Books>, thread: &LoadedThread, span: Parent) -> Self {
+        let Conversation { agent, caller, .. } = conversation;
+        Self {
+            gate: Gate { toolbox: thread.tools.toolbox.clone(), ..audit::gate(&agent.host, caller, books.log.id) },
+            books,
+            tools: thread.tools.clone(),
+            owner: thread.ticket.owner.clone(),
+            span,
+            approval_time: agent.config.times.approval,
+            checker: SchemaChecker::new(agent.host.clone(), caller.clone()).into(),
+            sending: Mutex::default(),
+            announced: AtomicU64::default(),
+        }
+    }
+
     /// Returns the reply to Codex, as JSON. `item` is Codex's id for the call.
     pub async fn call(&self, id: Uuid, item: String, name: ToolName, input: Option<String>) -> String {
         let is_from_here = item.starts_with(SCRIPTS_CALL) && self.owner.has_cells_here();
@@ -119,7 +136,7 @@ impl Calls {
             self.check(open).await.map_err(refused)?;
         }
         let consents = [consents::of_tool(&open.call.tool.listed_name())];
-        let is_approved = |record: &crate::agent::record::Record| record.has_approved(&consents);
+        let is_approved = |record: &Record| record.has_approved(&consents);
         loop {
             if is_approved(&self.books.record.borrow()) {
                 open.call.approval = Approval::Given;

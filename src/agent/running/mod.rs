@@ -9,10 +9,13 @@ mod driver;
 mod life;
 mod loading;
 mod opener;
+mod own_turn;
+mod queue;
 mod saver;
 mod steers;
 
 pub use self::{
     admission::Work,
-    life::{Started, carry_on, rest, start},
+    life::{carry_on, rest, start},
+    own_turn::Started,
 };

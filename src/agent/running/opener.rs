@@ -50,7 +50,8 @@ impl Opener<'_> {
                 changed => return changed,
             }
         }
-        if record.provider == self.provider() {
+        // An imported conversation whose history was not found has no provider.
+        if record.provider.is_empty() || record.provider == self.provider() {
             match self.restore(record).await {
                 // Another host with the same home has the thread loaded, and may be in no state to give it up.
                 Err(AgentError::Rpc(error)) if error.is_locked() && !self.disk.is_remote => {}

@@ -166,6 +166,19 @@ impl Seat {
         closed.unwrap_or_else(|_| self.thread.take().map(|thread| thread.slot))
     }
 
+    /// For a thread whose conversation has gone on elsewhere. In an attached Codex, another host may be using it.
+    pub async fn give_up(&mut self, is_attached: bool) {
+        if is_attached {
+            if let Some(thread) = self.thread.take() {
+                thread.leave().await;
+            }
+        } else if let Some(thread) = self.thread.as_ref() {
+            // Without an id, this ends whatever runs.
+            _ = thread.call("turn/interrupt", json!({ "turnId": "" })).await;
+            self.clear().await;
+        }
+    }
+
     fn change_place(&self, change: impl FnOnce(&mut Place)) {
         self.seats.by_conversation.lock().get_mut(&self.name).map(change);
     }

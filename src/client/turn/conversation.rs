@@ -53,7 +53,7 @@ pub struct TurnPage {
     pub next_page_token: Option<String>,
 }
 
-/// A turn as Codex has stored it.
+/// A turn of a conversation.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct PastTurn {

@@ -74,7 +74,7 @@ pub struct TurnResult {
     pub text: String,
     /// With an output schema, the text as checked JSON.
     pub output: Option<serde_json::Value>,
-    /// This turn's tokens, unless the result was read from history.
+    /// This turn's tokens, if they are known.
     pub usage: Option<TokenUsage>,
     /// The model that really answered.
     pub model: String,

@@ -81,7 +81,7 @@ impl Client {
         Ok(Turn { is_repeated: started.repeated, was_queued: started.queued, ..turn })
     }
 
-    /// Follows a running or recent turn. Dropping the returned [`Turn`] does not interrupt it.
+    /// Follows a running or ended turn. Dropping the returned [`Turn`] does not interrupt it.
     pub async fn watch_turn(&self, Watch { mut request, tools, on_approval }: Watch) -> Result<Turn, Error> {
         let tools = (!tools.is_empty() || on_approval.is_some()).then(|| split(tools).1);
         let (control, sequence) =

@@ -5,7 +5,7 @@ use std::fmt;
 use super::prompt::{Approval, ApprovalHandler, Consent, approval_handler};
 use crate::client::{Tool, pb};
 
-/// A request to follow a running or recent turn, for example after a lost connection.
+/// A request to follow a running or ended turn, for example after a lost connection.
 ///
 /// Without a tool or an approval handler, the watch only reads events. With either, it also answers the turn's open
 /// calls and approvals.

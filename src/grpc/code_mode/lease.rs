@@ -22,6 +22,7 @@ use crate::{
     calls::CellId,
     grpc::{codex as pb, codex::session_event::Event as LeaseEvent, replies::Replies, status::status},
     host::{Driver, Host, Outgoing},
+    ledger::SessionKey,
     plumbing::heavy,
     session::{Event, Execute, Store},
 };
@@ -87,6 +88,8 @@ pub struct Lease {
     execute_tokens: HashMap<CellId, Uuid>,
     /// Set if the session belongs to one of this host's conversations, whose turns then hear of its scripts.
     owner: Option<Arc<CellOwner>>,
+    /// Holds that conversation's store.
+    named_session: Option<Arc<SessionKey>>,
     /// The latest catalog from Codex, the turn's tools at the time, and the catalog that was made of both.
     completed: Option<(SharedCatalog, ScriptTools, SharedCatalog)>,
 }
@@ -121,6 +124,7 @@ impl Lease {
             revisions,
             waits,
             execute_tokens,
+            named_session: owner.as_ref().and_then(|owner| owner.session.clone()),
             owner,
             completed: None,
         }
@@ -170,14 +174,20 @@ impl Lease {
         let (now, session) = (Instant::now(), &mut self.driver.session);
         match command {
             Command::Execute { mut execute, revision, terms, observer, owner, reply } => {
-                // A session can outlive the unloading of its conversation, which has a new owner at its next load.
-                self.owner = owner.or(self.owner.take());
+                if let Some(owner) = owner {
+                    self.named_session.clone_from(&owner.session);
+                    self.owner = Some(owner);
+                }
+                // A session can outlive the unloading of its conversation. Another host may run the next turn.
+                let has_lost_owner = self.owner.take_if(|owner| owner.is_unloaded()).is_some();
                 if self.owner.is_some() || session.caller().is_own_codex() {
                     session.change_settings(self.options.for_turns());
+                } else if has_lost_owner {
+                    session.change_settings(self.options.settings.clone());
                 }
+                execute.named_session.clone_from(&self.named_session);
                 if let Some(owner) = &self.owner {
                     execute.parent = Some(owner.span());
-                    execute.named_session.clone_from(&owner.session);
                     owner.note_script(&execute.tool_call_id, &execute.source);
                 }
                 respond(reply, self.execute(execute, revision, terms, observer));

@@ -22,6 +22,7 @@ use crate::{
 pub struct NewTurn<'a> {
     pub serial: &'a str,
     pub id: Uuid,
+    pub is_asked: bool,
     /// Set if the id comes from a `request_id`.
     pub input_sha256: Option<&'a str>,
     pub prompt: &'a str,
@@ -101,8 +102,8 @@ impl TurnStore {
         };
         let add =
             "INSERT INTO cellhost_turns (serial, id, owner, caller, conversation, number, was_queued, host, saves,
-                last_event, questions, began_ms, kept_ms, bytes)
-            SELECT $1, $2, $3, $4, $5, COALESCE(MAX(number), 0) + 1, $6, $7, 0, 1, $8, $9, $10, $11
+                last_event, questions, began_ms, kept_ms, bytes, is_asked)
+            SELECT $1, $2, $3, $4, $5, COALESCE(MAX(number), 0) + 1, $6, $7, 0, 1, $8, $9, $10, $11, $12
             FROM cellhost_turns WHERE conversation = $5 RETURNING *";
         let (id, is_queued) = (&new.id.to_string(), place == Place::InQueue);
         let row = values![
@@ -117,6 +118,7 @@ impl TurnStore {
             (!is_queued).then(now_ms),
             kept,
             (ROW_BYTES + new.prompt.len()) as i64,
+            i64::from(new.is_asked),
         ];
         let turn = rows::turn(&transaction.fetch_one(add, row).await?)?;
         let request = if is_queued { (new.request)() } else { Vec::new() };

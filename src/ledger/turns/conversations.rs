@@ -84,9 +84,11 @@ impl TurnStore {
 
     async fn copy(&self, transaction: &mut Transaction, fork: &Fork<'_>, last: i64, parts: &Parts) -> sqlx::Result<()> {
         let (Fork { source, target, thread, record, .. }, now) = (fork, now_ms());
-        let turns = "INSERT INTO cellhost_turns (serial, id, owner, caller, conversation, number, was_queued, host, saves,
-                last_event, questions, began_ms, ended_ms, bytes)
-            SELECT $3 || number, id, owner, caller, $2, number, was_queued, host, 0, 1, questions, began_ms, ended_ms, bytes
+        let turns =
+            "INSERT INTO cellhost_turns (serial, id, owner, caller, conversation, number, was_queued, host, saves,
+                last_event, questions, began_ms, ended_ms, bytes, is_asked)
+            SELECT $3 || number, id, owner, caller, $2, number, was_queued, host, 0, 1, questions,
+                began_ms, ended_ms, bytes, is_asked
             FROM cellhost_turns WHERE conversation = $1 AND number <= $4 AND began_ms IS NOT NULL";
         transaction.execute(turns, values![&source.id, &target.id, &thread.id, last]).await?;
         let texts = "INSERT INTO cellhost_turn_texts (turn, prompt, request, ending)

@@ -146,8 +146,8 @@ impl TurnStore {
             let (serial, size) = (&Uuid::new_v4().to_string(), ROW_BYTES + turn.prompt.len() + turn.ending.len());
             let add =
                 "INSERT INTO cellhost_turns (serial, id, owner, caller, conversation, number, was_queued, host, saves,
-                    last_event, questions, began_ms, ended_ms, bytes)
-                VALUES ($1, $2, $3, '', $4, $5, 0, '', 0, 1, $6, $7, $8, $9)";
+                    last_event, questions, began_ms, ended_ms, bytes, is_asked)
+                VALUES ($1, $2, $3, '', $4, $5, 0, '', 0, 1, $6, $7, $8, $9, 1)";
             let turn_id = &turn.id.map(|id| id.to_string()).unwrap_or_default();
             let (began, ended) = (turn.began.map(rows::ms), rows::ms(turn.ended));
             transaction

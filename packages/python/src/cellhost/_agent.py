@@ -44,7 +44,7 @@ class AgentClient:
     def watch(
         self, turn_id: str, *, after: int = 0, output: type[Output] = _TEXT, **options: Unpack[WatchOptions]
     ) -> Turn[Output]:
-        """Follows a running or recent turn from the event after that number, and answers its open calls."""
+        """Follows a running or ended turn from the event after that number, and answers its open calls."""
         return self._watch(turn_id, after, output, options, Workers())
 
     def _start(self, prompt: str, output: type[Output], options: TurnOptions, workers: Workers) -> Turn[Output]:

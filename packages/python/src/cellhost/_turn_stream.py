@@ -9,7 +9,7 @@ import grpc
 from google.protobuf.message import Message
 
 from ._connection import Connection, typed
-from ._errors import ConnectionLost, NotFound, TurnError, Unavailable
+from ._errors import ConnectionLost, TurnError, Unavailable
 from ._wire import agents
 
 _RECONNECT_SECONDS = 60
@@ -22,7 +22,6 @@ class TurnStream:
         self.closed = threading.Event()
         self._responses: Any = None
         self._has_connected = False
-        self._needs_history = False
         self.turn_id: str = getattr(request, "turn_id", "")
         self._sequence: int = getattr(request, "after_sequence", 0)
 
@@ -31,11 +30,11 @@ class TurnStream:
             response = self._persist(self._receive)
             if response.HasField("started"):
                 self.turn_id = response.started.turn_id
-            # A host that has restarted numbers the events anew, and has nothing new but the result.
+            # If a host was lost, its last events were not saved, and the result may have the number of one of them.
             if response.HasField("result"):
                 yield response
                 return
-            if not self._needs_history and not 0 < response.sequence <= self._sequence:
+            if not 0 < response.sequence <= self._sequence:
                 self._sequence = max(self._sequence, response.sequence)
                 yield response
 
@@ -49,9 +48,6 @@ class TurnStream:
             self._responses, failure = None, typed(error)
             if self.closed.is_set():
                 raise TurnError("the turn is no longer followed", "canceled") from None
-            if isinstance(failure, NotFound) and self._may_ask_history():
-                self._needs_history = True
-                return self._receive()
             raise failure from None
         if response is None:
             self._responses = None
@@ -59,12 +55,8 @@ class TurnStream:
         self._has_connected = True
         return response
 
-    def _may_ask_history(self) -> bool:
-        """Only a conversation remembers a request's id. Without one, repeating the request would run it again."""
-        return bool(self.turn_id and getattr(self._request, "conversation", "")) and not self._needs_history
-
     def _open(self) -> Any:
-        if self.turn_id and not self._needs_history:
+        if self.turn_id:
             request = agents.WatchTurnRequest(turn_id=self.turn_id, after_sequence=self._sequence)
             return self._connection.call("AgentService.WatchTurn", request)
         return self._connection.call("AgentService.RunTurn", self._request)
