@@ -17,7 +17,7 @@ use tokio::sync::watch;
 use uuid::Uuid;
 
 use super::{events::Event, live::TurnLog, script_tools::ScriptTools};
-use crate::{admission::Caller, ledger::SessionKey, telemetry::Parent};
+use crate::{admission::Caller, calls::Call, ledger::SessionKey, telemetry::Parent};
 
 /// An event must stay well below the 4 MiB that gRPC clients accept by default.
 const SHOWN_BYTES: usize = 256 << 10;
@@ -44,6 +44,8 @@ pub struct CellOwner {
     /// Codex has brought this ticket with a script, so its cells have the schemas of the turn's tools.
     checks_inputs: AtomicBool,
     is_unloaded: AtomicBool,
+    /// This host has started Codex, and keeps the history in the ledger.
+    is_own_codex: bool,
 }
 
 /// Keeps an owner findable.
@@ -58,7 +60,7 @@ impl CellOwners {
         self: &Arc<Self>,
         caller: &Caller,
         session: Option<Arc<SessionKey>>,
-        has_cells_here: bool,
+        is_own_codex: bool,
     ) -> Ticket {
         let owner = Arc::new(CellOwner {
             caller: caller.in_turns(),
@@ -68,7 +70,8 @@ impl CellOwners {
             approvals: watch::Sender::default(),
             checks_inputs: AtomicBool::default(),
             is_unloaded: AtomicBool::default(),
-            has_cells_here: has_cells_here.into(),
+            has_cells_here: is_own_codex.into(),
+            is_own_codex,
         });
         let id = Uuid::new_v4();
         self.by_ticket.lock().insert(id, owner.clone());
@@ -138,6 +141,18 @@ impl CellOwner {
         self.has_cells_here.store(true, Relaxed);
         self.checks_inputs.store(true, Relaxed);
         self.note(Event::Script { id: id.into(), source: shown(source.into()) });
+    }
+
+    /// An attached Codex goes on when this host is lost, so its history would have the call a second time.
+    pub fn note_call(&self, call: &Call) {
+        let name = (call.tool.namespace.clone().unwrap_or_default(), call.tool.name.clone());
+        let is_write = !call.marks.read_only && self.tools.lock().may_write(&name);
+        if let Some(((log, _), input)) = self.turn.lock().as_ref().zip(call.input())
+            && is_write
+            && self.is_own_codex
+        {
+            log.foresee(name, input);
+        }
     }
 
     pub fn note_output(&self, id: &str, text: String, finished: bool, error: String) {

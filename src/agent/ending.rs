@@ -10,12 +10,17 @@ use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use super::events::{Event, TurnResult};
+use super::{
+    events::{Event, TurnResult},
+    next_call::NextCall,
+};
 use crate::rollout::{ItemKind, TranscriptItem};
 
 /// The ending of a turn that was cut off has this text in it.
 pub const CUT_OFF: &str = r#""outcome_unknown":true"#;
 const CALL: &str = "dynamicToolCall";
+/// Codex had not yet given the call an id.
+const NEXT_CALL_ID: &str = "next-call";
 const NOT_ACTIONS: [&str; 4] = ["agentMessage", "plan", "reasoning", "userMessage"];
 const NO_RESULT: &str = "the turn was cut off before this had a result, so it may have taken effect";
 const INPUT_BYTES: usize = 64 << 10;
@@ -68,6 +73,25 @@ impl Ending {
         }
         Self { result, in_flight, calls }
     }
+
+    /// Adds a call that was saved ahead of its arrival, unless one of the later events is its item.
+    pub fn add_next_call(&mut self, call: NextCall, events: &[(u64, Event)]) {
+        let is_its_item = |(sequence, event): &(u64, Event)| {
+            let Event::Item { kind, json, .. } = event else { return false };
+            let Action { namespace, tool, arguments, .. } = serde_json::from_str(json).unwrap_or_default();
+            let input = arguments.map(RawValue::get).unwrap_or_default();
+            *sequence > call.after && kind == CALL && call.is(&(namespace.unwrap_or_default(), tool), input)
+        };
+        let mut begun = events.iter().filter(|(_, event)| matches!(event, Event::Item { completed: false, .. }));
+        if begun.any(is_its_item) {
+            return;
+        }
+        let (namespace, name) = call.name;
+        let tool = if namespace.is_empty() { name } else { format!("{namespace}__{name}") };
+        *self.calls.entry(tool.clone()).or_default() += 1;
+        let (kind, input, error) = (ItemKind::ToolCall, call.input, NO_RESULT.into());
+        self.in_flight.push(TranscriptItem { id: NEXT_CALL_ID.into(), kind, tool, input, error, ..Default::default() });
+    }
 }
 
 fn unfinished(id: &str, kind: &str, json: &str) -> TranscriptItem {
@@ -80,4 +104,22 @@ fn unfinished(id: &str, kind: &str, json: &str) -> TranscriptItem {
     let tool = action.namespace.map(|namespace| namespace + "__").unwrap_or_default() + &action.tool;
     let input = abridge(action.arguments.map(RawValue::get).unwrap_or_default().into(), INPUT_BYTES, "…");
     TranscriptItem { kind: ItemKind::ToolCall, tool, input, ..item }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::agent::{ErrorKind, Status, TurnError};
+
+    #[test]
+    fn a_call_that_was_saved_ahead_is_in_flight_once() {
+        let json = r#"{"namespace":"shop","tool":"pay","arguments":{"cents":5}}"#;
+        let events = [(7, Event::Item { id: "c".into(), kind: CALL.into(), completed: false, json: json.into() })];
+        for (after, input, count) in [(6, r#"{"cents": 5}"#, 1), (7, r#"{"cents":5}"#, 2), (6, r#"{"cents":6}"#, 2)] {
+            let lost = TurnResult::bare(Status::Failed(TurnError::unknown(ErrorKind::LinkLost, "")));
+            let mut ending = Ending::new(lost, [&events[0].1]);
+            ending.add_next_call(NextCall::new(("shop".into(), "pay".into()), input, after).unwrap(), &events);
+            assert_eq!((ending.in_flight.len(), ending.calls["shop__pay"]), (count, count as u64));
+        }
+    }
 }

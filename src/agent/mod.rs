@@ -15,6 +15,7 @@ mod hosted;
 mod live;
 mod loose_schema;
 mod models;
+mod next_call;
 mod opening;
 mod output_schema;
 mod policy;

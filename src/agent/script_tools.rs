@@ -1,6 +1,9 @@
 //! What a turn's scripts must know of the turn's tools. Codex passes on only their names and descriptions.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
 
 use cellhost_catalog::{Catalog, Definition};
 use cellhost_frames::Schemas;
@@ -15,11 +18,18 @@ pub struct ScriptTools {
     pub hosted: Arc<HostedTools>,
     /// By server.
     pub credentials: Vec<(String, [u8; 32])>,
+    /// The caller's own tools that the request marks as read-only.
+    pub read_only: Arc<HashSet<ToolName>>,
 }
 
 impl ScriptTools {
     pub fn has_same_schemas(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.schemas, &other.schemas) && Arc::ptr_eq(&self.hosted, &other.hosted)
+    }
+
+    /// Whether it is one of the turn's tools, and the request does not mark it as read-only.
+    pub fn may_write(&self, name: &ToolName) -> bool {
+        (self.schemas.contains_key(name) || self.hosted.place(name).is_some()) && !self.read_only.contains(name)
     }
 
     /// Codex's tools, with the schemas and marks of those that are the turn's.

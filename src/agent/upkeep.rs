@@ -116,13 +116,16 @@ async fn settle_lost_turn(agent: &Arc<Agent>, store: &Arc<TurnStore>, turn: &Sto
     let (mut events, mut read) = (Vec::new(), 1);
     while let Some((_, batches)) = store.events(&turn.serial, read).await?.filter(|(_, batches)| !batches.is_empty()) {
         for (sequence, event) in batches.iter().flat_map(stored_events) {
-            events.extend(event);
+            events.extend(event.map(|event| (sequence, event)));
             read = sequence;
         }
     }
     let error =
         TurnError { outcome_unknown: has_begun, retryable: !has_begun, ..TurnError::new(ErrorKind::LinkLost, LOST) };
-    let ending = Ending::new(TurnResult::bare(Status::Failed(error)), &events);
+    let mut ending = Ending::new(TurnResult::bare(Status::Failed(error)), events.iter().map(|(_, event)| event));
+    if let Ok(call) = record::decode(&turn.next_call) {
+        ending.add_next_call(call, &events);
+    }
     if has_begun && agent.link.is_attached {
         stop_in_codex(agent, store, turn).await;
     }

@@ -36,7 +36,7 @@ pub struct Rejection {
 impl Rejection {
     /// A sentence for the operator, if the refusal is about Codex's config.
     pub fn config_problem(&self) -> Option<String> {
-        let is_of_config = ["failed to read configuration", "failed to load configuration"]
+        let is_of_config = ["failed to read configuration", "failed to load configuration", "invalid configuration"]
             .iter()
             .any(|words| self.message.starts_with(words));
         let (_, cause) = self.message.split_once(": ").filter(|_| is_of_config)?;

@@ -71,6 +71,8 @@ CREATE TABLE cellhost_turns (
     -- The sequence number of its latest saved event, and the ids of the questions that were open then.
     last_event   BIGINT NOT NULL,
     questions    BYTEA NOT NULL,
+    -- A script's call that may have been sent, though the saved events lack it.
+    next_call    BYTEA,
     -- Not set while it is queued, or if it ended before Codex got it.
     began_ms     BIGINT,
     ended_ms     BIGINT,

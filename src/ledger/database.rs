@@ -19,7 +19,7 @@ use super::{
     migrations::{self, Identity},
     options::LedgerOptions,
     pool::Pool,
-    sql::Transaction,
+    sql::{Statements, Transaction},
 };
 use crate::admission::Refusal;
 
@@ -43,6 +43,8 @@ pub struct Database {
     closing: CancellationToken,
     /// SQLite's log may hold rows that have been deleted.
     needs_scrub: AtomicBool,
+    /// Set while PostgreSQL's notifications arrive, which shows that no pooler swaps the connections.
+    pub is_direct: AtomicBool,
     last_warning: Mutex<Option<(String, Instant)>>,
 }
 
@@ -56,9 +58,19 @@ enum Purpose {
 
 impl Database {
     pub fn new(options: &LedgerOptions, closing: CancellationToken) -> anyhow::Result<Self> {
-        let (pool, identity, opened, needs_scrub, last_warning) = Default::default();
+        let (pool, identity, opened, needs_scrub, is_direct, last_warning) = Default::default();
         let place = options.location.resolve()?;
-        Ok(Self { place, options: options.clone(), pool, identity, opened, closing, needs_scrub, last_warning })
+        Ok(Self {
+            place,
+            options: options.clone(),
+            pool,
+            identity,
+            opened,
+            closing,
+            needs_scrub,
+            is_direct,
+            last_warning,
+        })
     }
 
     pub fn folder(&self) -> Option<&str> {
@@ -194,7 +206,9 @@ impl Database {
         loop {
             let pool = self.pool().map_err(|error| sqlx::Error::Configuration(error.into()))?;
             // A host that is frozen in a commit loses its locks before it loses its lease.
-            let attempt = async { work(pool.begin(purpose != Purpose::Read, self.options.lease / 2).await?).await };
+            let silence = self.options.lease / 2;
+            let statements = if self.is_direct.load(Relaxed) { Statements::Kept } else { Statements::Unnamed };
+            let attempt = async { work(pool.begin(purpose != Purpose::Read, silence, statements).await?).await };
             let error = match Box::pin(tokio::time::timeout(time, attempt)).await {
                 Ok(Ok(done)) => return Ok(done),
                 Ok(Err(error)) => error,

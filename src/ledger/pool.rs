@@ -16,7 +16,7 @@ use sqlx::{
     sqlite::{SqliteAutoVacuum, SqliteConnectOptions, SqliteJournalMode, SqliteSynchronous},
 };
 
-use super::sql::Transaction;
+use super::sql::{Statements, Transaction};
 
 const POSTGRES_CONNECTIONS: u32 = 16;
 /// The pool tries a refused connection again until this time has passed.
@@ -75,20 +75,20 @@ impl Pool {
     }
 
     /// PostgreSQL ends a transaction whose host has been silent for `silence`, which frees its locks.
-    pub async fn begin(&self, writes: bool, silence: Duration) -> sqlx::Result<Transaction> {
+    pub async fn begin(&self, writes: bool, silence: Duration, statements: Statements) -> sqlx::Result<Transaction> {
         match self {
             Self::Sqlite(pool) if writes => pool.begin_with("BEGIN IMMEDIATE").await.map(Transaction::Sqlite),
             Self::Sqlite(pool) => pool.acquire().await.map(Transaction::SqliteReader),
             Self::Postgres(pool) => {
                 // Settings for the whole connection would not hold behind a pooler.
-                let statements = format!(
+                let begin = format!(
                     "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL lock_timeout = {}; \
                      SET LOCAL idle_in_transaction_session_timeout = {}",
                     LOCK_TIME.as_millis(),
                     silence.as_millis().clamp(1, i32::MAX as u128),
                 );
-                let begun = tokio::time::timeout(BEGIN_TIME, pool.begin_with(AssertSqlSafe(statements))).await;
-                begun.map_err(std::io::Error::from)?.map(Transaction::Postgres)
+                let begun = tokio::time::timeout(BEGIN_TIME, pool.begin_with(AssertSqlSafe(begin))).await;
+                Ok(Transaction::Postgres(begun.map_err(std::io::Error::from)??, statements))
             }
         }
     }

@@ -5,10 +5,7 @@
 
 use std::{
     collections::HashMap,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
+    sync::{Arc, atomic::Ordering::Relaxed},
     time::Duration,
 };
 
@@ -19,6 +16,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 use tracing::{debug, info};
+use uuid::Uuid;
 
 use super::{
     database::Database,
@@ -41,7 +39,6 @@ pub(super) struct Signals {
     /// Each subscriber that is in a hurry has a clone.
     hurry: Arc<()>,
     hurry_began: Notify,
-    is_listening: AtomicBool,
 }
 
 pub struct Signal {
@@ -100,7 +97,7 @@ impl Signals {
         if database.is_file() {
             self.poll_file(database).await;
         } else if database.postgres().is_some() {
-            tokio::join!(self.poll_postgres(), self.keep_listening(database, lease.max(SHORTEST_SILENCE)));
+            tokio::join!(self.poll_postgres(database), self.keep_listening(database, lease.max(SHORTEST_SILENCE)));
         }
     }
 
@@ -119,9 +116,9 @@ impl Signals {
         }
     }
 
-    async fn poll_postgres(&self) {
+    async fn poll_postgres(&self, database: &Database) {
         loop {
-            self.pause(if self.is_listening.load(Relaxed) { SLOW_POLL } else { POOLER_POLL }).await;
+            self.pause(if database.is_direct.load(Relaxed) { SLOW_POLL } else { POOLER_POLL }).await;
             self.raise_all();
         }
     }
@@ -136,7 +133,7 @@ impl Signals {
     async fn keep_listening(&self, database: &Database, silence: Duration) {
         loop {
             let ended = self.listen(database, silence).await;
-            let has_heard = self.is_listening.swap(false, Relaxed);
+            let has_heard = database.is_direct.swap(false, Relaxed);
             let pause = match ended {
                 Ok(()) if !has_heard => {
                     info!("PostgreSQL's notifications do not arrive, as behind a pooler, so this host polls");
@@ -158,11 +155,13 @@ impl Signals {
         let mut listener = PgListener::connect_with(&pool).await?;
         listener.eager_reconnect(false);
         timeout(silence, listener.listen(CHANNEL)).await.map_err(std::io::Error::from)??;
-        // This shows at once whether notifications arrive.
-        _ = database.write(|transaction| self.commit(transaction, &[], ())).await;
+        // A pooler can pass a notification on only during a statement, so it cannot pass this one on.
+        let probe = &[&*Uuid::new_v4().to_string()];
+        database.write(|transaction| self.commit(transaction, probe, ())).await.map_err(|_| sqlx::Error::PoolClosed)?;
         while let Ok(heard) = timeout(silence, listener.try_recv()).await {
             let notification = heard?.ok_or(sqlx::Error::PoolClosed)?;
-            if !self.is_listening.swap(true, Relaxed) {
+            if notification.payload() == probe[0] {
+                database.is_direct.store(true, Relaxed);
                 self.raise_all();
             }
             self.raise(notification.payload());

@@ -10,7 +10,16 @@ pub enum Transaction {
     /// SQLite needs no transaction for a statement that reads.
     SqliteReader(PoolConnection<Sqlite>),
     Sqlite(sqlx::Transaction<'static, Sqlite>),
-    Postgres(sqlx::Transaction<'static, Postgres>),
+    Postgres(sqlx::Transaction<'static, Postgres>, Statements),
+}
+
+/// Whether PostgreSQL keeps a statement's plan, which saves a round trip each time.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Statements {
+    Kept,
+    /// Behind a pooler such as PgBouncer, the next transaction may get a connection on which a statement's name means
+    /// something else.
+    Unnamed,
 }
 
 #[derive(Clone, Copy)]
@@ -33,7 +42,7 @@ pub enum Row {
 
 impl Transaction {
     pub fn is_postgres(&self) -> bool {
-        matches!(self, Self::Postgres(_))
+        matches!(self, Self::Postgres(..))
     }
 
     /// Returns how many rows it changed. No caller's text may be part of `sql`.
@@ -41,7 +50,9 @@ impl Transaction {
         Ok(match self {
             Self::SqliteReader(connection) => connection.execute(query(sql, values)).await?.rows_affected(),
             Self::Sqlite(transaction) => transaction.execute(query(sql, values)).await?.rows_affected(),
-            Self::Postgres(transaction) => transaction.execute(unnamed(sql, values)).await?.rows_affected(),
+            Self::Postgres(transaction, statements) => {
+                transaction.execute(statements.query(sql, values)).await?.rows_affected()
+            }
         })
     }
 
@@ -49,8 +60,9 @@ impl Transaction {
         let rows = match self {
             Self::SqliteReader(connection) => connection.fetch_all(query(sql, values)).await?,
             Self::Sqlite(transaction) => transaction.fetch_all(query(sql, values)).await?,
-            Self::Postgres(transaction) => {
-                return Ok(transaction.fetch_all(unnamed(sql, values)).await?.into_iter().map(Row::Postgres).collect());
+            Self::Postgres(transaction, statements) => {
+                let rows = transaction.fetch_all(statements.query(sql, values)).await?;
+                return Ok(rows.into_iter().map(Row::Postgres).collect());
             }
         };
         Ok(rows.into_iter().map(Row::Sqlite).collect())
@@ -78,7 +90,7 @@ impl Transaction {
         match self {
             Self::SqliteReader(connection) => connection.execute(sql).await.map(drop),
             Self::Sqlite(transaction) => transaction.execute(sql).await.map(drop),
-            Self::Postgres(transaction) => transaction.execute(sql).await.map(drop),
+            Self::Postgres(transaction, _) => transaction.execute(sql).await.map(drop),
         }
     }
 
@@ -87,7 +99,7 @@ impl Transaction {
         match self {
             Self::SqliteReader(_) => {}
             Self::Sqlite(transaction) => transaction.commit().await?,
-            Self::Postgres(transaction) => transaction.commit().await?,
+            Self::Postgres(transaction, _) => transaction.commit().await?,
         }
         Ok(result)
     }
@@ -106,10 +118,10 @@ where
     })
 }
 
-/// Behind a pooler such as PgBouncer, the next transaction may get a connection on which a statement's name means
-/// something else.
-fn unnamed<'q>(sql: &str, values: &[Value<'q>]) -> Query<'q, Postgres, <Postgres as Database>::Arguments> {
-    query(sql, values).persistent(false)
+impl Statements {
+    fn query<'q>(self, sql: &str, values: &[Value<'q>]) -> Query<'q, Postgres, <Postgres as Database>::Arguments> {
+        query(sql, values).persistent(self == Self::Kept)
+    }
 }
 
 impl Row {

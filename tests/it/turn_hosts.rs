@@ -89,6 +89,18 @@ pub async fn check_turn_from_another_host(flags: &[&str]) {
 }
 
 #[tokio::test]
+async fn a_watcher_that_stops_reading_holds_nobody_up() {
+    let (mut a, b) = two_hosts(&[]).await;
+    let running = a.run(with_id("r"), "U").await;
+    let _stalled = b.server.watch_turn(&running.turn_id, 0).await;
+    let mut watcher = b.server.watch_turn(&running.turn_id, 0).await;
+    for _ in 0..40 {
+        a.fake.notify("item/agentMessage/delta", "U", json!({ "itemId": "m", "delta": "x".repeat(200_000) }));
+        watcher.until(|event| matches!(event, Event::TextDelta(_)).then_some(())).await;
+    }
+}
+
+#[tokio::test]
 async fn a_watch_starts_at_any_sequence_on_any_host_also_after_a_restart() {
     let (mut a, b) = two_hosts(&[]).await;
     let mut events = a.run(prompt("k", "hi"), "U").await;

@@ -18,7 +18,9 @@ use crate::{
     admission::Caller,
     agent::{
         events::{Arrival, Event},
+        next_call::NextCall,
         request::Input,
+        tools::ToolName,
         turn::Answer,
     },
     plumbing::clock::sleep_until,
@@ -71,6 +73,14 @@ pub enum Reply {
     TooManySteers,
 }
 
+/// The save that an action waits for, so that a lost turn's record has it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Cover {
+    None,
+    Save(u64),
+    NextSave,
+}
+
 pub struct Entry {
     pub sequence: u64,
     pub event: Arc<Event>,
@@ -89,12 +99,15 @@ pub struct LiveTurn {
 }
 
 /// What one save takes.
+#[derive(Default)]
 pub struct Unsaved {
     pub events: Vec<Arc<Event>>,
     /// The sequence numbers of the oldest event that the log still has, and of its newest.
     pub oldest: u64,
     pub last: u64,
     pub questions: Vec<Uuid>,
+    pub next_call: Option<NextCall>,
+    pub is_watched: bool,
 }
 
 #[derive(Default)]
@@ -106,6 +119,8 @@ struct Entries {
     /// Whether each question is an approval.
     asked: HashMap<Uuid, bool>,
     open: HashMap<Uuid, oneshot::Sender<Held<Answer>>>,
+    /// With the number of the save that takes it.
+    next_call: Option<(NextCall, u64)>,
     saves_begun: u64,
     saves_done: u64,
     is_watched: bool,
@@ -193,16 +208,17 @@ impl TurnLog {
         self.charge.set(entries.bytes);
     }
 
-    /// Puts a question to the caller, and withdraws it if the future is dropped. With `is_write`, no reader gets the
-    /// question before it has been saved.
-    pub async fn ask(&self, id: Uuid, question: Event, is_write: bool) -> Held<Answer> {
+    /// Puts a question to the caller, and withdraws it if the future is dropped. No reader gets the question before
+    /// its cover has been saved.
+    pub async fn ask(&self, id: Uuid, question: Event, cover: Cover) -> Held<Answer> {
         let (sender, answer) = oneshot::channel();
         self.entries.send_modify(|entries| {
             entries.asked.insert(id, !matches!(question, Event::ToolCall { .. }));
             entries.open.insert(id, sender);
-            self.push(entries, question, if is_write { entries.saves_begun + 1 } else { 0 });
+            self.push(entries, question, entries.number_of(cover));
         });
-        self.save_within(if is_write || self.entries.borrow().is_watched { Duration::ZERO } else { OTHER_DELAY });
+        let is_urgent = cover == Cover::NextSave || self.entries.borrow().is_watched;
+        self.save_within(if is_urgent { Duration::ZERO } else { OTHER_DELAY });
         let _withdrawal = Withdrawal(self, id);
         match answer.await {
             Ok(answer) => answer,
@@ -268,11 +284,37 @@ impl TurnLog {
             .send_if_modified(|known| known.is_none_or(|known| due < known) && known.replace(due) != Some(due));
     }
 
+    /// Has a script's call saved ahead of its arrival, in place of any earlier one.
+    pub fn foresee(&self, name: ToolName, input: &str) {
+        let Some(call) = NextCall::new(name, input, self.last_sequence()) else { return };
+        self.entries.send_if_modified(|entries| {
+            entries.next_call = Some((call, entries.number_of(Cover::NextSave)));
+            false
+        });
+        self.save_within(Duration::ZERO);
+    }
+
+    /// Call this when Codex's item for the call is in the log, since later saves then have that.
+    pub fn cover_of_call(&self, name: &ToolName, input: &str) -> Cover {
+        let mut foreseen = None;
+        self.entries.send_if_modified(|entries| {
+            foreseen = entries.next_call.take_if(|(call, _)| call.is(name, input));
+            false
+        });
+        foreseen.map_or(Cover::NextSave, |(_, save)| Cover::Save(save))
+    }
+
     /// Asks for a save of all that has happened so far. The future says whether that has succeeded.
     pub fn save(&self) -> impl Future<Output = bool> + use<> {
+        self.until_saved(Cover::NextSave)
+    }
+
+    pub fn until_saved(&self, cover: Cover) -> impl Future<Output = bool> + use<> {
         let mut changes = self.entries.subscribe();
-        let save = changes.borrow().saves_begun + 1;
-        self.save_within(Duration::ZERO);
+        let save = changes.borrow().number_of(cover);
+        if cover == Cover::NextSave {
+            self.save_within(Duration::ZERO);
+        }
         async move {
             let is_over = |entries: &Entries| entries.saves_done >= save || entries.is_abandoned || entries.has_ended();
             changes.wait_for(is_over).await.is_ok_and(|entries| entries.saves_done >= save)
@@ -293,12 +335,14 @@ impl TurnLog {
     /// Begins a save of the events after this one.
     pub fn begin_save(&self, saved: u64) -> Unsaved {
         self.save_due.send_replace(None);
-        let mut unsaved = Unsaved { events: Vec::new(), oldest: 0, last: 0, questions: Vec::new() };
+        let mut unsaved = Unsaved::default();
         self.entries.send_if_modified(|entries| {
             entries.saves_begun += 1;
             let first = (saved.saturating_sub(entries.dropped) as usize).min(entries.events.len());
             unsaved.events.extend(entries.events.range(first..).map(|(event, _)| event.clone()));
             unsaved.questions.extend(entries.open.keys());
+            unsaved.is_watched = entries.is_watched;
+            unsaved.next_call = entries.next_call.as_ref().map(|(call, _)| call.clone());
             (unsaved.oldest, unsaved.last) = (entries.dropped + 1, entries.last_sequence());
             false
         });
@@ -324,6 +368,14 @@ impl TurnLog {
 }
 
 impl Entries {
+    fn number_of(&self, cover: Cover) -> u64 {
+        match cover {
+            Cover::None => 0,
+            Cover::Save(number) => number,
+            Cover::NextSave => self.saves_begun + 1,
+        }
+    }
+
     fn last_sequence(&self) -> u64 {
         self.dropped + self.events.len() as u64
     }
@@ -367,12 +419,23 @@ mod tests {
     fn a_write_waits_for_a_save_that_began_after_it() {
         let (log, _) = TurnLog::new(Uuid::nil(), String::new(), &Caller::default());
         log.begin_save(0);
-        let mut asking = Box::pin(log.ask(Uuid::nil(), Event::Withdrawn(Uuid::nil()), true));
+        let mut asking = Box::pin(log.ask(Uuid::nil(), Event::Withdrawn(Uuid::nil()), Cover::NextSave));
         assert!((&mut asking).now_or_never().is_none());
         for is_shown in [false, true] {
             log.finish_save();
             assert_eq!(log.entry_after(0).now_or_never().is_some(), is_shown);
             log.begin_save(0);
         }
+    }
+
+    #[test]
+    fn a_foreseen_call_is_covered_once_and_covers_no_other() {
+        let (log, _) = TurnLog::new(Uuid::nil(), String::new(), &Caller::default());
+        let name = (String::new(), String::from("pay"));
+        log.foresee(name.clone(), r#"{"a":1,"b":2}"#);
+        assert!(log.begin_save(0).next_call.is_some());
+        let covers =
+            [r#"{"a":2,"b":2}"#, r#"{"b":2,"a":1}"#, r#"{"a":1,"b":2}"#].map(|input| log.cover_of_call(&name, input));
+        assert!(covers == [Cover::NextSave, Cover::Save(1), Cover::NextSave]);
     }
 }

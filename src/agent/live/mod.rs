@@ -13,7 +13,7 @@ use uuid::Uuid;
 
 pub use self::{
     handle::TurnHandle,
-    log::{Entry, LiveTurn, Reply, Steer, TurnLog, WAITING_STEERS},
+    log::{Cover, Entry, LiveTurn, Reply, Steer, TurnLog, WAITING_STEERS},
     messages::{Message, deliver},
     reader::{Reader, stored_events},
 };

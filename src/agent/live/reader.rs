@@ -120,8 +120,8 @@ impl Reader {
         let (store, greeting) = (self.turn.store.clone(), self.greet(false));
         let was_greeted = greeting.clone().now_or_never().is_some();
         self.signal.get_or_insert_with(|| store.subscribe(&self.turn.serial));
-        let (turn, batches) =
-            store.events(&self.turn.serial, self.sequence.max(1)).await?.ok_or(Refusal::Unknown("turn_id"))?;
+        let (serial, after) = (self.turn.serial.clone(), self.sequence.max(1));
+        let (turn, batches) = read_apart(async move { store.events(&serial, after).await }).await?;
         if self.sequence == 0 {
             let arrival = Arrival { queued: turn.was_queued, ..Arrival::default() };
             self.ready.push_back(Entry {
@@ -162,7 +162,8 @@ impl Reader {
     }
 
     async fn read_result(&mut self, turn: &StoredTurn) -> Result<(), AgentError> {
-        let texts = self.turn.store.texts(&turn.serial).await?.ok_or(Refusal::Unknown("turn_id"))?;
+        let (store, serial) = (self.turn.store.clone(), turn.serial.clone());
+        let texts = read_apart(async move { store.texts(&serial).await }).await?;
         let Ending { result, .. } = record::decode(&texts.ending)?;
         // A host that was lost may have sent events that it never saved.
         if self.sequence <= turn.last_event || result.is_in_doubt() && self.sequence < u64::MAX {
@@ -178,6 +179,14 @@ impl Reader {
 pub fn stored_events(batch: &Events) -> impl Iterator<Item = (u64, Option<Event>)> {
     let lines = batch.lines.split_inclusive(|&byte| byte == b'\n');
     (batch.first..).zip(lines.map(|line| heavy::run(line.len(), || serde_json::from_slice(line).ok())))
+}
+
+/// Nothing polls a reader whose client has stopped reading, so the reader itself must never hold a connection.
+async fn read_apart<T: Send + 'static>(
+    read: impl Future<Output = Result<Option<T>, Refusal>> + Send + 'static,
+) -> Result<T, AgentError> {
+    let found = tokio::spawn(read).await.map_err(|_| AgentError::Unavailable)??;
+    Ok(found.ok_or(Refusal::Unknown("turn_id"))?)
 }
 
 impl Drop for Reader {

@@ -20,6 +20,7 @@ use crate::{
         cell_owners::CellOwner,
         conversation::Conversation,
         events::Event,
+        live::Cover,
         record::Record,
         thread::{LoadedThread, TurnTools},
         tool_results::{self, Reader},
@@ -83,6 +84,7 @@ impl Calls {
             let error = CallError::not_sent("its server is not available to this turn");
             return tool_results::reply(error.into(), Route::Upstream, reader);
         };
+        let cover = self.books.log.cover_of_call(&name, input.as_deref().unwrap_or_default());
         let (route, input) = (tool.route, input.filter(|input| tool.route == Route::Caller || input != "null"));
         let bytes = input.as_ref().map_or(0, String::len);
         let execution = Execution { id: item.into(), cell: CellId::default(), tool_call_id: String::new() };
@@ -94,7 +96,7 @@ impl Calls {
 
         let mut open = OpenCall { call, name, ending: CallEnding::Cancelled, began: Instant::now(), gate: &self.gate };
         let (result, refusal) = match self.admit(&mut open, is_from_here && self.owner.checks_inputs()).await {
-            Ok(()) => (self.send(&open).await, None),
+            Ok(()) => (self.send(&open, cover).await, None),
             Err((ending, error)) => (error.into(), Some(ending)),
         };
         heavy::run(result.bytes(), || {
@@ -192,7 +194,7 @@ impl Calls {
 
     async fn ask(&self, id: Uuid, question: Event, consents: &[String]) -> Decision {
         let _timers_held = self.owner.hold_timers();
-        let Answer::Approval(decision) = self.books.log.ask(id, question, false).await.release() else {
+        let Answer::Approval(decision) = self.books.log.ask(id, question, Cover::None).await.release() else {
             return Decision::Decline;
         };
         if decision == Decision::RestOfConversation {
@@ -203,13 +205,18 @@ impl Calls {
     }
 
     /// A call that may change something leaves only once the turn, with the call in it, has been saved.
-    async fn send(&self, OpenCall { call, name, .. }: &OpenCall<'_>) -> CallResult {
-        let (log, needs_save) = (&self.books.log, !call.marks.read_only || !self.books.is_surely_held());
+    async fn send(&self, OpenCall { call, name, .. }: &OpenCall<'_>, cover: Cover) -> CallResult {
+        let log = &self.books.log;
+        let cover = match cover {
+            _ if !self.books.is_surely_held() => Cover::NextSave,
+            _ if call.marks.read_only => Cover::None,
+            cover => cover,
+        };
         if call.tool.route == Route::Caller {
             let (id, item, (namespace, name)) = (call.invocation, call.execution.id.to_string(), name.clone());
             let (sequence, input) = (self.announced.fetch_add(1, Relaxed) + 1, call.input().map(Into::into));
             return match log
-                .ask(id, Event::ToolCall { id, item, sequence, name, namespace, input }, needs_save)
+                .ask(id, Event::ToolCall { id, item, sequence, name, namespace, input }, cover)
                 .await
                 .release()
             {
@@ -217,11 +224,9 @@ impl Calls {
                 Answer::Approval(_) => CallError::not_sent("it got an approval in place of a result").into(),
             };
         }
-        let saved = needs_save.then(|| log.save());
+        let saved = log.until_saved(cover);
         let in_order = self.sending.lock().await;
-        if let Some(saved) = saved
-            && !saved.await
-        {
+        if !saved.await {
             return CallError::not_sent("its turn could not be saved").into();
         }
         drop(in_order);

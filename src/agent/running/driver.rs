@@ -157,7 +157,7 @@ impl<'a> Driver<'a> {
                     }
                 }
                 Some(steer) = steers.recv() => {
-                    if let Some((id, input)) = self.steers.accept(books, steer).await {
+                    if let Some((id, input)) = self.steers.accept(&self.conversation.key, books, steer).await {
                         self.turn.steer(id, input);
                     }
                 }

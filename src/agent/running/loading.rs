@@ -107,7 +107,7 @@ impl Loader<'_> {
         let has_cells_here =
             !agent.link.is_attached || loaded.is_some_and(|thread| thread.ticket.owner.has_cells_here());
         let runs_scripts_here = has_cells_here || self.probe().await?;
-        let read_only = request.tools.as_ref().map(|tools| tools.read_only.clone()).unwrap_or_default();
+        let read_only = request.tools.as_ref().map(|tools| Arc::new(tools.read_only.clone())).unwrap_or_default();
         let old = TurnTools { runs_scripts_here, can_approve: request.can_approve, read_only, ..old };
         let names = Vec::from_iter(self.settings.mcp_servers.iter().cloned());
         if names.is_empty() {

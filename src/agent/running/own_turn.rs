@@ -110,7 +110,11 @@ impl OwnTurn {
         let revision = standing.conversation.as_ref().map_or(0, |stored| stored.revision);
         let preparing = heavy::drive(work.bytes(), self.prepare(seat, &work, &standing));
         let prepared = conversation.agent.closing.run_until_cancelled(preparing).await;
-        let (thread, news) = match (prepared.unwrap_or(Err(Refusal::Draining.into())), seat.thread.as_mut()) {
+        let prepared = match prepared {
+            Some(Ok(news)) => self.save_new_thread().await.map(|()| news),
+            failed => failed.unwrap_or(Err(Refusal::Draining.into())),
+        };
+        let (thread, news) = match (prepared, seat.thread.as_mut()) {
             (Ok(news), Some(thread)) => (thread, news),
             (failed, _) => {
                 drop(slot);
@@ -174,15 +178,17 @@ impl OwnTurn {
         books.record.send_replace(thread.record.clone());
         books.log.note_progress(thread.record.settings.model.as_deref().unwrap_or_default(), 0);
         *books.account.lock() = plan.account;
-        let is_kept = conversation.key.is_kept();
-        let stored = plan.stored.map(|(record, _)| record);
-        let has_new_thread = is_kept && stored.as_ref().is_none_or(|stored| stored.thread != thread.record.thread);
-        self.saver.stored = is_kept.then_some(stored);
+        self.saver.stored = conversation.key.is_kept().then(|| plan.stored.map(|(record, _)| record));
         self.saver.file = thread.file.take();
-        if has_new_thread || !books.is_surely_held() {
-            conversation.obey(&self.saver.save(None).await?).await;
-        }
         Ok(news)
+    }
+
+    /// It also saves if the turn may have been lost meanwhile. A save must not be cancelled.
+    async fn save_new_thread(&mut self) -> Result<(), AgentError> {
+        if self.saver.has_new_thread() || !self.saver.books.is_surely_held() {
+            self.conversation.obey(&self.saver.save(None).await?).await;
+        }
+        Ok(())
     }
 
     /// Also returns whether Codex refused the turn.
@@ -264,6 +270,10 @@ impl OwnTurn {
             match self.saver.save(Some(end)).await {
                 Ok(_) => return Ok(ending.result),
                 Err(AgentError::History(problem)) if self.saver.file.take().is_some() => {
+                    // A copy of the thread must not take the original's place without its history.
+                    if self.saver.has_new_thread() {
+                        self.saver.stored = None;
+                    }
                     let message = format!("Codex's file of the history {problem}");
                     let status = Status::Failed(TurnError::unknown(ErrorKind::LinkLost, message));
                     result = TurnResult { status, ..ending.result };

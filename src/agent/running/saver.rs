@@ -65,6 +65,12 @@ impl Saver {
         Self { lease, books, stored: None, file: None, saved_events: 1 }
     }
 
+    /// Whether the next save makes the conversation, or gives it another thread.
+    pub fn has_new_thread(&self) -> bool {
+        let is_known = |stored: &Record| stored.thread == self.books.record.borrow().thread;
+        self.stored.as_ref().is_some_and(|stored| !stored.as_ref().is_some_and(is_known))
+    }
+
     /// No save is cut short when `done` is cancelled.
     pub async fn keep_saving(&mut self, done: &CancellationToken) -> Result<(), AgentError> {
         while done.run_until_cancelled(self.books.log.until_save_is_due()).await.is_some() && !done.is_cancelled() {
@@ -99,6 +105,8 @@ impl Saver {
                 oldest => oldest,
             },
             questions: unsaved.questions,
+            is_watched: unsaved.is_watched,
+            next_call: unsaved.next_call.filter(|_| end.is_none()).as_ref().map(record::encode).unwrap_or_default(),
             record: changed.as_ref().map(|(_, new)| record::encode(new)),
             thread: changed.as_ref().filter(|(old, new)| *old != Some(&new.thread)).map(|(_, new)| new.thread.clone()),
             history,

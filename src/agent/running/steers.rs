@@ -11,6 +11,7 @@ use crate::{
         live::{Reply, Steer, WAITING_STEERS},
         request::Input,
     },
+    ledger::turns::ConversationKey,
     plumbing::recent::Recent,
 };
 
@@ -23,7 +24,12 @@ pub struct Steers {
 
 impl Steers {
     /// Returns the input if the turn is to get it.
-    pub async fn accept(&mut self, books: &Books, Steer { id, input, reply }: Steer) -> Option<(Uuid, Input)> {
+    pub async fn accept(
+        &mut self,
+        key: &ConversationKey,
+        books: &Books,
+        Steer { id, input, reply }: Steer,
+    ) -> Option<(Uuid, Input)> {
         let answer = if self.delivered.contains(&id) {
             Reply::Delivered(0)
         } else if self.waiting.values().map(|(_, replies)| replies.len()).sum::<usize>() >= WAITING_STEERS {
@@ -31,7 +37,7 @@ impl Steers {
         } else if let Some((_, replies)) = self.waiting.get_mut(&id) {
             replies.push(reply);
             return None;
-        } else if books.store.note_steer(&books.log.serial, id, &input.digest()).await == Ok(true) {
+        } else if books.store.note_steer(key, &books.log.serial, id, &input.digest()).await == Ok(true) {
             self.waiting.insert(id, (books.log.last_sequence(), vec![reply]));
             return Some((id, input.release()));
         } else {

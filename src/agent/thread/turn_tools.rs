@@ -26,12 +26,17 @@ pub struct TurnTools {
     /// The fingerprint of the tools that `schemas` describes.
     pub schemas_of: String,
     /// The caller's own tools that the request marks as read-only.
-    pub read_only: HashSet<ToolName>,
+    pub read_only: Arc<HashSet<ToolName>>,
 }
 
 impl TurnTools {
     pub fn for_scripts(&self) -> ScriptTools {
         let credentials = self.toolbox.iter().flat_map(Toolbox::credentials).collect();
-        ScriptTools { schemas: self.schemas.clone(), hosted: self.hosted.clone(), credentials }
+        ScriptTools {
+            schemas: self.schemas.clone(),
+            hosted: self.hosted.clone(),
+            credentials,
+            read_only: self.read_only.clone(),
+        }
     }
 }

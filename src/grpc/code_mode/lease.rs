@@ -328,6 +328,7 @@ impl Lease {
     fn deliver(&mut self, Outgoing { event, credit }: Outgoing<Observer>) {
         let event = match event {
             Event::Call(call) => {
+                self.owner.iter().for_each(|owner| owner.note_call(&call));
                 return self.subscriptions.route(&call.tool, call.invocation, encode::call(&self.id, &call), credit);
             }
             Event::Outcome(observer, outcome) => {

@@ -143,8 +143,10 @@ impl TurnStore {
     }
 
     /// Call this before Codex gets the input. Returns false if the id is taken, or if the turn has been lost.
-    pub async fn note_steer(&self, serial: &str, id: Uuid, input_sha256: &str) -> Result<bool> {
+    pub async fn note_steer(&self, key: &ConversationKey, serial: &str, id: Uuid, input_sha256: &str) -> Result<bool> {
         let note = |mut transaction: Transaction| async move {
+            // An admission may be about to give the same id a turn of its own.
+            transaction.lock(if key.is_kept() { &key.id } else { serial }).await?;
             let hold =
                 "UPDATE cellhost_turns SET bytes = bytes + $3 WHERE serial = $1 AND host = $2 AND ended_ms IS NULL";
             let is_held = transaction.execute(hold, values![serial, &self.host, ROW_BYTES as i64]).await? > 0;

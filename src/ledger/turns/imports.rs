@@ -13,8 +13,9 @@ use super::{
     tokens::{self, Tally},
 };
 use crate::ledger::{
-    Result,
+    Owner, Result, SessionKey,
     quota::ROW_BYTES,
+    sessions,
     sql::{Transaction, values},
 };
 
@@ -125,6 +126,9 @@ impl TurnStore {
                 transaction.execute(rename, values![id, new_id, &name[..]]).await?;
                 let rename = "UPDATE cellhost_turns SET conversation = $2 WHERE conversation = $1";
                 transaction.execute(rename, values![id, new_id]).await?;
+                let [old, new] = [id, new_id].map(|id| SessionKey::of_conversation(Owner::new("", None), id));
+                sessions::copy(transaction, &old, &new).await?;
+                sessions::delete(transaction, &old).await?;
                 Ok((String::new(), Some(suffix)))
             }
             _ => Ok((suffix.clone(), Some(suffix))),

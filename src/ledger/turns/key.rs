@@ -50,7 +50,7 @@ impl TurnStore {
 
 pub fn without_suffix(name: &str) -> &str {
     match name.rsplit_once(SUFFIX) {
-        Some((base, number)) if number.len() <= 4 && number.parse::<u16>().is_ok() => base,
+        Some((base, number)) if !base.is_empty() && number.len() <= 4 && number.parse::<u16>().is_ok() => base,
         _ => name,
     }
 }

@@ -48,6 +48,9 @@ pub struct Progress {
     /// The saved batches that end before this event are removed first.
     pub keeps_events_from: u64,
     pub questions: Vec<Uuid>,
+    pub next_call: Vec<u8>,
+    /// Another host has a reader, and must hear of this save.
+    pub is_watched: bool,
     /// Set if the conversation is new or has changed.
     pub record: Option<Vec<u8>>,
     /// Set, with the record, if the conversation has a new thread. Its history then starts again.
@@ -154,10 +157,15 @@ impl TurnLease {
         let save = |mut transaction: Transaction| async move {
             let Some(saved) = lease.apply(&mut transaction, progress, parts, events).await? else {
                 // An earlier attempt may have taken effect, though its answer was lost.
-                let find = "SELECT 1 FROM cellhost_turns WHERE serial = $1 AND host = $2 AND saves = $3";
-                let found = transaction.fetch_first(find, values![&lease.serial, &store.host, lease.saves + 1]).await?;
+                let find = "SELECT 1 FROM cellhost_turns WHERE serial = $1 AND host = $2 AND saves = $3
+                    AND ($4 = 0 OR ended_ms IS NOT NULL)";
+                let row = values![&lease.serial, &store.host, lease.saves + 1, i64::from(progress.end.is_some())];
+                let found = transaction.fetch_first(find, row).await?;
                 return transaction.finish(found.map(|_| Saved::default())).await;
             };
+            if !progress.is_watched && progress.end.is_none() && saved.notices.is_empty() {
+                return transaction.finish(Some(saved)).await;
+            }
             let mut topics = vec![&*lease.serial];
             topics.extend(progress.end.is_some().then_some(&*lease.conversation));
             topics.extend((!saved.notices.is_empty()).then_some(notices::TOPIC));
@@ -186,14 +194,11 @@ impl TurnLease {
     ) -> sqlx::Result<Option<Saved>> {
         let (serial, conversation, mut saved) = (&self.serial, &self.conversation, Saved::default());
         let questions = Vec::from_iter(progress.questions.iter().flat_map(|id| id.into_bytes()));
-        let update = "UPDATE cellhost_turns SET saves = saves + 1, last_event = $1, questions = $2
+        let update = "UPDATE cellhost_turns SET saves = saves + 1, last_event = $1, questions = $2, next_call = $6
             WHERE serial = $3 AND host = $4 AND saves = $5 AND ended_ms IS NULL";
         let last_event = progress.last_event as i64;
-        if transaction
-            .execute(update, values![last_event, &questions[..], serial, &self.store.host, self.saves])
-            .await?
-            == 0
-        {
+        let row = values![last_event, &questions[..], serial, &self.store.host, self.saves, &progress.next_call[..]];
+        if transaction.execute(update, row).await? == 0 {
             return Ok(None);
         }
         if progress.keeps_events_from > 0 {
