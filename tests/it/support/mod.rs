@@ -47,9 +47,7 @@ pub const PARK: &str = "await new Promise(resolve => setTimeout(resolve, 1e9));"
 
 /// Turns a hang into a failure. No test comes near it.
 pub async fn soon<T>(work: impl Future<Output = T>) -> T {
-    tokio::time::timeout(Duration::from_secs(std::env::var("SOON").map_or(180, |s| s.parse().unwrap())), work)
-        .await
-        .expect("timed out")
+    tokio::time::timeout(Duration::from_secs(180), work).await.expect("timed out")
 }
 
 /// For a change that announces itself in no other way, such as the end of another's child process.
