@@ -27,11 +27,12 @@ const STOPPING_TIME: Duration = Duration::from_secs(1);
 /// What the agent needs of the rest of the server.
 pub struct Hooks {
     /// Gives `None` for a caller that is no longer allowed.
-    pub find_caller: Box<dyn Fn(&str) -> Option<Caller> + Send + Sync>,
+    pub find_caller: Box<FindCaller>,
     /// Must have succeeded before the first turn.
     pub import: Box<dyn Fn(Arc<TurnStore>, Disk) -> Importing + Send + Sync>,
 }
 
+type FindCaller = dyn Fn(&str) -> Option<Caller> + Send + Sync;
 type Importing = futures_util::future::BoxFuture<'static, anyhow::Result<()>>;
 
 pub struct Agent {

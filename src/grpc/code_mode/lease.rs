@@ -183,7 +183,7 @@ impl Lease {
                 if self.owner.is_some() || session.caller().is_own_codex() {
                     session.change_settings(self.options.for_turns());
                 } else if has_lost_owner {
-                    session.change_settings(self.options.settings.clone());
+                    session.change_settings(self.options.settings);
                 }
                 execute.named_session.clone_from(&self.named_session);
                 if let Some(owner) = &self.owner {
