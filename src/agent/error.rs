@@ -113,9 +113,8 @@ impl TurnError {
                 Self { code: BUDGET_CODE.into(), ..Self::new(ErrorKind::UsageLimit, error.to_string()) }
             }
             AgentError::Rpc(error) => Self::of_start(error, shows_text),
-            AgentError::Refused(
-                Refusal::Exhausted(_) | Refusal::Draining | Refusal::McpUnavailable(..) | Refusal::LedgerDown,
-            )
+            AgentError::Refused(Refusal::Draining) => Self { kind: ErrorKind::LinkLost, ..rejected(true) },
+            AgentError::Refused(Refusal::Exhausted(_) | Refusal::McpUnavailable(..) | Refusal::LedgerDown)
             | AgentError::Busy
             | AgentError::FolderInUse
             | AgentError::Unavailable => rejected(true),
@@ -176,5 +175,7 @@ impl TurnError {
 
 /// Whether Codex's refusal may be temporary. Nearly all refusals share one code, so only the text distinguishes them.
 pub fn is_passing(rejection: &Rejection) -> bool {
-    ["overloaded", "draining", "active writer", "ActiveTurn"].iter().any(|words| rejection.message.contains(words))
+    let says = |words: &&str| rejection.message.contains(words);
+    // Another host may have a config that works.
+    ["overloaded", "draining", "active writer", "ActiveTurn"].iter().any(says) || rejection.config_problem().is_some()
 }

@@ -48,11 +48,11 @@ pub use self::{
     models::Model,
     output_schema::OutputSchema,
     policy::{
-        AgentConfig, Approvals, ConversationSettings, Feature, Policies, Policy, RequestedSettings, SandboxMode,
+        AgentConfig, Approvals, ConversationSettings, Feature, Policies, Policy, RequestedSettings, SandboxMode, Times,
         resolve as resolve_folder,
     },
     request::{IfBusy, Input, TurnRequest},
     shared::{Agent, Hooks},
     tools::{ToolSpec, Tools},
-    turn::{Answer, Decision, Times},
+    turn::{Answer, Decision},
 };

@@ -10,10 +10,22 @@ use cellhost_frames::Limit;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{budget::Budget, error::AgentError, turn::Times};
+use super::{budget::Budget, error::AgentError};
 use crate::admission::{Caller, Refusal};
 
 const DEEPEST_FOLDER: usize = 64;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Times {
+    /// How long Codex may be silent while it is not waiting for the caller.
+    pub stall: Duration,
+    pub interrupt_grace: Duration,
+    pub approval: Duration,
+    pub tool_call: Duration,
+    /// How long a turn waits for an attached app-server to come back.
+    pub rejoin: Duration,
+    pub idle: Duration,
+}
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "kebab-case")]

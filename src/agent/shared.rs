@@ -44,7 +44,8 @@ pub struct Agent {
     pub draining: CancellationToken,
     /// Cancelled when running turns must be abandoned.
     pub closing: CancellationToken,
-    pub(super) stopped: CancellationToken,
+    /// Cancelled when no turn is left on this host.
+    pub stopped: CancellationToken,
     pub(super) store: OnceCell<Arc<TurnStore>>,
     /// Counts the running turns, which the number of loaded conversations limits.
     pub(super) turns: Quota,

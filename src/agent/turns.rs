@@ -20,7 +20,6 @@ use crate::{
     admission::{Acceptance, Caller, Refusal},
     app_server::RpcError,
     ledger::turns::{StoredTurn, TurnStore},
-    plumbing::digest::digest,
 };
 
 impl Agent {
@@ -31,10 +30,7 @@ impl Agent {
         let conversation = self.conversation(caller, &request.conversation).await?;
         let id = match &*request.request_id {
             "" => Uuid::new_v4(),
-            request_id => {
-                let bytes = digest(&[caller.name(), &request.conversation, request_id]);
-                Uuid::new_v8(std::array::from_fn(|index| bytes[index]))
-            }
+            request_id => conversation.key.turn_id(request_id),
         };
         // A queued turn outlives its host, so its admission is an effect already.
         if request.if_busy == IfBusy::Queue && request.can_move() && !self.draining.is_cancelled() {

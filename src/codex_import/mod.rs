@@ -139,7 +139,8 @@ impl Import<'_> {
         if let Imported::WithSuffix(suffix) = &imported {
             let key = visible(new.listing.as_ref().map_or(&new.digest, |(_, name)| name));
             warn!(
-                "two homes had the conversation \"{key}\"; the newer keeps the key, and the older is now \"{key}{suffix}\""
+                conversation_sha256 = new.digest,
+                "the ledger had the key \"{key}\" already; the conversation that was used longer ago is now \"{key}{suffix}\""
             );
         }
         Ok(!matches!(imported, Imported::Before))

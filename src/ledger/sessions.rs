@@ -144,12 +144,17 @@ impl Ledger {
     }
 
     async fn put(&self, writes: &StoreWrites, existing: Existing) -> Result<()> {
-        let exhausted = self.exhausted_bytes(&writes.session.owner).await?;
+        // A conversation's script has no caller who could send it again, so its writes wait for the database.
+        let waits = writes.session.is_lasting;
+        let exhausted = match self.exhausted_bytes(&writes.session.owner).await {
+            Err(Refusal::LedgerDown) if waits => None,
+            found => found?,
+        };
         let put = |mut transaction: Transaction| async move {
             let grown = put(&mut transaction, &self.options, writes, existing, exhausted).await?;
             if grown.is_ok() { transaction.finish(grown).await } else { Ok(grown) }
         };
-        let grown = self.database.write(put).await??;
+        let grown = if waits { self.database.record(put).await } else { self.database.write(put).await }??;
         self.usage.add(&writes.session.owner, grown + super::quota::ROW_BYTES, 0);
         // A value that has been replaced must leave the files too.
         self.database.note_deletion();

@@ -70,6 +70,7 @@ struct Fields<'a> {
     summary_text: Value,
     success: Value,
     model: Value,
+    turn_id: Value,
     turn_token_usage: Option<Usage>,
     started_at_ms: Option<u64>,
     completed_at_ms: Option<u64>,
@@ -83,6 +84,10 @@ struct Reading {
     /// The present turn's last item, as far as it is known.
     ending: TranscriptItem,
     has_prompt: bool,
+    /// The place of each ended turn's last item, by Codex's id for the turn.
+    endings: HashMap<String, usize>,
+    /// The items that came after the end of their turn, by the place of that end.
+    late: HashMap<usize, Vec<TranscriptItem>>,
     /// The places of the scripts, by the ids of their `exec` and `wait` calls.
     scripts_by_call: HashMap<String, usize>,
     scripts_by_cell: HashMap<String, usize>,
@@ -95,7 +100,9 @@ impl Transcript {
         description(&rollout.text).ok_or(UNKNOWN_FORM)?;
         let mut reading = Reading::default();
         heavy::run(rollout.text.len(), || lines(&rollout.text).for_each(|line| reading.read(&line)));
-        Ok(Self(reading.items))
+        let Reading { items, mut late, .. } = reading;
+        let with_late = |(place, item)| late.remove(&place).into_iter().flatten().chain([item]);
+        Ok(Self(items.into_iter().enumerate().flat_map(with_late).collect()))
     }
 
     /// Adds what Codex's history lacks of a turn that was cut off.
@@ -110,7 +117,7 @@ impl Transcript {
         items.splice(place..place, prompt.into_iter().chain(in_flight).map(|item| TranscriptItem { turn, ..item }));
     }
 
-    /// Also returns the token of the next page. Items are only ever added at the end, so a token is an item's place.
+    /// Also returns the token of the next page. Items are added at the end or just before it, so a token is an item's place.
     pub fn page(
         self,
         turn: Option<Uuid>,
@@ -153,6 +160,7 @@ impl Reading {
             }
             _ if line.ends_turn() => {
                 let ending = std::mem::take(&mut self.ending);
+                self.endings.insert(string(fields().turn_id), self.items.len());
                 self.items.push(TranscriptItem { kind: ItemKind::Usage, ended: time, ..ending });
             }
             ("token_usage_record", _) => {
@@ -199,7 +207,10 @@ impl Reading {
             }
             _ => item.json = json.get().into(),
         }
-        self.items.push(TranscriptItem { turn: self.ending.turn, ..item });
+        match event.turn_id.as_str().and_then(|turn| self.endings.get(turn)) {
+            Some(&end) => self.late.entry(end).or_default().push(TranscriptItem { turn: self.items[end].turn, ..item }),
+            None => self.items.push(TranscriptItem { turn: self.ending.turn, ..item }),
+        }
     }
 
     fn read_call(&mut self, fields: Fields<'_>, began: Option<SystemTime>) {

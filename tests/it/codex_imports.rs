@@ -207,6 +207,8 @@ async fn of_two_homes_with_one_key_the_newer_keeps_it() {
         for (key, instructions) in [("order", "Be new."), ("order~imported-1", "Be brief.")] {
             assert_eq!(alice.get_conversation(key).await.unwrap().instructions, instructions);
             assert_eq!(alice.list_turns(key, 0, None).await.unwrap().turns.len(), 6);
+            let repeated = Prompt::new("one").conversation(key).request_id("first");
+            assert_eq!(result_of(&alice, repeated).await.text, "echo: one");
         }
         alice.delete_conversation("order~imported-1").await.unwrap();
         assert_eq!(

@@ -128,6 +128,31 @@ async fn a_write_that_was_in_flight_at_a_kill_is_listed_and_the_model_is_told() 
 
 #[tokio::test]
 #[ignore = "needs Codex"]
+async fn a_call_that_is_open_when_its_turn_completes_is_listed_with_that_turn() {
+    let codex = Codex::set_up().await;
+    let host = codex.host(&[]).await;
+    let (client, (called, mut was_called)) = (host.client().await, tokio::sync::watch::channel(false));
+    let slow = Tool::new("slow", move |_| {
+        called.send_replace(true);
+        std::future::pending()
+    });
+    let waiting = script(json!([{ "exec": "await tools.slow({})" }, { "say": "enough" }])).conversation("k").tool(slow);
+    let steer = async {
+        was_called.wait_for(|called| *called).await.unwrap();
+        let turn = client.get_conversation("k").await.unwrap().running_turn_id.unwrap();
+        let request = v1::SteerTurnRequest { turn_id: turn, prompt: "stop".into(), ..Default::default() };
+        host.agents().await.steer_turn(request).await.unwrap();
+    };
+    tokio::join!(result_of(&client, waiting), steer);
+    say(&client, "k", "next").await;
+    let items = client.list_items(Transcript::of("k")).await.unwrap().items;
+    let place = |kind| items.iter().position(|item| item.kind == kind).unwrap();
+    assert!(place(ItemKind::ToolCall) < place(ItemKind::Usage));
+    assert_eq!(items[place(ItemKind::ToolCall)].turn_id, items[0].turn_id);
+}
+
+#[tokio::test]
+#[ignore = "needs Codex"]
 async fn two_hosts_on_one_home_run_each_request_once() {
     let codex = Codex::set_up().await;
     let hosts = [codex.host(&[]).await, codex.host(&[]).await];
@@ -215,10 +240,7 @@ async fn a_conversation_follows_codexs_config_and_a_broken_one_is_named() {
 
     for (damage, named) in [("\nmodel = [", "config.toml:"), ("\nsandbox_mode = 'nowhere'", "nowhere")] {
         codex.edit_config(|config| config + damage);
-        assert_refused(
-            client.run_turn(Prompt::new("x").conversation("new")).await.unwrap_err(),
-            Code::FAILED_PRECONDITION,
-        );
+        assert_refused(client.run_turn(Prompt::new("x").conversation("new")).await.unwrap_err(), Code::UNAVAILABLE);
         assert_has(log.find(named).await, "cannot use its config");
         codex.edit_config(|config| config.replace(damage, ""));
     }

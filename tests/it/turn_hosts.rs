@@ -212,8 +212,11 @@ async fn a_queued_turn_outlives_a_crash_of_codex() {
 async fn a_host_that_shuts_down_hands_its_queue_over() {
     let (mut a, b) = two_hosts(&[]).await;
     let running = a.run(with_id("1"), "1").await;
-    let waiting = b.server.run_turn(queued("2")).await.unwrap();
+    let mut waiting = b.server.run_turn(queued("2")).await.unwrap();
+    let unkept = b.server.run_turn(v1::RunTurnRequest { request_id: String::new(), ..queued("3") }).await.unwrap();
     b.server.stop().await;
+    assert_has(waiting.stream.message().await.unwrap_err().message(), "shutting down");
+    assert_eq!(unkept.ending().await, "FAILED LINK_LOST retryable");
     a.fake.end("1", "completed");
     running.result().await;
     a.fake.accept("2").await;

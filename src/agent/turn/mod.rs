@@ -8,10 +8,7 @@ mod questions;
 #[cfg(test)]
 mod tests;
 
-use std::{
-    collections::VecDeque,
-    time::{Duration, Instant},
-};
+use std::{collections::VecDeque, time::Instant};
 
 use uuid::Uuid;
 
@@ -20,6 +17,7 @@ use super::{
     codex::TurnInfo,
     error::{ErrorKind, TurnError},
     events::{Event, Status, TurnResult},
+    policy::Times,
     request::Input,
 };
 use crate::app_server::Usage;
@@ -65,18 +63,6 @@ pub enum Output {
         id: Uuid,
         delivered: bool,
     },
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct Times {
-    /// How long Codex may be silent while it is not waiting for the caller.
-    pub stall: Duration,
-    pub interrupt_grace: Duration,
-    pub approval: Duration,
-    pub tool_call: Duration,
-    /// How long a turn waits for an attached app-server to come back.
-    pub rejoin: Duration,
-    pub idle: Duration,
 }
 
 pub struct Setup {

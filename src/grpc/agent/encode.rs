@@ -20,9 +20,17 @@ use crate::{
     rollout::{ItemKind, TranscriptItem},
 };
 
+const BROKEN_CONFIG: &str = "Codex cannot use its config on this host; the host's log has the cause";
+
 pub fn error_status(error: AgentError, shows_text: bool) -> tonic::Status {
     let mut message = error.to_string();
     let (code, reason) = match error {
+        AgentError::Refused(refusal @ Refusal::LedgerDown) => {
+            return reworded(&refusal, "the ledger is not available; send the same request again".into());
+        }
+        AgentError::Refused(refusal @ Refusal::IdReused("request_id")) => {
+            return reworded(&refusal, "this request_id has been used for another prompt; choose a new one".into());
+        }
         AgentError::Refused(refusal) => return refusal.into(),
         AgentError::BudgetSpent { tokens, .. } => {
             // The details are those of any limit, but only this message can say when the budget renews.
@@ -38,6 +46,9 @@ pub fn error_status(error: AgentError, shows_text: bool) -> tonic::Status {
         AgentError::Unavailable | AgentError::Rpc(RpcError::NotSent(_)) => (Code::Unavailable, "LINK_DOWN"),
         AgentError::Rpc(RpcError::Unknown(_)) => (Code::Unknown, "OUTCOME_UNKNOWN"),
         AgentError::Rpc(RpcError::Rejected(rejection)) => {
+            if rejection.config_problem().is_some() {
+                message = BROKEN_CONFIG.into();
+            }
             if shows_text {
                 message = format!("{message}: {:.2000}", rejection.message);
             }

@@ -5,6 +5,7 @@ mod encode;
 
 use std::{ops::RangeInclusive, sync::Arc};
 
+use tokio_util::sync::CancellationToken;
 use tonic::{Code, Request, Response, Status};
 
 use super::{
@@ -53,10 +54,17 @@ impl Agents {
 
 fn events(agent: &Agent, reader: Reader) -> ReplyStream<v1::RunTurnResponse> {
     let shows_text = agent.config.shows_upstream_text;
-    Box::pin(futures_util::stream::try_unfold(reader, move |mut reader| async move {
-        let entry = reader.next().await.map_err(|error| encode::error_status(error, shows_text))?;
-        Ok(entry.map(|entry| (encode::entry(entry), reader)))
-    }))
+    let next = move |(mut reader, stopped): (Reader, CancellationToken)| async move {
+        let entry = tokio::select! {
+            biased;
+            entry = reader.next() => entry,
+            // The turn goes on on another host. Without a status, a proxy would report the stream's end as UNKNOWN.
+            () = stopped.cancelled() => Err(Refusal::Draining.into()),
+        };
+        let entry = entry.map_err(|error| encode::error_status(error, shows_text))?;
+        Ok(entry.map(|entry| (encode::entry(entry), (reader, stopped))))
+    };
+    Box::pin(futures_util::stream::try_unfold((reader, agent.stopped.clone()), next))
 }
 
 /// The suffix that an import may have given a key does not count towards its length.

@@ -6,7 +6,7 @@ use uuid::Uuid;
 
 use super::{
     history::Parts,
-    key::SUFFIX,
+    key::{SUFFIX, with_suffix},
     notices,
     rows::{self, Thread},
     store::TurnStore,
@@ -16,7 +16,7 @@ use crate::ledger::{
     Owner, Result, SessionKey,
     quota::ROW_BYTES,
     sessions,
-    sql::{Transaction, values},
+    sql::{Row, Transaction, values},
 };
 
 /// How many threads one statement asks about.
@@ -108,7 +108,7 @@ impl TurnStore {
     ) -> sqlx::Result<(String, Option<String>)> {
         let id = &self.scoped(&new.digest);
         let is_busy = !rows::unfinished(transaction, id).await?.is_empty();
-        let find = "SELECT name, updated_ms FROM cellhost_conversations WHERE id = $1";
+        let find = "SELECT name, thread, revision, updated_ms FROM cellhost_conversations WHERE id = $1";
         let other = transaction.fetch_first(find, values![id]).await?;
         if other.is_none() && !is_busy {
             return Ok((String::new(), None));
@@ -120,19 +120,35 @@ impl TurnStore {
         let suffix = format!("{SUFFIX}{number}");
         match other {
             Some(other) if !is_busy && other.number("updated_ms")? < rows::ms(new.updated) => {
-                let (new_id, mut name) = (&format!("{id}{suffix}"), other.get::<Vec<u8>>("name")?);
-                name.extend(suffix.bytes());
-                let rename = "UPDATE cellhost_conversations SET id = $2, name = $3 WHERE id = $1";
-                transaction.execute(rename, values![id, new_id, &name[..]]).await?;
-                let rename = "UPDATE cellhost_turns SET conversation = $2 WHERE conversation = $1";
-                transaction.execute(rename, values![id, new_id]).await?;
-                let [old, new] = [id, new_id].map(|id| SessionKey::of_conversation(Owner::new("", None), id));
-                sessions::copy(transaction, &old, &new).await?;
-                sessions::delete(transaction, &old).await?;
+                self.rename(transaction, id, &other, &suffix).await?;
                 Ok((String::new(), Some(suffix)))
             }
             _ => Ok((suffix.clone(), Some(suffix))),
         }
+    }
+
+    async fn rename(&self, transaction: &mut Transaction, id: &str, row: &Row, suffix: &str) -> sqlx::Result<()> {
+        let (new_id, mut name) = (&format!("{id}{suffix}"), row.get::<Vec<u8>>("name")?);
+        name.extend(suffix.bytes());
+        let rename = "UPDATE cellhost_conversations SET id = $2, name = $3 WHERE id = $1";
+        transaction.execute(rename, values![id, new_id, &name[..]]).await?;
+        let rename = "UPDATE cellhost_turns SET conversation = $2 WHERE conversation = $1";
+        transaction.execute(rename, values![id, new_id]).await?;
+
+        let find = "SELECT requests.* FROM cellhost_requests AS requests JOIN cellhost_turns ON serial = turn
+            WHERE conversation = $1 AND is_free = 0";
+        for request in transaction.fetch(find, values![new_id]).await? {
+            let scoped: String = request.get("id")?;
+            let Some(old) = scoped.rsplit('/').next().and_then(|id| id.parse().ok()) else { continue };
+            let (turn, input): (String, String) = (request.get("turn")?, request.get("input_sha256")?);
+            self.add_request(transaction, with_suffix(old, suffix), &turn, &input).await?;
+        }
+        let [old, new] = [id, new_id].map(|id| SessionKey::of_conversation(Owner::new("", None), id));
+        sessions::copy(transaction, &old, &new).await?;
+        sessions::delete(transaction, &old).await?;
+        // Hosts may have its thread loaded under the old key.
+        let thread = Thread { id: row.get("thread")?, path: String::new() };
+        notices::add(transaction, id, &thread, Some(row.number("revision")?)).await.map(drop)
     }
 
     async fn add_imported(
@@ -165,6 +181,8 @@ impl TurnStore {
                     let take = "DELETE FROM cellhost_requests WHERE id = $1
                         AND (SELECT conversation FROM cellhost_turns WHERE serial = turn) LIKE $2";
                     transaction.execute(take, values![&self.scoped(request), &format!("{id}{SUFFIX}%")]).await?;
+                } else {
+                    self.add_request(transaction, with_suffix(*request, suffix), serial, input).await?;
                 }
                 self.add_request(transaction, *request, serial, input).await?;
             }

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use uuid::Uuid;
+
 use super::store::TurnStore;
 use crate::{
     admission::Caller,
@@ -24,6 +26,13 @@ pub struct ConversationKey {
 impl ConversationKey {
     pub fn is_kept(&self) -> bool {
         !self.id.is_empty()
+    }
+
+    /// The id of the turn that a request starts.
+    pub fn turn_id(&self, request_id: &str) -> Uuid {
+        let base = without_suffix(&self.name);
+        let id = id_from(&[&self.owner.caller, base, request_id]);
+        if base == self.name { id } else { with_suffix(id, &self.name[base.len()..]) }
     }
 
     /// The named session that holds the conversation's store.
@@ -53,4 +62,14 @@ pub fn without_suffix(name: &str) -> &str {
         Some((base, number)) if !base.is_empty() && number.len() <= 4 && number.parse::<u16>().is_ok() => base,
         _ => name,
     }
+}
+
+/// What a request's id becomes when its conversation gets a suffix.
+pub(super) fn with_suffix(id: Uuid, suffix: &str) -> Uuid {
+    id_from(&[&id.to_string(), suffix])
+}
+
+fn id_from(parts: &[&str]) -> Uuid {
+    let bytes = digest(parts);
+    Uuid::new_v8(std::array::from_fn(|index| bytes[index]))
 }

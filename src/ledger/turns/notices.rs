@@ -77,7 +77,7 @@ pub(super) async fn discard(
     Ok(notices)
 }
 
-async fn add(
+pub(super) async fn add(
     transaction: &mut Transaction,
     conversation: &str,
     thread: &Thread,

@@ -12,7 +12,7 @@ use super::{
 pub type Agents = AgentServiceClient<Channel>;
 
 pub struct Events {
-    stream: Streaming<v1::RunTurnResponse>,
+    pub stream: Streaming<v1::RunTurnResponse>,
     pub turn_id: String,
     pub sequence: u64,
 }
