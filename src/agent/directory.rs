@@ -6,7 +6,7 @@ use uuid::Uuid;
 
 use super::{
     conversation::{Conversation, Extent},
-    ending::{CUT_OFF, Ending},
+    ending::{Ending, INCOMPLETE},
     error::AgentError,
     events::TurnResult,
     policy::{ConversationSettings, RequestedSettings},
@@ -96,7 +96,7 @@ impl Agent {
     ) -> Page<TranscriptItem> {
         let Found { conversation, record, .. } = self.find(caller, name).await?;
         let mut transcript = Transcript::of(&conversation.rollout(&record.thread, Extent::Whole).await?)?;
-        for (turn, texts) in conversation.store.turns_with(&conversation.key, CUT_OFF).await? {
+        for (turn, texts) in conversation.store.turns_with(&conversation.key, INCOMPLETE).await? {
             let text = String::from_utf8_lossy(&texts.prompt).into();
             let prompt =
                 TranscriptItem { kind: ItemKind::Prompt, turn: turn.id, text, began: turn.began, ..Default::default() };

@@ -16,20 +16,20 @@ use super::{
 };
 use crate::rollout::{ItemKind, TranscriptItem};
 
-/// The ending of a turn that was cut off has this text in it.
-pub const CUT_OFF: &str = r#""outcome_unknown":true"#;
+/// An ending has one of these texts in it if the history may lack some of its turn.
+pub const INCOMPLETE: [&str; 2] = [r#""outcome_unknown":true"#, r#""in_flight":"#];
 const CALL: &str = "dynamicToolCall";
 /// Codex had not yet given the call an id.
 const NEXT_CALL_ID: &str = "next-call";
 const NOT_ACTIONS: [&str; 4] = ["agentMessage", "plan", "reasoning", "userMessage"];
-const NO_RESULT: &str = "the turn was cut off before this had a result, so it may have taken effect";
+const NO_RESULT: &str = "the turn ended before this had a result, so it may have taken effect";
 const INPUT_BYTES: usize = 64 << 10;
 const KEPT_BYTES: usize = 4 * MIB;
 
 #[derive(Serialize, Deserialize)]
 pub struct Ending {
     pub result: TurnResult,
-    /// What was under way when the turn was cut off. Codex's history has only what was finished.
+    /// What was under way when the turn ended. Codex's history has only what was finished.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub in_flight: Vec<TranscriptItem>,
     /// How often a turn that was cut off had called each tool. A script's calls are not in what the model sees.
@@ -50,20 +50,24 @@ struct Action<'a> {
 impl Ending {
     pub fn new<'a>(result: TurnResult, events: impl IntoIterator<Item = &'a Event>) -> Self {
         let (mut open, mut calls) = (IndexMap::new(), BTreeMap::new());
-        for event in events.into_iter().take_while(|_| result.is_in_doubt()) {
+        let is_cut_off = result.is_in_doubt();
+        for event in events {
             match event {
                 Event::Item { id, completed: true, .. } => _ = open.swap_remove(id),
-                Event::Item { id, kind, json, .. } if !NOT_ACTIONS.contains(&&**kind) => {
-                    let item = unfinished(id, kind, json);
-                    if item.kind == ItemKind::ToolCall {
-                        *calls.entry(item.tool.clone()).or_default() += 1;
+                Event::Item { id, kind, json, .. } if kind == CALL => {
+                    if is_cut_off {
+                        *calls.entry(unfinished(id, kind, json).tool).or_default() += 1;
                     }
-                    open.insert(id, item);
+                    open.insert(id, (kind, json));
+                }
+                Event::Item { id, kind, json, .. } if is_cut_off && !NOT_ACTIONS.contains(&&**kind) => {
+                    open.insert(id, (kind, json));
                 }
                 _ => {}
             }
         }
-        let (mut in_flight, mut bytes) = (Vec::from_iter(open.into_values()), 0);
+        let mut in_flight = Vec::from_iter(open.into_iter().map(|(id, (kind, json))| unfinished(id, kind, json)));
+        let mut bytes = 0;
         in_flight.sort_by_key(|item| item.began);
         for item in &mut in_flight {
             bytes += item.input.len() + item.json.len();

@@ -108,7 +108,9 @@ impl Transcript {
     /// Adds what Codex's history lacks of a turn that was cut off.
     pub fn complete(&mut self, prompt: TranscriptItem, mut in_flight: Vec<TranscriptItem>) {
         let (turn, items) = (prompt.turn, &mut self.0);
-        let known: HashSet<_> = items.iter().filter(|item| item.turn == turn).map(|item| &item.id).collect();
+        // The history has no id for a turn that Codex began by itself.
+        let known: HashSet<_> =
+            items.iter().filter(|item| item.turn.is_none_or(|id| Some(id) == turn)).map(|item| &item.id).collect();
         in_flight.retain(|item| !known.contains(&item.id));
         let last = items.iter().rposition(|item| item.turn == turn && item.kind != ItemKind::Usage);
         let later = || items.iter().position(|item| item.began > prompt.began).unwrap_or(items.len());

@@ -144,11 +144,14 @@ async fn a_call_that_is_open_when_its_turn_completes_is_listed_with_that_turn() 
         host.agents().await.steer_turn(request).await.unwrap();
     };
     tokio::join!(result_of(&client, waiting), steer);
-    say(&client, "k", "next").await;
-    let items = client.list_items(Transcript::of("k")).await.unwrap().items;
-    let place = |kind| items.iter().position(|item| item.kind == kind).unwrap();
-    assert!(place(ItemKind::ToolCall) < place(ItemKind::Usage));
-    assert_eq!(items[place(ItemKind::ToolCall)].turn_id, items[0].turn_id);
+    // Codex writes the call into its history only after the turn's end.
+    for _ in 0..2 {
+        let items = client.list_items(Transcript::of("k")).await.unwrap().items;
+        let places = |kind| Vec::from_iter((0..items.len()).filter(|&place| items[place].kind == kind));
+        let [call] = places(ItemKind::ToolCall)[..] else { panic!("{items:?}") };
+        assert!(call < places(ItemKind::Usage)[0] && items[call].turn_id == items[0].turn_id);
+        say(&client, "k", "next").await;
+    }
 }
 
 #[tokio::test]

@@ -263,7 +263,7 @@ impl OwnTurn {
         frees_request: bool,
     ) -> Result<TurnResult, AgentError> {
         loop {
-            let events = if result.is_in_doubt() { self.listing.log.events() } else { Vec::new() };
+            let events = self.listing.log.events();
             let ending = Ending::new(result, events.iter().map(|event| &**event));
             let encoded = heavy::run(ending.result.text.len(), || record::encode(&ending));
             let end = End { ending: encoded, has_begun, frees_request, had_thread: self.saver.stored.is_some() };

@@ -1,6 +1,6 @@
 //! Drives a turn through arbitrary orders of events, with a clock that jumps.
 
-use std::collections::HashSet;
+use std::{collections::HashSet, time::Duration};
 
 use futures_util::{FutureExt, StreamExt};
 use proptest::prelude::*;

@@ -90,14 +90,21 @@ impl TurnStore {
         self.select(find, values![&key.id, before, i64::from(count)], turn_with_texts).await
     }
 
-    /// A conversation's turns whose ending has this text in it.
-    pub async fn turns_with(&self, key: &ConversationKey, text: &str) -> Result<Vec<(StoredTurn, TurnTexts)>> {
-        let has_text = if self.is_remote() { "position($2 IN ending)" } else { "instr(ending, $2)" };
+    /// A conversation's turns whose ending has one of these texts in it.
+    pub async fn turns_with(
+        &self,
+        key: &ConversationKey,
+        [one, other]: [&str; 2],
+    ) -> Result<Vec<(StoredTurn, TurnTexts)>> {
+        let has_text = match self.is_remote() {
+            true => "position($2 IN ending) + position($3 IN ending)",
+            false => "instr(ending, $2) + instr(ending, $3)",
+        };
         let find = format!(
             "SELECT * FROM cellhost_turns JOIN cellhost_turn_texts ON turn = serial
              WHERE conversation = $1 AND began_ms IS NOT NULL AND {has_text} > 0 ORDER BY number"
         );
-        self.select(&find, values![&key.id, text.as_bytes()], turn_with_texts).await
+        self.select(&find, values![&key.id, one.as_bytes(), other.as_bytes()], turn_with_texts).await
     }
 
     /// The record of a turn's conversation.
