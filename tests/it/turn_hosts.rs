@@ -92,10 +92,13 @@ pub async fn check_turn_from_another_host(flags: &[&str]) {
 async fn a_watcher_that_stops_reading_holds_nobody_up() {
     let (mut a, b) = two_hosts(&[]).await;
     let running = a.run(with_id("r"), "U").await;
-    let _stalled = b.server.watch_turn(&running.turn_id, 0).await;
+    let narrow = tonic::transport::Endpoint::new(b.server.url.clone()).unwrap().initial_stream_window_size(1000);
+    let mut narrow = v1::agent_service_client::AgentServiceClient::new(narrow.connect().await.unwrap());
+    let _stalled =
+        narrow.watch_turn(v1::WatchTurnRequest { turn_id: running.turn_id.clone(), after_sequence: 0 }).await.unwrap();
     let mut watcher = b.server.watch_turn(&running.turn_id, 0).await;
-    for _ in 0..40 {
-        a.fake.notify("item/agentMessage/delta", "U", json!({ "itemId": "m", "delta": "x".repeat(200_000) }));
+    for _ in 0..10 {
+        a.fake.notify("item/agentMessage/delta", "U", json!({ "itemId": "m", "delta": "x".repeat(2000) }));
         watcher.until(|event| matches!(event, Event::TextDelta(_)).then_some(())).await;
     }
 }
