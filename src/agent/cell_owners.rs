@@ -145,12 +145,14 @@ impl CellOwner {
 
     /// An attached Codex goes on when this host is lost, so its history would have the call a second time.
     pub fn note_call(&self, call: &Call) {
+        if !self.is_own_codex || call.marks.read_only {
+            return;
+        }
         let name = (call.tool.namespace.clone().unwrap_or_default(), call.tool.name.clone());
-        let is_write = !call.marks.read_only && self.tools.lock().may_write(&name);
-        if let Some(((log, _), input)) = self.turn.lock().as_ref().zip(call.input())
-            && is_write
-            && self.is_own_codex
-        {
+        if !self.tools.lock().may_write(&name) {
+            return;
+        }
+        if let Some(((log, _), input)) = self.turn.lock().as_ref().zip(call.input()) {
             log.foresee(name, input);
         }
     }

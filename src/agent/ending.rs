@@ -14,7 +14,7 @@ use super::{
     events::{Event, TurnResult},
     next_call::NextCall,
 };
-use crate::rollout::{ItemKind, TranscriptItem};
+use crate::rollout::{ItemKind, TranscriptItem, tool_name};
 
 /// An ending has one of these texts in it if the history may lack some of its turn.
 pub const INCOMPLETE: [&str; 2] = [r#""outcome_unknown":true"#, r#""in_flight":"#];
@@ -90,8 +90,7 @@ impl Ending {
         if begun.any(is_its_item) {
             return;
         }
-        let (namespace, name) = call.name;
-        let tool = if namespace.is_empty() { name } else { format!("{namespace}__{name}") };
+        let tool = tool_name(&call.name.0, &call.name.1);
         *self.calls.entry(tool.clone()).or_default() += 1;
         let (kind, input, error) = (ItemKind::ToolCall, call.input, NO_RESULT.into());
         self.in_flight.push(TranscriptItem { id: NEXT_CALL_ID.into(), kind, tool, input, error, ..Default::default() });
@@ -105,7 +104,7 @@ fn unfinished(id: &str, kind: &str, json: &str) -> TranscriptItem {
     if kind != CALL {
         return TranscriptItem { json: abridge(json.into(), INPUT_BYTES, "…"), ..item };
     }
-    let tool = action.namespace.map(|namespace| namespace + "__").unwrap_or_default() + &action.tool;
+    let tool = tool_name(&action.namespace.unwrap_or_default(), &action.tool);
     let input = abridge(action.arguments.map(RawValue::get).unwrap_or_default().into(), INPUT_BYTES, "…");
     TranscriptItem { kind: ItemKind::ToolCall, tool, input, ..item }
 }

@@ -20,7 +20,7 @@ use super::{
     message::{self, Message, Rejection},
     transport::{MESSAGE_BYTES, Transport},
 };
-use crate::plumbing::queue;
+use crate::plumbing::{last_warning::LastWarning, queue};
 
 /// Codex handles a burst of 100 requests, but drops replies under a larger burst.
 const REQUESTS_IN_FLIGHT: usize = 32;
@@ -71,6 +71,7 @@ pub struct Connection {
     outbox: Arc<Outbox>,
     tables: Mutex<Tables>,
     in_flight: Semaphore,
+    config_warning: LastWarning,
     request_timeout: Duration,
     notifications: &'static [&'static str],
 }
@@ -80,7 +81,6 @@ struct Tables {
     pending: HashMap<u64, oneshot::Sender<Result<Box<RawValue>, Rejection>>>,
     threads: HashMap<String, queue::Sender<Incoming>>,
     last_heard: Instant,
-    config_warning: Option<(String, Instant)>,
 }
 
 struct Outbox {
@@ -156,19 +156,15 @@ impl Connection {
         settings: &LinkOptions,
     ) -> (Arc<Self>, impl Future<Output = anyhow::Error> + use<>) {
         let (lines, queued) = queue::bounded(QUEUE_BYTES);
-        let tables = Tables {
-            requests_made: 0,
-            pending: HashMap::new(),
-            threads: HashMap::new(),
-            last_heard: Instant::now(),
-            config_warning: None,
-        };
+        let tables =
+            Tables { requests_made: 0, pending: HashMap::new(), threads: HashMap::new(), last_heard: Instant::now() };
         let connection = Arc::new(Self {
             home: OnceLock::new(),
             runs_scripts_here: Default::default(),
             outbox: Arc::new(Outbox { lines, broken: CancellationToken::new() }),
             tables: Mutex::new(tables),
             in_flight: Semaphore::new(REQUESTS_IN_FLIGHT),
+            config_warning: LastWarning::default(),
             request_timeout: settings.request_timeout,
             notifications: settings.notifications,
         });
@@ -261,10 +257,8 @@ impl Connection {
     /// Callers get only the refusal's code, so the operator must learn the cause here.
     fn warn_of_config(&self, rejection: &Rejection) {
         let Some(problem) = rejection.config_problem() else { return };
-        let last = &mut self.tables.lock().config_warning;
-        if last.as_ref().is_none_or(|(known, at)| *known != problem || at.elapsed() > WARNING_PERIOD) {
+        if self.config_warning.is_due(&problem, WARNING_PERIOD) {
             tracing::warn!("{problem}; until that is mended, no conversation can be loaded");
-            *last = Some((problem, Instant::now()));
         }
     }
 

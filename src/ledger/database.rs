@@ -21,7 +21,7 @@ use super::{
     pool::Pool,
     sql::{Statements, Transaction},
 };
-use crate::admission::Refusal;
+use crate::{admission::Refusal, plumbing::last_warning::LastWarning};
 
 const TRANSACTION_TIME: Duration = Duration::from_secs(30);
 const MIGRATION_TIME: Duration = Duration::from_secs(10 * 60);
@@ -45,7 +45,7 @@ pub struct Database {
     needs_scrub: AtomicBool,
     /// Set while PostgreSQL's notifications arrive, which shows that no pooler swaps the connections.
     pub is_direct: AtomicBool,
-    last_warning: Mutex<Option<(String, Instant)>>,
+    last_warning: LastWarning,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -260,10 +260,8 @@ impl Database {
     }
 
     fn warn(&self, cause: String) {
-        let mut last = self.last_warning.lock();
-        if last.as_ref().is_none_or(|(known, at)| *known != cause || at.elapsed() > WARNING_PERIOD) {
+        if self.last_warning.is_due(&cause, WARNING_PERIOD) {
             warn!("the ledger failed: {cause}");
-            *last = Some((cause, Instant::now()));
         }
     }
 }

@@ -5,6 +5,7 @@ pub mod digest;
 pub mod heavy;
 pub mod http_client;
 pub mod json;
+pub mod last_warning;
 pub mod loose_json;
 pub mod queue;
 pub mod recent;

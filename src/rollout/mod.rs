@@ -15,5 +15,5 @@ pub use self::{
     disk::{Disk, HistoryFile, path_in_home, places_of, unpack},
     error::HistoryError,
     lines::{COPIES_IN_MEMORY, Rollout, texts},
-    transcript::{ItemKind, Transcript, TranscriptItem},
+    transcript::{ItemKind, Transcript, TranscriptItem, tool_name},
 };

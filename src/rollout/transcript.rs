@@ -198,8 +198,8 @@ impl Reading {
             "AgentMessage" => (item.kind, item.text) = (ItemKind::Message, texts(&fields.content).concat()),
             "Reasoning" => (item.kind, item.text) = (ItemKind::Reasoning, texts(&fields.summary_text).join("\n\n")),
             "DynamicToolCall" => {
-                let namespace = fields.namespace.as_str().map(|namespace| format!("{namespace}__"));
-                (item.kind, item.tool) = (ItemKind::ToolCall, namespace.unwrap_or_default() + &string(fields.tool));
+                item.kind = ItemKind::ToolCall;
+                item.tool = tool_name(&string(fields.namespace), &string(fields.tool));
                 item.input = fields.arguments.map(RawValue::get).unwrap_or_default().into();
                 match texts(&fields.content_items).join("\n") {
                     answer if fields.success == true => item.output = answer,
@@ -261,6 +261,11 @@ impl<'a> Fields<'a> {
     fn read(json: &'a RawValue) -> Self {
         serde_json::from_str(json.get()).unwrap_or_default()
     }
+}
+
+/// A tool as a transcript names it.
+pub fn tool_name(namespace: &str, name: &str) -> String {
+    if namespace.is_empty() { name.into() } else { format!("{namespace}__{name}") }
 }
 
 fn string(value: Value) -> String {

@@ -71,7 +71,7 @@ impl TurnStore {
                 None if !is_taken => {}
                 _ => return Ok(Err(Refusal::IdReused("new_conversation"))),
             }
-            let Some(last) = last_forked_turn(&mut transaction, fork, &self.scoped("")).await? else {
+            let Some(last) = last_forked_turn(self, &mut transaction, fork).await? else {
                 return Ok(Ok(false));
             };
             self.copy(&mut transaction, fork, last, parts).await?;
@@ -157,7 +157,11 @@ impl TurnStore {
 }
 
 /// The number of the last turn to copy.
-async fn last_forked_turn(transaction: &mut Transaction, fork: &Fork<'_>, scope: &str) -> sqlx::Result<Option<i64>> {
+async fn last_forked_turn(
+    store: &TurnStore,
+    transaction: &mut Transaction,
+    fork: &Fork<'_>,
+) -> sqlx::Result<Option<i64>> {
     let source = &fork.source.id;
     let is_busy = !rows::unfinished(transaction, source).await?.is_empty();
     let find = "SELECT revision FROM cellhost_conversations WHERE id = $1 AND thread = $2";
@@ -168,8 +172,7 @@ async fn last_forked_turn(transaction: &mut Transaction, fork: &Fork<'_>, scope:
     // A request that steered a turn stands for that turn.
     let find = "SELECT MAX(number) AS number FROM cellhost_turns WHERE conversation = $1 AND ended_ms IS NOT NULL
         AND (id = $2 OR serial IN (SELECT turn FROM cellhost_requests WHERE cellhost_requests.id = $3))";
-    let request = format!("{scope}{turn}");
-    transaction.fetch_one(find, values![source, &turn.to_string(), &request]).await?.get("number")
+    transaction.fetch_one(find, values![source, &turn.to_string(), &store.scoped(turn)]).await?.get("number")
 }
 
 fn mark_of(owner: &str) -> &str {
