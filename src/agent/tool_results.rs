@@ -17,6 +17,9 @@ use crate::plumbing::{
 /// Codex echoes a result in an item, escaped once more, and that must fit one of its messages.
 pub const RESULT_BYTES: usize = 16 * MIB;
 
+/// The key under which the rest of an API's answer travels beside its body.
+const HTTP_HEAD: &str = "cellhost/httpHead";
+
 /// Who reads a result.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Reader {
@@ -34,6 +37,10 @@ pub fn reply(result: CallResult, route: Route, reader: Reader) -> String {
     let is_whole = reader == Reader::ScriptOnThisHost;
     let message = match result {
         CallResult::Json(json) => return structured(true, &json),
+        CallResult::Http(body, head) if is_whole => {
+            return structured(true, &format!(r#"{{"body":{body},"{HTTP_HEAD}":{}}}"#, json!(head)));
+        }
+        CallResult::Http(body, _) => return structured(true, &body),
         CallResult::McpJson(json) if is_whole => return structured(!is_mcp_failure(&json), &json),
         CallResult::McpJson(json) if is_mcp_failure(&json) => text_of(&json).unwrap_or(json),
         CallResult::McpJson(json) if route == Route::Caller => return structured(true, &json),
@@ -101,6 +108,9 @@ fn wrapped_in(wrapper: &str) -> Option<CallResult> {
         inner => inner.unwrap_or("null"),
     };
     let parts = Members::parse(inner);
+    if let Some((parts, head)) = parts.as_ref().and_then(|parts| Some((parts, parts.get(HTTP_HEAD)?))) {
+        return Some(CallResult::Http(parts.raw("body").unwrap_or("null").into(), head));
+    }
     let has_content = parts.as_ref().and_then(|parts| parts.raw("content")).is_some_and(|json| json.starts_with('['));
     // A plain value that looks like a successful MCP result is only printed like one, so it may be taken for one.
     Some(match (has_failed, is_mcp_failure(inner)) {

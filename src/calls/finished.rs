@@ -6,7 +6,7 @@ use std::{
 };
 
 use cellhost_catalog::Tool;
-use cellhost_frames::{CallError, CallResult, MIB};
+use cellhost_frames::{CallError, CallResult, HttpHead, MIB};
 use cellhost_sandbox::Held;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
@@ -44,6 +44,9 @@ struct FinishedCall {
     /// `None` if the outcome is unknown.
     json: Option<String>,
     is_mcp: bool,
+    /// Only for an API's answer.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    head: Option<Box<HttpHead>>,
 }
 
 impl FinishedCalls {
@@ -61,7 +64,10 @@ impl FinishedCalls {
     }
 
     pub fn bytes(&self) -> usize {
-        self.calls.iter().map(|call| ENTRY_BYTES + call.json.as_ref().map_or(0, String::len)).sum()
+        let result_bytes = |call: &FinishedCall| {
+            call.json.as_ref().map_or(0, String::len) + call.head.as_deref().map_or(0, HttpHead::bytes)
+        };
+        self.calls.iter().map(|call| ENTRY_BYTES + result_bytes(call)).sum()
     }
 
     pub fn is_whole(&self) -> bool {
@@ -143,17 +149,18 @@ impl CallLog {
     pub fn finish(mut self, history: &CallHistory, names: &str) -> FinishedCalls {
         let (names, mut calls) = (Vec::from_iter(names.lines()), Vec::new());
         for (promise, LoggedCall { tool, place, input, credential, is_write }) in self.calls {
-            let (json, is_mcp) = match (history.status(promise), self.results.remove(&promise)) {
-                (Some(CallStatus::Succeeded), Some(CallResult::Json(json))) => (Some(json), false),
-                (Some(CallStatus::Succeeded), Some(CallResult::McpJson(json))) => (Some(json), true),
+            let (json, is_mcp, head) = match (history.status(promise), self.results.remove(&promise)) {
+                (Some(CallStatus::Succeeded), Some(CallResult::Json(json))) => (Some(json), false, None),
+                (Some(CallStatus::Succeeded), Some(CallResult::McpJson(json))) => (Some(json), true, None),
+                (Some(CallStatus::Succeeded), Some(CallResult::Http(json, head))) => (Some(json), false, Some(head)),
                 (Some(CallStatus::Failed | CallStatus::NotSent), _) => continue,
                 // A read is simply made again.
                 _ if !is_write => continue,
-                _ => (None, false),
+                _ => (None, false, None),
             };
             let input = input.as_ref().map(|input| input.as_str());
             let shown = format!("tools.{}({})", names.get(place).unwrap_or(&""), preview(input.unwrap_or_default()));
-            calls.push(FinishedCall { key: key_of(&tool, input, credential), shown, is_write, json, is_mcp });
+            calls.push(FinishedCall { key: key_of(&tool, input, credential), shown, is_write, json, is_mcp, head });
         }
         FinishedCalls { calls, is_cut: self.is_cut }
     }
@@ -186,14 +193,15 @@ impl Reuse {
         let place = self.unused.get_mut(&key_of(&call.tool, call.input(), credential)).and_then(VecDeque::pop_front);
         self.has_written |= place.is_none() && !call.marks.read_only;
         let place = place?;
-        let FinishedCall { json, is_mcp, is_write, .. } = self.record.calls.get(place)?;
+        let FinishedCall { json, is_mcp, is_write, head, .. } = self.record.calls.get(place)?;
         if self.has_written && !is_write {
             self.stale_read.get_or_insert(place);
         }
-        let result = match json.clone() {
-            Some(json) if *is_mcp => CallResult::McpJson(json),
-            Some(json) => CallResult::Json(json),
-            None => CallError::cut_off("an earlier script made this call, and got no result").into(),
+        let result = match (json.clone(), head.clone()) {
+            (Some(json), Some(head)) => CallResult::Http(json, head),
+            (Some(json), None) if *is_mcp => CallResult::McpJson(json),
+            (Some(json), None) => CallResult::Json(json),
+            (None, _) => CallError::cut_off("an earlier script made this call, and got no result").into(),
         };
         Some((place, result))
     }

@@ -166,6 +166,7 @@ impl Gate {
             tool: &call.tool.name,
             input: call.input(),
             invocation: call.invocation,
+            span: &call.span,
             payer,
             user: self.user.as_ref(),
         };

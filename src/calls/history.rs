@@ -61,7 +61,7 @@ impl CallStatus {
                 Delivery::Failed => Self::Failed,
             },
             CallResult::McpJson(result) if json::is_mcp_failure(result) => Self::Failed,
-            CallResult::Json(_) | CallResult::McpJson(_) => Self::Succeeded,
+            CallResult::Json(_) | CallResult::McpJson(_) | CallResult::Http(..) => Self::Succeeded,
         }
     }
 }

@@ -5,7 +5,6 @@
 mod audit;
 mod call;
 mod condition;
-mod deadline;
 mod dispatcher;
 mod execution;
 mod finished;

@@ -138,6 +138,20 @@ impl Rules {
         rules
     }
 
+    /// The rules that deny or ask, and whose patterns match none of these servers' tools. `None` stands for the tools
+    /// of a server that could not be listed.
+    pub fn guarding_nothing<'a>(&'a self, servers: &'a [(String, Option<Arc<[Definition]>>)]) -> Vec<&'a Rule> {
+        let may_match = |rule: &Rule| {
+            servers.iter().any(|(server, tools)| match tools {
+                Some(tools) => tools.iter().any(|listed| rule.tools.matches(&Spellings::of(&listed.tool), || false)),
+                None => rule.tools.may_reach(server),
+            })
+        };
+        let names_a_tool = |rule: &Rule| matches!(&rule.tools, Pattern::Names(names) if names != "*");
+        let rules = self.all().map(|(_, rule)| rule);
+        rules.filter(|rule| rule.then != Effect::Allow && names_a_tool(rule) && !may_match(rule)).collect()
+    }
+
     /// Begins to watch for patterns that match no tool of these servers.
     pub fn expect_servers<'a>(&self, servers: impl Iterator<Item = &'a str> + Clone) {
         let mut unmatched = self.unmatched.lock();

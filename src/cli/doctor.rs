@@ -78,28 +78,7 @@ pub async fn main((address, config): (Address, Config)) -> anyhow::Result<ExitCo
 
     granted.faulty_entries.iter().for_each(|problem| println!("mcp          {}", visible(problem)));
     is_fit &= granted.faulty_entries.is_empty();
-    for name in mcp_servers {
-        let toolbox = host.toolbox(&Caller::default(), &Credentials::default(), std::slice::from_ref(&name))?;
-        for upstream in toolbox.iter().flat_map(crate::upstreams::Toolbox::upstreams) {
-            match (upstream.connect(true).await, upstream.view().missing_credential()) {
-                (Ok(()), _) => print_fates(
-                    &name,
-                    &upstream.view().spec.guard,
-                    &upstream.listed().borrow().offered,
-                    &granted,
-                    &rules,
-                ),
-                (Err(_), Some(credential)) => {
-                    println!("mcp          {name}: not tried, since each caller brings the credential {credential:?}")
-                }
-                (Err(failure), None) => {
-                    let words = failure.quotation.map(|words| format!(": {words}")).unwrap_or_default();
-                    println!("mcp          {}", visible(&format!("{name}: not available: {}{words}", failure.cause)));
-                    is_fit = false;
-                }
-            }
-        }
-    }
+    is_fit &= print_servers(&host, mcp_servers, &granted, &rules).await?;
     host.stop().await;
 
     let Some(turns) = config.turns else {
@@ -130,6 +109,50 @@ pub async fn main((address, config): (Address, Config)) -> anyhow::Result<ExitCo
         }
     }
     Ok(ExitCode::from(u8::from(!is_fit)))
+}
+
+/// Tries each server, and returns whether all work and every guard fits one of their tools.
+async fn print_servers(
+    host: &Host,
+    names: Vec<String>,
+    granted: &UpstreamsConfig,
+    rules: &Rules,
+) -> anyhow::Result<bool> {
+    let mut problems = 0;
+    let mut complain = |problem: String| {
+        println!("mcp          {}", visible(&problem));
+        problems += 1;
+    };
+    let mut servers = Vec::new();
+    for name in names {
+        let toolbox = host.toolbox(&Caller::default(), &Credentials::default(), std::slice::from_ref(&name))?;
+        let Some(upstream) = toolbox.as_ref().and_then(|toolbox| toolbox.upstreams().next()) else { continue };
+        let mut tools = None;
+        match (upstream.connect(true).await, upstream.view().missing_credential()) {
+            (Ok(()), _) => {
+                let (guard, listed) = (&upstream.view().spec.guard, upstream.listed().borrow().clone());
+                print_fates(&name, guard, &listed.offered, granted, rules);
+                for pattern in guard.unmatched(&listed.all) {
+                    complain(format!(
+                        "{name}: its entry names the tool {pattern:?}, and the server lists no such tool"
+                    ));
+                }
+                tools = Some(listed.all.clone());
+            }
+            (Err(_), Some(credential)) => {
+                println!("mcp          {name}: not tried, since each caller brings the credential {credential:?}")
+            }
+            (Err(failure), None) => {
+                let words = failure.quotation.map(|words| format!(": {words}")).unwrap_or_default();
+                complain(format!("{name}: not available: {}{words}", failure.cause));
+            }
+        }
+        servers.push((name, tools));
+    }
+    for rule in rules.guarding_nothing(&servers) {
+        complain(format!("the rule {:?} guards nothing: {:?} matches no tool", rule.name, rule.tools.to_string()));
+    }
+    Ok(problems == 0)
 }
 
 /// Returns whether the host is fit. It is without a ledger too, unless one has been given.

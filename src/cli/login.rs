@@ -2,7 +2,7 @@
 
 use std::{net::Ipv4Addr, path::PathBuf, process::ExitCode};
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, ensure};
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
     net::TcpListener,
@@ -10,7 +10,7 @@ use tokio::{
 };
 
 use super::{config_file::ConfigFile, mcp_settings::McpSettings};
-use crate::upstreams::{config::Kind, oauth::LoginFlow};
+use crate::upstreams::{login_site, oauth::LoginFlow};
 
 const PAGE: &str = "HTTP/1.1 200 OK\r\nContent-Type: text/plain\r\nConnection: close\r\n\r\nYou can close this page, and go back to the terminal.";
 
@@ -31,25 +31,14 @@ pub struct Args {
 
 pub async fn main(args: Args, file: ConfigFile) -> anyhow::Result<ExitCode> {
     let (config, name) = (args.mcp.into_config(file.mcp, false, false)?, &args.name);
-    let spec = config.servers.get(name).with_context(|| {
-        format!("no server {name:?} is listed; give the --mcp-config or --config that the host has")
-    })?;
-    let (url, options) = match &spec.kind {
-        Kind::Http(url, access) => (url, access.oauth.clone().unwrap_or_default()),
-        Kind::Api(api, access) => api
-            .url
-            .as_ref()
-            .zip(access.oauth.clone())
-            .context("to log in to an API, give its entry a url and an oauth table")?,
-        Kind::Stdio(_) => bail!("{name:?} is a program, and only a server with a url has a login"),
-    };
-    ensure!(!options.is_service, "{name:?} uses client credentials, and needs no login");
-    let listener =
-        TcpListener::bind((Ipv4Addr::LOCALHOST, options.callback_port)).await.context("listening for the browser")?;
+    let site = login_site(&config, name).await?;
+    ensure!(!site.options.is_service, "{name:?} uses client credentials, and needs no login");
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, site.options.callback_port))
+        .await
+        .context("listening for the browser")?;
     let origin = format!("http://{}", listener.local_addr()?);
     let owner = (&*config.login_folder, args.caller.as_deref().unwrap_or_default());
-    let flow =
-        LoginFlow::begin(url, &options, owner, &format!("{origin}/callback")).await.context("starting the login")?;
+    let flow = LoginFlow::begin(site, owner, &format!("{origin}/callback")).await.context("starting the login")?;
     eprintln!(
         "Open this page in a browser. If that runs on another machine, paste here the address at which it ends up."
     );
@@ -69,7 +58,7 @@ pub async fn main(args: Args, file: ConfigFile) -> anyhow::Result<ExitCode> {
         }
     };
     flow.finish(address.trim()).await.context("finishing the login")?;
-    eprintln!("Logged in to {name}. The tokens are in {}.", flow.file.display());
+    eprintln!("Logged in to {name}. The tokens are in {}.", flow.file.path().display());
     Ok(ExitCode::SUCCESS)
 }
 

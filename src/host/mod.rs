@@ -215,7 +215,7 @@ impl Host {
         Ok(described.map_err(|_| Refusal::Draining)??)
     }
 
-    /// Starts the MCP servers that a request names. Kept runs give up their connections if none is free.
+    /// Starts the MCP servers that a request names.
     ///
     /// Also returns the names of the servers that `*` selected but that failed to start.
     pub async fn connect_upstreams(
@@ -237,26 +237,13 @@ impl Host {
         credentials: &Credentials,
         names: &[String],
     ) -> Result<Option<Toolbox>, Refusal> {
-        loop {
-            match self.upstreams.toolbox(caller, credentials, names) {
-                Err(Refusal::Exhausted(_)) if self.evict_kept_run(|_| true) => {}
-                found => {
-                    if let (Err(Refusal::McpDenied(server)), Some(audit)) = (&found, &self.policy.audit) {
-                        let tool = Some(format!("{server}/*"));
-                        audit.note(
-                            caller,
-                            &crate::calls::Entry {
-                                event: "refusal",
-                                outcome: "not_granted",
-                                tool,
-                                ..Default::default()
-                            },
-                        );
-                    }
-                    return found;
-                }
-            }
+        let found = self.upstreams.toolbox(caller, credentials, names);
+        if let (Err(Refusal::McpDenied(server)), Some(audit)) = (&found, &self.policy.audit) {
+            let tool = Some(format!("{server}/*"));
+            let entry = crate::calls::Entry { event: "refusal", outcome: "not_granted", tool, ..Default::default() };
+            audit.note(caller, &entry);
         }
+        found
     }
 
     /// Evicts one kept run for which `among` is true. Returns whether there was such a run.

@@ -305,7 +305,7 @@ impl Runs {
         }
         let (host, caller) = (&self.host, &requester.caller);
         let toolbox =
-            host.upstreams.granted(caller, &requester.credentials, |name| servers.contains(name).then_some(false))?;
+            host.upstreams.granted(caller, &requester.credentials, |name| servers.contains(name).then_some(false));
         // Rules, and the choice whether to repeat a call, go by the marks in each server's present list.
         if has_operations || claim.cut_off.is_some() || host.policy.rules.bind(caller.name()) {
             toolbox.connect().await?;

@@ -1,7 +1,5 @@
 //! Tokens that the operator's identity provider has signed.
 
-mod signatures;
-
 use std::{
     sync::Arc,
     time::{Duration, Instant, SystemTime, UNIX_EPOCH},
@@ -9,7 +7,7 @@ use std::{
 
 use anyhow::{Context, anyhow, ensure};
 use cellhost_frames::MIB;
-use jsonwebtoken::{DecodingKey, Validation, errors::ErrorKind, jwk::Jwk};
+use jsonwebtoken::{Algorithm, DecodingKey, DecodingKeyKind, Validation, errors::ErrorKind, jwk::Jwk};
 use parking_lot::RwLock;
 use serde_json::Value;
 use tokio::sync::Mutex;
@@ -27,6 +25,9 @@ const FETCH_PAUSE: Duration = Duration::from_secs(5);
 
 /// How far the provider's clock may be from the host's.
 const CLOCK_SKEW: Duration = Duration::from_secs(30);
+
+/// RFC 7518 asks for at least 2048 bits.
+const SHORTEST_RSA_BYTES: usize = 256;
 
 #[derive(Clone)]
 pub struct JwtOptions {
@@ -47,7 +48,6 @@ pub struct Jwts {
 
 impl Jwts {
     pub fn new(options: JwtOptions) -> Arc<Self> {
-        signatures::install();
         let jwts = Arc::new(Self { options, keys: RwLock::default(), fetched: Mutex::default() });
         let weak = Arc::downgrade(&jwts);
         tokio::spawn(async move {
@@ -76,6 +76,9 @@ impl Jwts {
         rules.set_required_spec_claims(&["exp", "iss", "aud"]);
         (rules.validate_nbf, rules.leeway) = (true, CLOCK_SKEW.as_secs());
         for (jwk, key) in candidates(&self.keys.read().clone()) {
+            if !is_meant_for(&jwk, header.alg) {
+                continue;
+            }
             let claims = match jsonwebtoken::decode::<Value>(token, &key, &rules)
                 .map_err(jsonwebtoken::errors::Error::into_kind)
             {
@@ -87,6 +90,9 @@ impl Jwts {
                 Err(ErrorKind::MissingRequiredClaim(_)) => return Err("this token lacks exp, iss or aud"),
                 Err(_) => continue,
             };
+            if !claims["cnf"].is_null() {
+                return Err("this token is bound to a key (cnf), and the host cannot check that its sender holds it");
+            }
             let name = claims[&self.options.caller_claim]
                 .as_str()
                 .filter(|name| (1..=MAX_ID_BYTES).contains(&name.len()) && !name.contains(char::is_control));
@@ -130,15 +136,26 @@ impl JwtOptions {
             }
         };
         let set = read(&place).await?;
-        // A shared secret is no use here: whoever can read the set could sign with it.
-        let signing =
-            set["keys"].as_array().into_iter().flatten().filter(|key| key["kty"] != "oct" && key["use"] != "enc");
-        let known = signing.filter_map(|key| serde_json::from_value::<Jwk>(key.clone()).ok());
-        let keys: Keys =
-            known.filter_map(|key| DecodingKey::from_jwk(&key).ok().map(|decoding| (key, decoding))).collect();
-        ensure!(!keys.is_empty(), "{place} has no RSA, EC or Ed25519 key for signatures");
+        let keys: Keys = set["keys"].as_array().into_iter().flatten().filter_map(signing_key).collect();
+        ensure!(!keys.is_empty(), "{place} has no key for signatures: RSA of 2048 bits or more, EC or Ed25519");
         Ok(keys)
     }
+}
+
+fn signing_key(listed: &Value) -> Option<(Jwk, DecodingKey)> {
+    // A shared secret is no use here: whoever can read the set could sign with it.
+    if listed["kty"] == "oct" || listed["use"] == "enc" {
+        return None;
+    }
+    let jwk: Jwk = serde_json::from_value(listed.clone()).ok()?;
+    let key = DecodingKey::from_jwk(&jwk).ok()?;
+    let is_weak = matches!(key.kind(), DecodingKeyKind::RsaModulusExponent { n, .. } if n.len() < SHORTEST_RSA_BYTES);
+    (!is_weak).then_some((jwk, key))
+}
+
+/// A key that names an algorithm checks no other.
+fn is_meant_for(jwk: &Jwk, algorithm: Algorithm) -> bool {
+    jwk.common.key_algorithm.is_none_or(|named| named.to_string().parse().ok() == Some(algorithm))
 }
 
 /// A token that was let in only for the skew of the clocks lasts until that has passed.
@@ -149,15 +166,13 @@ fn expiry_in(claims: &Value) -> Option<SystemTime> {
 
 async fn read(place: &str) -> anyhow::Result<Value> {
     let text = if place.contains("://") {
-        let client = reqwest::Client::builder()
-            .timeout(FETCH_PAUSE)
-            .tls_backend_preconfigured(http_client::tls(true, None)?)
-            .build()?;
+        let url = place.parse().with_context(|| format!("{place} is no URL"))?;
+        let client = http_client::builder_for(&url)?.timeout(FETCH_PAUSE).build()?;
         let response =
-            client.get(place).send().await.map_err(|error| anyhow!("{place}: {}", http_client::cause(&error)))?;
+            client.get(url).send().await.map_err(|error| anyhow!("{place}: {}", http_client::cause(&error)))?;
         ensure!(response.status().is_success(), "{place} answered HTTP {}", response.status());
         String::from_utf8(
-            http_client::read_body(response, |bytes| bytes <= MIB)
+            http_client::read_small_body(response, MIB)
                 .await
                 .ok()
                 .with_context(|| format!("{place}: its answer broke off, or is larger than 1 MiB"))?,

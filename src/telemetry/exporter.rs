@@ -121,7 +121,9 @@ fn client(url: &Url) -> anyhow::Result<reqwest::blocking::Client> {
         timeout.context("OTEL_EXPORTER_OTLP_TRACES_TIMEOUT or OTEL_EXPORTER_OTLP_TIMEOUT")?.unwrap_or(EXPORT_TIME);
     let ca = otlp_variable("CERTIFICATE").map(|file| text_file::read(Path::new(&file))).transpose()?;
     let tls = http_client::tls(url.scheme() == "https", ca.as_deref())?;
-    Ok(reqwest::blocking::Client::builder().tls_backend_preconfigured(tls).timeout(timeout).build()?)
+    let builder = reqwest::blocking::Client::builder().tls_backend_preconfigured(tls).timeout(timeout);
+    let builder = if http_client::is_loopback(url) { builder.no_proxy() } else { builder };
+    Ok(builder.build()?)
 }
 
 fn resource() -> Resource {

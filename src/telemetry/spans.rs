@@ -30,7 +30,7 @@ pub struct Parent(Option<Arc<SpanContext>>);
 impl Parent {
     /// `values_of` gives every value that the request has for a header.
     pub fn from_headers<'a>(values_of: impl Fn(&str) -> Vec<&'a str>) -> Self {
-        Self(TRACER.get().filter(|_| !values_of(HEADER).is_empty()).map(|_| {
+        Self((!values_of(HEADER).is_empty()).then(|| {
             let headers =
                 HashMap::from([HEADER, "tracestate"].map(|name| (name.to_owned(), values_of(name).join(","))));
             Arc::new(TraceContextPropagator::new().extract(&headers).span().span_context().clone())
@@ -63,6 +63,8 @@ pub struct Watch {
     began: Instant,
     outcome: &'static str,
     span: Option<Box<Span>>,
+    /// A host that exports no spans still passes its caller's trace on.
+    parent: Parent,
 }
 
 impl Watch {
@@ -78,7 +80,7 @@ impl Watch {
             span.set_attribute(KeyValue::new(key, name.to_owned()));
             Box::new(span)
         });
-        Self { subject, began: Instant::now(), outcome: "cancelled", span }
+        Self { subject, began: Instant::now(), outcome: "cancelled", span, parent: parent.clone() }
     }
 
     /// Sets an attribute of the span, unless its value is empty.
@@ -96,7 +98,10 @@ impl Watch {
     }
 
     pub fn as_parent(&self) -> Parent {
-        Parent(self.span.as_ref().map(|span| Arc::new(span.span_context().clone())))
+        match &self.span {
+            Some(span) => Parent(Some(Arc::new(span.span_context().clone()))),
+            None => self.parent.clone(),
+        }
     }
 
     pub fn end(mut self, outcome: &'static str) {

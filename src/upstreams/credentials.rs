@@ -1,4 +1,4 @@
-//! The credentials that a request brings, and the headers that name them.
+//! The credentials that a request brings, and the headers and query parameters that name them.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -48,6 +48,19 @@ impl Credentials {
         self.0.is_empty()
     }
 
+    /// Adds each value that it uses to `used`.
+    fn fill_in<'a>(&'a self, template: &str, used: &mut Vec<&'a String>) -> Result<String, String> {
+        let mut pieces = template.split(PLACEHOLDER);
+        let mut text = pieces.next().unwrap_or_default().to_owned();
+        for piece in pieces {
+            let (name, after) = piece.split_once('}').unwrap_or((piece, ""));
+            let value = self.0.get(&name.to_lowercase()).ok_or(name)?;
+            text.extend([value, after]);
+            used.push(value);
+        }
+        Ok(text)
+    }
+
     pub fn digest(&self) -> [u8; 32] {
         digest(self.0.iter().flat_map(|(name, value)| [name, value]))
     }
@@ -58,41 +71,53 @@ fn digest<'a>(texts: impl Iterator<Item = &'a String>) -> [u8; 32] {
     texts.fold(Sha256::new(), |hash, text| hash.chain_update(text).chain_update("\n")).finalize().into()
 }
 
-/// The headers of a server's entry. Their values may hold `${credential:NAME}`.
+/// What a server's entry adds to each request. A value may hold `${credential:NAME}`.
 #[derive(Default)]
-pub struct Headers(pub Vec<(HeaderName, String)>);
+pub struct Templates {
+    pub headers: Vec<(HeaderName, String)>,
+    /// The parameters of the entry's URL that name a credential.
+    pub query: Vec<(String, String)>,
+    /// The other parameters, which stay in the URL.
+    pub fixed_query: Vec<(String, String)>,
+}
 
+/// [`Templates`] with a request's credentials in them.
 #[derive(Clone, Default)]
-pub struct FilledHeaders {
-    pub map: HeaderMap,
+pub struct Filled {
+    pub headers: HeaderMap,
+    pub query: Vec<(String, String)>,
     pub secrets: Secrets,
     /// Tells apart the values that were filled in. `None` if there were none.
     pub identity: Option<[u8; 32]>,
 }
 
-impl Headers {
+impl Templates {
     /// Fails with the name of a credential that is missing.
-    pub fn fill(&self, credentials: &Credentials) -> Result<FilledHeaders, String> {
-        let (mut filled, mut used) = (FilledHeaders::default(), Vec::new());
-        for (header, template) in &self.0 {
-            let mut pieces = template.split(PLACEHOLDER);
-            let mut text = pieces.next().unwrap_or_default().to_owned();
-            for piece in pieces {
-                let (name, after) = piece.split_once('}').unwrap_or((piece, ""));
-                let value = credentials.0.get(&name.to_lowercase()).ok_or(name)?;
-                text.extend([value, after]);
-                used.push(value);
-            }
-            if ["authorization", "key", "token", "secret", "cookie"].iter().any(|word| header.as_str().contains(word)) {
-                filled.secrets.extend(text.rsplit(' ').next().filter(|secret| secret.len() >= 8));
-            }
+    pub fn fill(&self, credentials: &Credentials) -> Result<Filled, String> {
+        let mut filled = Filled::default();
+        let mut used = Vec::new();
+        for (name, template) in &self.headers {
+            let text = credentials.fill_in(template, &mut used)?;
+            filled.secrets.extend(secret_in(name.as_str(), &text));
             // The template and the credentials have both been checked.
-            filled.map.extend(
-                HeaderValue::from_str(&text).map(|mut value| (value.set_sensitive(true), (header.clone(), value)).1),
-            );
+            if let Ok(mut value) = HeaderValue::from_str(&text) {
+                value.set_sensitive(true);
+                filled.headers.insert(name.clone(), value);
+            }
         }
+        for (name, template) in &self.query {
+            filled.query.push((name.clone(), credentials.fill_in(template, &mut used)?));
+        }
+        filled.secrets.extend(self.fixed_query.iter().filter_map(|(name, value)| secret_in(name, value)));
         filled.secrets.extend(used.iter().map(|value| value.as_str()));
         filled.identity = (!used.is_empty()).then(|| digest(used.into_iter()));
         Ok(filled)
     }
+}
+
+/// The operator's own key, if a header or a parameter has the name of one.
+fn secret_in<'a>(name: &str, value: &'a str) -> Option<&'a str> {
+    let name = name.to_lowercase();
+    let is_secret = ["authorization", "key", "token", "secret", "cookie"].iter().any(|word| name.contains(word));
+    value.rsplit(' ').next().filter(|secret| is_secret && secret.len() >= 8)
 }

@@ -1,6 +1,8 @@
 //! The tools that the host calls itself. Each kind implements `Upstream`. This module knows nothing of sessions.
 
+mod call_timer;
 pub mod config;
+mod connections;
 mod credentials;
 mod mcp;
 pub mod oauth;
@@ -16,7 +18,7 @@ mod web;
 pub use self::{
     credentials::Credentials,
     mcp::ANCESTORS_VARIABLE,
-    registry::Upstreams,
+    registry::{Upstreams, login_site},
     session_catalog::SessionCatalog,
     toolbox::Toolbox,
     upstream::{ConnectionId, ToolFilter, Upstream, UpstreamCall, UpstreamEvent},

@@ -29,6 +29,7 @@ impl Secrets {
                 in_json.replace('/', "\\/"),
                 in_json,
                 utf8_percent_encode(secret, IN_URLS).to_string(),
+                url::form_urlencoded::byte_serialize(secret.as_bytes()).collect(),
             ]);
         }
         self.0.sort_by(|a, b| b.len().cmp(&a.len()).then(a.cmp(b)));

@@ -24,10 +24,11 @@ impl Toolbox {
         let connected = join_all(self.0.iter().map(|(upstream, is_required)| upstream.connect(*is_required))).await;
         let failed = self.0.iter().zip(connected).filter_map(|((upstream, is_required), connected)| {
             let (failure, name) = (connected.err()?, upstream.name().to_owned());
-            Some(match upstream.view().missing_credential() {
+            Some(match (upstream.view().missing_credential(), failure.limit) {
                 _ if !is_required => Ok(name),
-                Some(credential) => Err(Refusal::MissingCredential(name, credential.into())),
-                None => Err(Refusal::McpUnavailable(name, failure.for_callers().into())),
+                (Some(credential), _) => Err(Refusal::MissingCredential(name, credential.into())),
+                (None, Some(limit)) => Err(Refusal::Exhausted(limit)),
+                (None, None) => Err(Refusal::McpUnavailable(name, failure.for_callers().into())),
             })
         });
         failed.collect()
@@ -43,13 +44,17 @@ impl Toolbox {
         unlisted.iter().map(|(upstream, _)| upstream.name().into()).collect()
     }
 
-    /// Waits for the upstreams that are still starting and whose tools a script names.
+    /// Waits for the upstreams whose tools a script names, unless they are down.
     pub async fn connect_those_named_in(&self, script: &str) {
         let is_named = |upstream: &dyn Upstream| {
             script.contains(&identifier(upstream.name()).chain("__".chars()).collect::<String>())
         };
-        let needed = self.upstreams().filter(|upstream| upstream.listed().borrow().is_starting && is_named(*upstream));
-        let attempts: Vec<_> = needed.map(|upstream| upstream.connect(false)).collect();
+        let is_down = |upstream: &dyn Upstream| {
+            let listed = upstream.listed().borrow().clone();
+            listed.trouble.is_some() && !listed.is_starting
+        };
+        let needed = self.upstreams().filter(|upstream| is_named(*upstream) && !is_down(*upstream));
+        let attempts: Vec<_> = needed.map(|upstream| upstream.connect(true)).collect();
         join_all(attempts).await;
     }
 
@@ -67,7 +72,7 @@ impl Toolbox {
     /// For each upstream that has the request's credentials: its name, and what tells those from others.
     pub fn credentials(&self) -> impl Iterator<Item = (String, [u8; 32])> {
         self.upstreams().filter_map(|upstream| {
-            let identity = upstream.view().headers.as_ref().ok()?.identity?;
+            let identity = upstream.view().filled.as_ref().ok()?.identity?;
             Some((upstream.name().into(), identity))
         })
     }

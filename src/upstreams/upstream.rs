@@ -3,7 +3,7 @@
 use std::sync::{Arc, Weak};
 
 use cellhost_catalog::Definition;
-use cellhost_frames::{CallResult, Marks};
+use cellhost_frames::{CallResult, Limit, Marks};
 use cellhost_sandbox::Allowance;
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
@@ -12,7 +12,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 use uuid::Uuid;
 
 use super::view::View;
-use crate::admission::SharedCatalog;
+use crate::{admission::SharedCatalog, telemetry::Parent};
 
 /// One provider of tools, such as an MCP server, as one caller with one set of credentials sees it.
 pub trait Upstream: Send + Sync {
@@ -23,8 +23,8 @@ pub trait Upstream: Send + Sync {
         &self.view().server
     }
 
-    /// Makes the upstream ready and lists its tools. If it failed before and is not needed, the new attempt is
-    /// started but not waited for, since it may hang each time.
+    /// Makes the upstream ready and lists its tools. If it is not needed, a list from a connection that has been
+    /// closed will do, and an attempt after a failure is started but not waited for, since it may hang each time.
     fn connect(&self, is_needed: bool) -> BoxFuture<'_, Result<(), Unavailable>>;
 
     /// In the background, tries a failed upstream again, or renews a list that is out of date.
@@ -115,6 +115,8 @@ pub struct Unavailable {
     pub advice: Option<String>,
     /// The server's own words. They may quote anything, so only `cellhost doctor` shows them.
     pub quotation: Option<String>,
+    /// The limit of the host that is the cause, if one is.
+    pub limit: Option<Limit>,
 }
 
 impl Unavailable {
@@ -123,7 +125,11 @@ impl Unavailable {
     }
 
     pub fn with_advice(advice: String) -> Self {
-        Self { cause: advice.clone(), advice: Some(advice), quotation: None }
+        Self { cause: advice.clone(), advice: Some(advice), ..Self::default() }
+    }
+
+    pub fn at_limit(limit: Limit) -> Self {
+        Self { limit: Some(limit), ..Self::with_advice(format!("the host has reached {limit}")) }
     }
 
     pub fn for_want_of(credential: &str) -> Self {
@@ -140,6 +146,7 @@ pub struct UpstreamCall<'a> {
     pub tool: &'a str,
     pub input: Option<&'a str>,
     pub invocation: Uuid,
+    pub span: &'a Parent,
     pub payer: &'a Allowance,
     /// Set if a person is following the call, and can be asked.
     pub user: Option<&'a mpsc::Sender<UpstreamEvent>>,

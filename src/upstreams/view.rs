@@ -6,7 +6,7 @@ use cellhost_catalog::Definition;
 
 use super::{
     config::{Grant, Spec},
-    credentials::FilledHeaders,
+    credentials::Filled,
     upstream::{Listed, ToolFilter, Unavailable},
 };
 
@@ -16,8 +16,8 @@ pub struct View {
     pub caller: String,
     pub grants: Vec<Grant>,
     pub filter: Arc<dyn ToolFilter>,
-    /// The entry's headers with the caller's credentials in them, or the name of a credential that is missing.
-    pub headers: Result<FilledHeaders, String>,
+    /// What the entry adds to requests, with the caller's credentials in it, or the name of a credential that is missing.
+    pub filled: Result<Filled, String>,
 }
 
 impl View {
@@ -27,11 +27,17 @@ impl View {
 
     /// The name of a credential that the upstream's calls need, and that its request did not bring.
     pub fn missing_credential(&self) -> Option<&str> {
-        self.headers.as_ref().err().map(String::as_str)
+        self.filled.as_ref().err().map(String::as_str)
     }
 
-    pub fn headers(&self) -> Result<FilledHeaders, Unavailable> {
-        self.headers.clone().map_err(|name| Unavailable::for_want_of(&name))
+    pub fn filled(&self) -> Result<Filled, Unavailable> {
+        self.filled.clone().map_err(|name| Unavailable::for_want_of(&name))
+    }
+
+    /// The caller's name, if it has one and has brought credentials for this upstream.
+    pub fn caller_with_credentials(&self) -> Option<&str> {
+        let has_credentials = self.filled.as_ref().is_ok_and(|filled| filled.identity.is_some());
+        (has_credentials && !self.caller.is_empty()).then_some(&self.caller)
     }
 
     /// Takes all that a server has listed, and picks what the caller is offered.

@@ -1,23 +1,41 @@
 //! Sends the HTTP requests of one upstream, with its headers and its login.
 
-use hyper::header::AUTHORIZATION;
-use reqwest::{Client, RequestBuilder, Response, StatusCode, redirect::Policy};
-use url::{Origin, Url};
+use std::sync::{Arc, OnceLock};
 
-use super::{credentials::FilledHeaders, oauth::Login, secrets::Secrets, upstream::Unavailable};
+use cellhost_frames::Limit;
+use cellhost_sandbox::Charge;
+use hyper::header::{AUTHORIZATION, COOKIE, LOCATION};
+use reqwest::{Client, Method, RequestBuilder, Response, StatusCode, redirect::Policy};
+use url::{Origin, Url, form_urlencoded};
+
+use super::{
+    call_timer::CallTimer,
+    credentials::Filled,
+    oauth::{Login, missing_scopes},
+    secrets::Secrets,
+    upstream::Unavailable,
+};
 use crate::plumbing::http_client;
 
+pub const TRACE_HEADER: &str = "traceparent";
 const MOST_REDIRECTS: usize = 5;
-const KEEP_METHOD: [StatusCode; 2] = [StatusCode::TEMPORARY_REDIRECT, StatusCode::PERMANENT_REDIRECT];
 
 /// It has a pool of connections of its own, so two credentials never share one.
 pub struct Web {
-    reader: Client,
-    writer: Client,
-    /// Only requests to this origin get the headers and the token.
+    for_loopback: OnceLock<Result<Client, Unavailable>>,
+    for_others: OnceLock<Result<Client, Unavailable>>,
+    /// Only requests to this origin get the entry's headers, its credentials and the token.
     origin: Origin,
-    headers: FilledHeaders,
-    login: Option<Login>,
+    filled: Filled,
+    login: Option<Arc<Login>>,
+}
+
+pub struct WebReply {
+    pub response: Response,
+    /// They must be removed from the response.
+    pub secrets: Secrets,
+    /// What to do, if the server wants a scope that the login lacks.
+    pub scope_advice: Option<String>,
 }
 
 pub enum WebError {
@@ -37,68 +55,132 @@ impl From<WebError> for Unavailable {
 }
 
 impl Web {
-    /// It follows a redirect only within an origin. Most redirects would turn a write into a GET that seems to succeed,
-    /// so a write follows only those that keep its method, and those in `after_writes`.
-    pub fn new(
-        url: &Url,
-        headers: FilledHeaders,
-        login: Option<Login>,
-        after_writes: &'static [StatusCode],
-    ) -> Result<Self, Unavailable> {
-        let tls = http_client::tls(true, None).map_err(Unavailable::because)?;
-        let client = |is_for_writes: bool| {
-            let redirects = Policy::custom(move |attempt| {
-                let is_near = attempt.previous().iter().all(|earlier| earlier.origin() == attempt.url().origin());
-                let is_harmless =
-                    !is_for_writes || KEEP_METHOD.iter().chain(after_writes).any(|status| *status == attempt.status());
-                if is_near && is_harmless && attempt.previous().len() <= MOST_REDIRECTS {
-                    attempt.follow()
-                } else {
-                    attempt.stop()
-                }
-            });
-            let client = Client::builder()
-                .redirect(redirects)
-                .referer(false)
-                .user_agent(concat!("cellhost/", env!("CARGO_PKG_VERSION")))
-                .tls_backend_preconfigured(tls.clone());
-            client.build().map_err(|error| Unavailable::because(http_client::cause(&error)))
-        };
-        let login = login.filter(|_| !headers.map.contains_key(AUTHORIZATION));
-        Ok(Self { reader: client(false)?, writer: client(true)?, origin: url.origin(), headers, login })
+    pub fn new(url: &Url, filled: Filled, login: Option<Arc<Login>>) -> Self {
+        let login = login.filter(|_| !filled.headers.contains_key(AUTHORIZATION));
+        Self { for_loopback: OnceLock::new(), for_others: OnceLock::new(), origin: url.origin(), filled, login }
     }
 
-    /// Also returns the secrets that must be removed from the response.
-    pub async fn send(&self, build: impl Fn(&Client) -> RequestBuilder) -> Result<(Response, Secrets), WebError> {
-        let (mut rejected, mut secrets) = (None, self.headers.secrets.clone());
+    /// Sends a request again only if the server has said that it did not carry it out. `complete` adds the headers
+    /// and the body, and `timer` runs while the request is with the server.
+    pub async fn send(
+        &self,
+        method: &Method,
+        url: &Url,
+        timer: &CallTimer,
+        complete: impl Fn(RequestBuilder) -> RequestBuilder,
+    ) -> Result<WebReply, WebError> {
+        let login = self.login.as_ref().filter(|_| url.origin() == self.origin);
+        let token_after = async |rejected: Option<&str>| match login {
+            Some(login) => login.token(rejected).await.map_err(WebError::NotSent),
+            None => Ok(None),
+        };
+        let mut token = token_after(None).await?;
+        let mut secrets = self.filled.secrets.clone();
+        let mut url = url.clone();
+        let (mut redirects, mut has_renewed, mut has_widened) = (0, false, false);
         loop {
-            let mut request = build(&self.reader)
-                .build()
-                .map_err(|error| WebError::NotSent(Unavailable::because(http_client::cause(&error))))?;
-            let is_home = request.url().origin() == self.origin;
-            let login = self.login.as_ref().filter(|_| is_home);
-            let token = match login {
-                Some(login) => login.token(rejected.as_deref()).await.map_err(WebError::NotSent)?,
-                None => None,
-            };
-            if is_home {
-                let own_cookies = request.headers_mut().remove(hyper::header::COOKIE);
-                request.headers_mut().extend(self.headers.map.clone());
-                own_cookies.map(|cookies| request.headers_mut().append(hyper::header::COOKIE, cookies));
-            }
             secrets.extend(token.as_deref());
-            let client = if request.method().is_safe() { &self.reader } else { &self.writer };
-            let request =
-                token.iter().fold(RequestBuilder::from_parts(client.clone(), request), RequestBuilder::bearer_auth);
-            let response = request.send().await.map_err(|error| match http_client::cause(&error) {
-                cause if error.is_connect() => WebError::NotSent(Unavailable::because(cause)),
-                cause => WebError::Broken(cause),
-            })?;
-            match login.filter(|_| response.status() == StatusCode::UNAUTHORIZED) {
-                None => return Ok((response, secrets)),
-                Some(_) if token.is_some() && rejected.is_none() => rejected = token,
-                Some(login) => return Err(WebError::NotSent(login.needed())),
+            let response = self.send_once(method, &url, token.as_deref(), timer, &complete).await?;
+            let mut scope_advice = None;
+            if let Some(target) = redirect_of(method, &url, &response).filter(|_| redirects < MOST_REDIRECTS) {
+                url = target;
+                redirects += 1;
+                continue;
             }
+            if let Some(login) = login.filter(|login| token.is_some() || login.is_expected()) {
+                if response.status() == StatusCode::UNAUTHORIZED {
+                    timer.reset();
+                    if token.is_none() || has_renewed {
+                        return Err(WebError::NotSent(login.needed()));
+                    }
+                    has_renewed = true;
+                    token = token_after(token.as_deref()).await?;
+                    continue;
+                }
+                if let Some(scopes) = missing_scopes(&response) {
+                    timer.reset();
+                    scope_advice = Some(login.want_scopes(scopes).await);
+                    let wider = token_after(None).await?;
+                    if wider != token && !has_widened {
+                        has_widened = true;
+                        token = wider;
+                        continue;
+                    }
+                    timer.start();
+                }
+            }
+            return Ok(WebReply { response, secrets, scope_advice });
         }
     }
+
+    async fn send_once(
+        &self,
+        method: &Method,
+        url: &Url,
+        token: Option<&str>,
+        timer: &CallTimer,
+        complete: impl Fn(RequestBuilder) -> RequestBuilder,
+    ) -> Result<Response, WebError> {
+        let client = self.client_for(url).map_err(WebError::NotSent)?;
+        let not_sent = |error| WebError::NotSent(Unavailable::because(http_client::cause(&error)));
+        let mut request = complete(client.request(method.clone(), url.clone()));
+        if let Some(token) = token {
+            request = request.bearer_auth(token);
+        }
+        let mut request = request.build().map_err(not_sent)?;
+        if url.origin() == self.origin {
+            let own_cookies = request.headers_mut().remove(COOKIE);
+            request.headers_mut().extend(self.filled.headers.clone());
+            if let Some(cookies) = own_cookies {
+                request.headers_mut().append(COOKIE, cookies);
+            }
+            set_parameters(request.url_mut(), &self.filled.query);
+        }
+        timer.start();
+        client.execute(request).await.map_err(|error| {
+            if error.is_connect() { not_sent(error) } else { WebError::Broken(http_client::cause(&error)) }
+        })
+    }
+
+    fn client_for(&self, url: &Url) -> Result<&Client, Unavailable> {
+        let build = || anyhow::Ok(http_client::builder_for(url)?.redirect(Policy::none()).build()?);
+        let client = if http_client::is_loopback(url) { &self.for_loopback } else { &self.for_others };
+        client.get_or_init(|| build().map_err(Unavailable::because)).as_ref().map_err(Clone::clone)
+    }
+}
+
+/// Where the same request is to be sent next. Most redirects would turn a write into a GET that seems to succeed, so a
+/// write follows only those that keep its method.
+fn redirect_of(method: &Method, url: &Url, response: &Response) -> Option<Url> {
+    match response.status().as_u16() {
+        307 | 308 => location_near(url, response.headers()),
+        301..=303 if method.is_safe() => location_near(url, response.headers()),
+        _ => None,
+    }
+}
+
+/// The `Location` of an answer from `url`, if it has the same origin.
+pub fn location_near(url: &Url, headers: &hyper::HeaderMap) -> Option<Url> {
+    let mut target = url.join(str::from_utf8(headers.get(LOCATION)?.as_bytes()).ok()?).ok()?;
+    target.set_username(url.username()).ok()?;
+    target.set_password(url.password()).ok()?;
+    (target.origin() == url.origin()).then_some(target)
+}
+
+/// Replaces any parameters of the same names. The others keep their spelling.
+fn set_parameters(url: &mut Url, parameters: &[(String, String)]) {
+    if parameters.is_empty() {
+        return;
+    }
+    let is_replaced = |piece: &str| {
+        form_urlencoded::parse(piece.as_bytes()).any(|(name, _)| parameters.iter().any(|(own, _)| *own == name))
+    };
+    let kept: Vec<_> = url.query().unwrap_or_default().split('&').filter(|piece| !is_replaced(piece)).collect();
+    url.set_query(Some(&kept.join("&")));
+    url.query_pairs_mut().extend_pairs(parameters);
+}
+
+/// Charges for an answer, and for the one copy that making a result of it takes.
+pub fn charge_for_answer(charge: &Charge, bytes: usize) -> Result<(), Limit> {
+    charge.try_set(bytes.saturating_mul(2))
 }

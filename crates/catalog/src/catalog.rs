@@ -92,6 +92,10 @@ impl Catalog {
         self.tools.first().is_some_and(|tool| tool.route == crate::Route::Caller)
     }
 
+    pub fn has_operations(&self) -> bool {
+        self.own_schemas().any(|schemas| schemas.is_operation)
+    }
+
     pub fn gives_mcp_results(&self, index: usize) -> bool {
         self.schemas.get(index).and_then(Option::as_ref).is_some_and(|schemas| schemas.gives_mcp_result)
     }

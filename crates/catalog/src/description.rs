@@ -15,6 +15,9 @@ const GLOBALS: &str = include_str!("globals.d.ts");
 const ANY_TOOL: &str = "declare const tools: Record<string, (input?: unknown) => Promise<any>>;";
 const BRIEF: &str = "\nThese declarations are shortened. Print describeTool(name) for all that is known of a tool.\n";
 
+const RESPONSES: &str = "An API's call with `{ response: true }` after its input gives `{ status, headers, body, next }`; \
+                         `next` is the next page's input.";
+
 const TROUBLE_BYTES: usize = 400;
 const REMARK_BYTES: usize = 600;
 const DEFAULT_TOKENS: u64 = 10_000;
@@ -75,7 +78,9 @@ impl Description {
         let spare = bytes - LEAST_TOKENS as usize * BYTES_PER_TOKEN;
         let troubles: String =
             catalog.absent_servers().into_iter().map(|(_, sentence)| format!("- {sentence}\n")).collect();
-        let remarks: String = remarks.iter().map(|sentence| format!("- {sentence}\n")).collect();
+        let of_apis = (rules.are_own() && catalog.has_operations()).then_some(RESPONSES);
+        let remarks: String =
+            remarks.iter().map(String::as_str).chain(of_apis).map(|sentence| format!("- {sentence}\n")).collect();
         let remarks = abridge(remarks, (spare / 4).clamp(TROUBLE_BYTES / 2, REMARK_BYTES), "…");
         let rules = format!("{}{}{remarks}", wording.rules, abridge(troubles, TROUBLE_BYTES, "…"));
         let instructions = instructions(catalog, spare / 4);

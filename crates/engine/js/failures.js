@@ -2,6 +2,7 @@
 
 import { defineHidden } from "./define.js";
 import { errorAsObject } from "./printing.js";
+import { withGet } from "./responses.js";
 
 const { defineProperty } = Reflect;
 
@@ -33,6 +34,10 @@ export function describeFailure(error, tool, delivery, fields) {
     if (key === "message" || key === "stack" || value === undefined) continue;
     // A whole result repeats the message and may be large, so printing the error leaves it out.
     defineProperty(error, key, { value, writable: true, configurable: true, enumerable: key !== "name" && key !== "result" });
+  }
+  // An API's headers are long, so printing the error leaves them out too.
+  if (typeof fields?.status === "number" && typeof fields.headers === "object" && fields.headers) {
+    defineProperty(error, "headers", { value: withGet({ ...fields.headers }), enumerable: false });
   }
   if (delivery) setDelivery(error, delivery);
 }

@@ -2,7 +2,7 @@
 interface Host {
   load<Name extends keyof LazyModules>(name: Name): LazyModules[Name];
   now(): number;
-  call(tool: number, input: unknown, opened?: (call: number) => void): Promise<unknown>;
+  call(tool: number, input: unknown, wantsResponse?: boolean, opened?: (call: number) => void): Promise<unknown>;
   abortCall(call: number, reason: unknown): void;
   listTools(): object[];
   toolNames(): string[];

@@ -8,6 +8,7 @@ import "./locale-methods.js";
 export { describeAbort, describeFailure, mcpFailure } from "./failures.js";
 export { faithfulJson, printable, thrownDetails } from "./printing.js";
 export { defineData, watchParsing, watchTexts } from "./results.js";
+export { responseOf } from "./responses.js";
 export { trackMatches } from "./regexp.js";
 export { defineTools, defineToolsOnDemand } from "./tools.js";
 export { watchPlainResult, watchRaces } from "./watches.js";

@@ -28,7 +28,9 @@ function callWithOptions(tool, input, options) {
   if (typeof options === "string") throw new TypeError("A tool takes one input: pass its fields in an object");
   if (options?.timeout !== undefined) throw new TypeError("A tool has no timeout option: pass { signal: AbortSignal.timeout(ms) }");
   const signal = typeof options?.aborted === "boolean" ? options : options?.signal;
-  return signal == null ? call(tool, input) : load("web/abort.js").callWithSignal(tool, input, signal);
+  const wantsResponse = options?.response === true;
+  if (signal == null) return call(tool, input, wantsResponse);
+  return load("web/abort.js").callWithSignal(tool, input, wantsResponse, signal);
 }
 
 export function defineTools() {

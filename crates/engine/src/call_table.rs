@@ -14,6 +14,8 @@ pub struct OpenCall {
     pub tool: usize,
     pub input_bytes: usize,
     pub is_sent: bool,
+    /// The script has passed `{ response: true }`.
+    pub wants_response: bool,
     pub resolve: Callback,
     pub reject: Callback,
     /// Lets a failure point at the line that made the call.

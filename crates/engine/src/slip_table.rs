@@ -1,7 +1,7 @@
 //! What `slips` has seen of the running script.
 
 use std::{
-    collections::{HashMap, VecDeque},
+    collections::{HashMap, HashSet, VecDeque},
     rc::Rc,
 };
 
@@ -19,12 +19,21 @@ pub struct Slips {
     pub has_printed_nan: bool,
     pub doubts: Vec<(Doubt, Operand, Operand)>,
     pub unread: Vec<Unread>,
+    pub pages: Pages,
     /// Why a call was not sent, until the script prints such a reason.
     pub unseen_refusal: Option<String>,
     /// The source splits lines at commas, with no thought for quotes.
     pub splits_csv: bool,
     /// The source matches tags with a regular expression, with no thought for entities.
     pub matches_markup: bool,
+}
+
+/// The marks of an `HttpHead`.
+#[derive(Default)]
+pub struct Pages {
+    pub asked: HashSet<u64>,
+    /// For each next page that no call has asked for: its tool and its marks.
+    pub unread: Vec<(usize, Vec<u64>)>,
 }
 
 /// `JSDoubt` in the patches, which has an example of each.

@@ -8,7 +8,31 @@ use serde::{Deserialize, Serialize};
 pub enum CallResult {
     Json(String),
     McpJson(String),
+    /// The body of an API's answer as JSON, and the rest of that answer.
+    Http(String, Box<HttpHead>),
     Failed(CallError),
+}
+
+/// Its JSON is stored, in journals and among finished calls.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct HttpHead {
+    pub status: u16,
+    /// A JSON object.
+    pub headers: String,
+    /// The input that fetches the next page, as JSON.
+    pub next: Option<String>,
+    /// For a note. It follows the tool's name.
+    pub remark: Option<String>,
+    /// Marks of what this request asked for. A request has fetched the next page if it has one of `next_page`.
+    pub page: Vec<u64>,
+    pub next_page: Vec<u64>,
+}
+
+impl HttpHead {
+    pub fn bytes(&self) -> usize {
+        let texts = [&self.next, &self.remark].into_iter().flatten().map(String::len).sum::<usize>();
+        self.headers.len() + texts + size_of_val(&*self.page) + size_of_val(&*self.next_page)
+    }
 }
 
 /// What the script's promise rejects with.
@@ -35,6 +59,7 @@ impl CallResult {
     pub fn bytes(&self) -> usize {
         match self {
             Self::Json(text) | Self::McpJson(text) => text.len(),
+            Self::Http(body, head) => body.len() + head.bytes(),
             Self::Failed(error) => error.bytes(),
         }
     }

@@ -13,7 +13,7 @@ pub mod text;
 mod tool;
 
 pub use self::{
-    call_result::{CallError, CallResult, Delivery},
+    call_result::{CallError, CallResult, Delivery, HttpHead},
     codec::{Decoded, FrameError, decode, encode},
     content::{BUDGETED_ERROR_BYTES, BYTES_PER_TOKEN, Content, Detail, wav_duration},
     hello::{Hello, Layers},

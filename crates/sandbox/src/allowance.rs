@@ -88,6 +88,20 @@ impl Charge {
         self.allowance.change(bytes.wrapping_sub(self.bytes.swap(bytes, Relaxed)));
     }
 
+    /// As [`Self::set`], but it refuses an increase that the allowance has no room for. An overdraft would end a cell.
+    pub fn try_set(&self, bytes: usize) -> Result<(), Limit> {
+        let increase = bytes.saturating_sub(self.get());
+        match self.allowance.limit() {
+            Some(limit) if increase > 0 && self.allowance.used().saturating_add(increase) > limit => {
+                Err(Limit::CallerMemory(limit))
+            }
+            _ => {
+                self.set(bytes);
+                Ok(())
+            }
+        }
+    }
+
     pub fn get(&self) -> usize {
         self.bytes.load(Relaxed)
     }

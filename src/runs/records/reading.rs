@@ -194,7 +194,11 @@ fn call(call: &stored::Call) -> Result<MadeCall, Refusal> {
 
 fn settlement(mut stored: stored::Settled) -> Result<(u64, CallResult), Refusal> {
     let result = match stored.result.take().ok_or_else(|| damaged("a result is missing"))? {
-        settled::Result::Json(json) => CallResult::Json(json),
+        settled::Result::Json(json) if stored.http_head.is_empty() => CallResult::Json(json),
+        settled::Result::Json(json) => {
+            let head = serde_json::from_str(&stored.http_head).map_err(|_| damaged("an answer's head is not sound"))?;
+            CallResult::Http(json, head)
+        }
         settled::Result::McpJson(json) => CallResult::McpJson(json),
         settled::Result::TooManyPending(_) => CallError::too_many_pending().into(),
         settled::Result::Error(message) => {

@@ -95,6 +95,10 @@ pub fn settled(call: u64, result: CallResult) -> stored::Settled {
     stored.result = Some(match result {
         CallResult::Json(json) => settled::Result::Json(json),
         CallResult::McpJson(json) => settled::Result::McpJson(json),
+        CallResult::Http(json, head) => {
+            stored.http_head = serde_json::to_string(&head).unwrap_or_default();
+            settled::Result::Json(json)
+        }
         CallResult::Failed(error) => {
             let delivery = STORED_DELIVERIES.into_iter().find(|(_, known)| *known == error.delivery);
             stored.delivery = delivery.map_or(0, |(stored, _)| stored.into());

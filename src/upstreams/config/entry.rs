@@ -6,13 +6,13 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, anyhow, bail, ensure};
-use hyper::header::{HeaderName, HeaderValue};
+use anyhow::{Context, anyhow, ensure};
 use serde_json::Value;
 use url::Url;
 
 use super::{
     ALL_SERVERS, Access, ApiSpec, Guard, Kind, Program, Spec,
+    access::{read_headers, read_oauth, read_url, web_url, without_credentials},
     fields::Fields,
     guard::FileLists,
     variables::{Variables, workspace_of},
@@ -20,10 +20,7 @@ use super::{
 use crate::{
     admission::MAX_ID_BYTES,
     plumbing::{clock::FOREVER, text_file},
-    upstreams::{
-        credentials::{Headers, PLACEHOLDER},
-        oauth::OAuthOptions,
-    },
+    upstreams::credentials::Templates,
 };
 
 pub struct Entry {
@@ -77,22 +74,21 @@ impl Reader<'_> {
     fn spec(mut self) -> anyhow::Result<Spec> {
         let guard = Guard::read(&mut self.fields, self.entry.lists.clone())?;
         let (start_time, call_time) = self.times()?;
-        let url = [self.expanded("httpUrl")?, self.expanded("serverUrl")?, self.expanded("url")?]
-            .into_iter()
-            .flatten()
-            .next();
-        let url = url.map(|url| web_url(&url).context("its url must start with http:// or https://")).transpose()?;
+        let urls = [self.fields.text("httpUrl")?, self.fields.text("serverUrl")?, self.fields.text("url")?];
+        let url = urls.into_iter().flatten().next().map(|url| self.variables.expand(&url));
+        let mut templates = Templates::default();
+        let url = url.map(|url| read_url(&url, &mut templates)).transpose()?;
         let kind =
             match (self.expanded("command")?.filter(|command| !command.is_empty()), url, self.expanded("openapi")?) {
                 (Some(command), None, None) => Some(Kind::Stdio(self.program(command)?)),
-                (None, Some(url), None) => Some(Kind::Http(url, self.access()?)),
+                (None, Some(url), None) => Some(Kind::Http(url, self.access(templates)?)),
                 (None, url, Some(description)) => {
                     let file = || {
                         Url::from_file_path(self.beside(&description)?).map_err(|()| anyhow!("its openapi is no path"))
                     };
                     Some(Kind::Api(
                         ApiSpec { description: web_url(&description).map_or_else(file, Ok)?, url },
-                        self.access()?,
+                        self.access(templates)?,
                     ))
                 }
                 _ => None,
@@ -189,58 +185,8 @@ impl Reader<'_> {
         })
     }
 
-    fn access(&mut self) -> anyhow::Result<Access> {
-        let written = [self.fields.pairs("headers")?, self.fields.pairs("http_headers")?].concat();
-        let mut headers: Vec<_> =
-            written.into_iter().map(|(name, value)| (name, self.variables.expand_words(&value))).collect();
-        for (name, variable) in self.fields.pairs("env_http_headers")? {
-            headers.extend(self.variables.of_host(&variable).map(|value| (name, value)));
-        }
-        let token = self.fields.text("bearer_token_env_var")?.and_then(|variable| self.variables.of_host(&variable));
-        headers.extend(token.map(|token| ("authorization".into(), format!("Bearer {token}"))));
-        let checked = headers.into_iter().map(|(name, value)| {
-            ensure!(HeaderValue::from_str(&value).is_ok(), "its header {name:?} must be one line of text");
-            Ok((name.parse::<HeaderName>().with_context(|| format!("{name:?} is not a header's name"))?, value))
-        });
-        Ok(Access { headers: Headers(checked.collect::<anyhow::Result<_>>()?), oauth: self.oauth()? })
+    fn access(&mut self, mut templates: Templates) -> anyhow::Result<Access> {
+        templates.headers = read_headers(&mut self.fields, &self.variables)?;
+        Ok(Access { templates, oauth: read_oauth(&mut self.fields, &self.variables, self.entry.is_strict)? })
     }
-
-    fn oauth(&mut self) -> anyhow::Result<Option<OAuthOptions>> {
-        let scopes = self.fields.names("scopes")?;
-        let Some(mut table) = self.fields.table("oauth").or_else(|| self.fields.table("auth")) else {
-            return Ok(scopes.map(|scopes| OAuthOptions { scopes, ..OAuthOptions::default() }));
-        };
-        let mut text = |key| anyhow::Ok(table.text(key)?.map(|text| self.variables.expand_words(&text)));
-        let (client_id, client_secret) = (text("client_id")?, text("client_secret")?);
-        let is_service = match text("grant")?.as_deref() {
-            None | Some("authorization_code") => false,
-            Some("client_credentials") if client_id.is_some() && client_secret.is_some() => true,
-            Some(_) => bail!(
-                "its oauth grant must be authorization_code, or client_credentials with client_id and client_secret"
-            ),
-        };
-        let token_url = if is_service { text("token_url")? } else { None };
-        let (scopes, port) = (table.names("scopes")?.or(scopes).unwrap_or_default(), table.number("callback_port")?);
-        let is_shared = table.flag("shared")?.unwrap_or_default();
-        table.take_if("enabled", |value| *value == true);
-        table.finish(self.entry.is_strict)?;
-        Ok(Some(OAuthOptions {
-            client_id,
-            client_secret,
-            scopes,
-            callback_port: port.unwrap_or_default() as u16,
-            is_service,
-            token_url,
-            is_shared,
-        }))
-    }
-}
-
-fn web_url(text: &str) -> Option<Url> {
-    Url::parse(text).ok().filter(|url| matches!(url.scheme(), "http" | "https"))
-}
-
-fn without_credentials(text: String) -> anyhow::Result<String> {
-    ensure!(!text.contains(PLACEHOLDER), "{PLACEHOLDER}NAME}} can stand only in its headers");
-    Ok(text)
 }

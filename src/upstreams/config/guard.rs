@@ -113,14 +113,16 @@ impl Guard {
         !has_tool(&self.denied) && !has_tool(&self.of_file.denied) && self.allowed.iter().all(has_tool)
     }
 
+    /// The names that are meant to turn a tool off, on or into a question, and that fit none of the server's tools.
+    pub fn unmatched<'a>(&'a self, listed: &'a [Definition]) -> impl Iterator<Item = &'a String> {
+        let asked = self.choices.iter().filter(|(_, choice)| *choice != ClientChoice::Approve);
+        let named = self.denied.iter().chain(self.allowed.iter().flatten()).chain(asked.map(|(pattern, _)| pattern));
+        named.filter(|pattern| *pattern != "*" && !listed.iter().any(|listed| names_tool(pattern, &listed.tool.name)))
+    }
+
     pub fn warn_if_idle(&self, server: &str, listed: &[Definition]) {
-        for pattern in self.denied.iter().chain(self.allowed.iter().flatten()).filter(|pattern| *pattern != "*") {
-            if !listed.iter().any(|listed| names_tool(pattern, &listed.tool.name)) {
-                warn!(
-                    server,
-                    "its entry names the tool {pattern:?}, which has no effect: the server lists no such tool"
-                );
-            }
+        for pattern in self.unmatched(listed) {
+            warn!(server, "its entry names the tool {pattern:?}, which has no effect: the server lists no such tool");
         }
     }
 }

@@ -1,5 +1,6 @@
 //! What the operator says of servers, and of who may use them.
 
+mod access;
 mod client_file;
 mod entry;
 mod env_file;
@@ -19,7 +20,7 @@ use sha2::{Digest, Sha256};
 use url::Url;
 
 pub use self::{client_file::read_client_files, entry::Entry, grant::Grant, guard::Guard};
-use super::{credentials::Headers, oauth::OAuthOptions};
+use super::{credentials::Templates, oauth::OAuthOptions};
 
 /// Asks for every server that the caller may use.
 pub const ALL_SERVERS: &str = "*";
@@ -122,6 +123,6 @@ pub struct ApiSpec {
 
 #[derive(Default)]
 pub struct Access {
-    pub headers: Headers,
+    pub templates: Templates,
     pub oauth: Option<OAuthOptions>,
 }

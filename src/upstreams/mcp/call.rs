@@ -5,7 +5,8 @@ use std::time::Duration;
 use serde_json::{Map, Value, json};
 
 use super::{
-    connection::{Connection, header},
+    connection::Connection,
+    headers::{MIRROR_KEYWORD, header, mirror_arguments},
     message::Fault,
 };
 use crate::{
@@ -13,7 +14,7 @@ use crate::{
         heavy,
         loose_json::{Members, mend},
     },
-    upstreams::upstream::UpstreamCall,
+    upstreams::{upstream::UpstreamCall, web::TRACE_HEADER},
 };
 
 /// The key of the invocation id in a call's `_meta`. A server can use the id to recognise a repeated call.
@@ -37,10 +38,14 @@ pub async fn call_tool(
         let mut request = connection.request("tools/call", &params);
         request.members.extend([",\"arguments\":", &arguments]);
         request.meta.insert(INVOCATION_KEY.into(), call.invocation.to_string().into());
+        if let Some(span) = call.span.header() {
+            request.headers.extend(header(TRACE_HEADER, &span));
+            request.meta.insert(TRACE_HEADER.into(), span.into());
+        }
         (request.user, request.payer, request.patience) = (user.clone(), call.payer.clone(), patience);
-        if connection.is_modern && schema.contains("x-mcp-header") {
+        if connection.is_modern && schema.contains(MIRROR_KEYWORD) {
             let [schema, arguments] = [schema, &arguments].map(|json| serde_json::from_str(json).unwrap_or_default());
-            mirror_in_headers(&schema, &arguments, &mut request.headers);
+            mirror_arguments(&schema, &arguments, &mut request.headers);
         }
         let result = connection.link.request(request).await?;
         let Some((questions, state)) = heavy::run(result.len(), || wanted_input(&result)) else { return Ok(result) };
@@ -65,24 +70,4 @@ fn wanted_input(result: &str) -> Option<(Map<String, Value>, Option<String>)> {
     )?;
     (result.raw("resultType")? == "\"input_required\"")
         .then(|| (result.get("inputRequests").unwrap_or_default(), result.get("requestState")))
-}
-
-/// A schema can ask for an argument to be repeated in a header, for proxies to route by.
-fn mirror_in_headers(schema: &Value, value: &Value, headers: &mut hyper::HeaderMap) {
-    for (name, property) in schema["properties"].as_object().into_iter().flatten() {
-        let text = match &value[name] {
-            Value::String(text) => Some(text.clone()),
-            plain @ (Value::Number(_) | Value::Bool(_)) => Some(plain.to_string()),
-            _ => None,
-        };
-        if let Some((name, value)) = property["x-mcp-header"]
-            .as_str()
-            .zip(text)
-            .and_then(|(name, text)| header(&format!("mcp-param-{name}"), &text))
-        {
-            // The table has a bound of its own, which no server would accept a request near.
-            _ = headers.try_insert(name, value);
-        }
-        mirror_in_headers(property, &value[name], headers);
-    }
 }

@@ -2,8 +2,6 @@
 
 use std::{sync::Arc, time::Duration};
 
-use base64::{Engine, engine::general_purpose::STANDARD};
-use hyper::header::{HeaderName, HeaderValue};
 use serde_json::{Value, json};
 use tokio::time::Instant;
 use tokio_util::sync::{CancellationToken, DropGuard};
@@ -12,18 +10,20 @@ use url::Url;
 use super::{
     Lifetime,
     exchange::Exchange,
+    headers::header,
     http::Http,
     link::{Backoff, Link, Request, Transport},
-    message::Fault,
+    message::{Fault, WITH_HANDSHAKE, WITHOUT_HANDSHAKE},
     process::Process,
 };
 use crate::{
-    plumbing::loose_json::Members,
+    plumbing::{clock::FOREVER, loose_json::Members},
     upstreams::{config::Program, upstream::Unavailable, web::Web},
 };
 
-const WITH_HANDSHAKE: &str = "2025-11-25";
-const WITHOUT_HANDSHAKE: &str = "2026-07-28";
+const UNSUPPORTED_VERSION: i64 = -32022;
+/// How long an HTTP server has to say that it needs no handshake, before it gets one.
+const DISCOVERY_TIME: Duration = Duration::from_secs(5);
 const FAREWELL_TIME: Duration = Duration::from_secs(1);
 const INSTRUCTION_BYTES: usize = 64 << 10;
 
@@ -52,7 +52,15 @@ impl Connection {
         lifetime: &Lifetime,
         relays_questions: bool,
     ) -> Result<Self, Unavailable> {
-        // The handshake comes first, because some servers that expect it hang or exit on any other first message.
+        // On stdio the handshake comes first, because some servers that expect it hang or exit on any other message.
+        if let Target::Web(..) = target {
+            let mut new = Self::start(server, target, lifetime, relays_questions)?;
+            match new.discover(DISCOVERY_TIME).await {
+                Ok(about) if lists_modern_revision(&about, "supportedVersions") => return Ok(new.adopt(&about)),
+                Err(Fault::NotSent(failure)) => return Err(failure),
+                _ => {}
+            }
+        }
         let mut old = Self::start(server, target, lifetime, relays_questions)?;
         let refusal = match old.shake_hands().await {
             Ok(()) => return Ok(old),
@@ -67,8 +75,8 @@ impl Connection {
         };
         drop(old);
         let mut new = Self::start(server, target, lifetime, relays_questions)?;
-        new.discover().await.map_err(|_| refusal)?;
-        Ok(new)
+        let about = new.discover(FOREVER).await.map_err(|_| refusal)?;
+        Ok(new.adopt(&about))
     }
 
     fn start(
@@ -80,9 +88,9 @@ impl Connection {
         let closed = lifetime.stopping.child_token();
         let (link, process) = match target {
             Target::Program(program) => {
-                let (process, output, input) =
+                let (process, pipes) =
                     Process::spawn(program, lifetime).map_err(|error| Unavailable::because(format!("{error:#}")))?;
-                (Link::over_pipes(server, output, input, &closed), Some(process))
+                (Link::over_pipes(server, pipes, &closed), Some(process))
             }
             Target::Web(web, url) => {
                 let transport = Transport::Http(Http::new(web.clone(), Url::clone(url)));
@@ -107,6 +115,11 @@ impl Connection {
 
     pub fn is_usable(&self) -> bool {
         !self.retired.is_cancelled() && !self.link.exchange.is_closed()
+    }
+
+    /// Whether a request is all that the server gets: it has no process here, and no session.
+    pub fn is_stateless(&self) -> bool {
+        self.is_modern && self.process.is_none()
     }
 
     /// A request with what the server's revision asks of each one.
@@ -134,7 +147,7 @@ impl Connection {
         let version = self.learn(&result).get::<String>("protocolVersion");
         self.set_version(version.as_deref().unwrap_or(WITH_HANDSHAKE));
         // A server that turns this down may still work, and otherwise fails the next request.
-        _ = self.link.notify("notifications/initialized", json!({})).await;
+        self.link.notify("notifications/initialized", json!({})).await;
         let (link, retired) = (self.link.clone(), self.retired.clone());
         tokio::spawn(self.closed.token().clone().run_until_cancelled_owned(async move {
             link.listen().await;
@@ -143,15 +156,34 @@ impl Connection {
         Ok(())
     }
 
-    async fn discover(&mut self) -> Result<(), Fault> {
+    /// Returns what the server says of itself.
+    async fn discover(&mut self, patience: Duration) -> Result<String, Fault> {
         self.is_modern = true;
         self.set_version(WITHOUT_HANDSHAKE);
-        let result = self.link.request(self.request("server/discover", &json!({}))).await?;
-        self.learn(&result);
-        let subscription =
-            self.request("subscriptions/listen", &json!({ "notifications": { "toolsListChanged": true } }));
-        tokio::spawn(self.closed.token().clone().run_until_cancelled_owned(subscribe(self.link.clone(), subscription)));
-        Ok(())
+        let request = Request { patience, ..self.request("server/discover", &json!({})) };
+        match self.link.request(request.clone()).await {
+            // Behind a load balancer, another replica may answer the second time.
+            Err(Fault::Error { code: Some(UNSUPPORTED_VERSION), data: Some(data), .. })
+                if lists_modern_revision(&data, "supported") =>
+            {
+                self.link.request(request).await
+            }
+            answer => answer,
+        }
+    }
+
+    /// Goes on without a handshake, with the server that `discover` has found.
+    fn adopt(mut self, about: &str) -> Self {
+        let announces_changes = self
+            .learn(about)
+            .object("capabilities")
+            .is_none_or(|offered| offered.object("tools").is_some_and(|tools| tools.get("listChanged") == Some(true)));
+        if announces_changes {
+            let wanted = json!({ "notifications": { "toolsListChanged": true } });
+            let subscribing = subscribe(self.link.clone(), self.request("subscriptions/listen", &wanted));
+            tokio::spawn(self.closed.token().clone().run_until_cancelled_owned(subscribing));
+        }
+        self
     }
 
     fn learn<'a>(&mut self, result: &'a str) -> Members<'a> {
@@ -173,13 +205,9 @@ fn client_info() -> Value {
     json!({ "name": "cellhost", "version": env!("CARGO_PKG_VERSION") })
 }
 
-/// MCP sends a value in base64 if a header could not hold it as it is.
-pub fn header(name: &str, value: &str) -> Option<(HeaderName, HeaderValue)> {
-    let is_plain = value.bytes().all(|byte| (b' '..=b'~').contains(&byte))
-        && value.trim() == value
-        && !value.starts_with("=?base64?");
-    let value = if is_plain { value.into() } else { format!("=?base64?{}?=", STANDARD.encode(value)) };
-    name.parse().ok().zip(value.parse().ok())
+fn lists_modern_revision(json: &str, key: &str) -> bool {
+    let listed = Members::parse(json).and_then(|members| members.get::<Vec<String>>(key));
+    listed.is_some_and(|revisions| revisions.iter().any(|revision| revision == WITHOUT_HANDSHAKE))
 }
 
 /// A server without a handshake announces changes only to a subscriber.

@@ -12,6 +12,7 @@ use super::message::{Fault, Message, number};
 use crate::upstreams::upstream::UpstreamEvent;
 
 const METHOD_NOT_FOUND: i64 = -32601;
+const NAMELESS: &str = "a reply has no id that the host knows";
 const WAITING_QUESTIONS: usize = 8;
 const PROGRESS_BYTES: usize = 4096;
 
@@ -22,8 +23,8 @@ struct Open {
     reply: oneshot::Sender<Result<String, Fault>>,
     questions: mpsc::Sender<(Value, Value)>,
     user: Option<User>,
-    /// A subscription, which is not expected to get a reply.
-    is_standing: bool,
+    /// It has been written to a stdio server, so a reply without an id may be its own.
+    is_on_the_pipe: bool,
 }
 
 pub struct Awaited {
@@ -39,14 +40,11 @@ struct State {
     /// A late reply to one of these, or a second reply to the latest request that had one, is nobody's.
     abandoned: crate::plumbing::recent::Recent<u64>,
     last_answered: u64,
-    /// The latest requests that failed on a reply without an id. If that was stray text, their own replies still come.
-    given_up: Vec<u64>,
     open: BTreeMap<u64, Open>,
-    /// How many of the open requests have had a reply whose id could not be read, and the latest such reply.
-    nameless: Option<(usize, Fault)>,
     /// Some servers answer a notification, and such an answer has no id either.
     has_just_notified: bool,
-    closed: Option<Fault>,
+    is_closed: bool,
+    has_received: bool,
 }
 
 #[derive(Default)]
@@ -57,13 +55,15 @@ pub struct Exchange {
 }
 
 impl Exchange {
-    pub fn open(&self, user: Option<User>, is_standing: bool) -> Result<Awaited, Fault> {
+    pub fn open(&self, user: Option<User>) -> Result<Awaited, Fault> {
         let ((replier, reply), (asker, questions)) = (oneshot::channel(), mpsc::channel(WAITING_QUESTIONS));
         let mut state = self.state.lock();
-        state.closed.clone().map_or(Ok(()), Err)?;
+        if state.is_closed {
+            return Err(Fault::ConnectionGone);
+        }
         state.last_id += 1;
         let id = state.last_id;
-        state.open.insert(id, Open { reply: replier, questions: asker, user, is_standing });
+        state.open.insert(id, Open { reply: replier, questions: asker, user, is_on_the_pipe: false });
         Ok(Awaited { id, reply, questions })
     }
 
@@ -73,10 +73,18 @@ impl Exchange {
         let was_open = state.open.remove(&id).is_some();
         if was_open {
             state.abandoned.insert(id);
-            // The nameless reply may have been this request's.
-            state.nameless = state.nameless.take().and_then(|(count, fault)| (count > 1).then_some((count - 1, fault)));
         }
         was_open
+    }
+
+    pub fn note_written(&self, id: u64) {
+        if let Some(open) = self.state.lock().open.get_mut(&id) {
+            open.is_on_the_pipe = true;
+        }
+    }
+
+    pub fn has_received(&self) -> bool {
+        self.state.lock().has_received
     }
 
     pub fn note_notification_sent(&self) {
@@ -90,16 +98,17 @@ impl Exchange {
     pub fn close(&self, fault: Fault) {
         let mut state = self.state.lock();
         std::mem::take(&mut state.open).into_values().for_each(|open| _ = open.reply.send(Err(fault.clone())));
-        state.closed = Some(fault);
+        state.is_closed = true;
     }
 
     pub fn is_closed(&self) -> bool {
-        self.state.lock().closed.is_some()
+        self.state.lock().is_closed
     }
 
     /// `within` is the request in whose HTTP response the message came. Returns what must be sent back at once.
     pub fn receive(&self, message: Message, within: Option<u64>) -> Option<Value> {
         let mut state = self.state.lock();
+        state.has_received = true;
         match message {
             Message::Reply { id, outcome } => state.settle(within.or(id), outcome),
             Message::Notification { method, .. } if method == "notifications/tools/list_changed" => self.note_change(),
@@ -128,29 +137,35 @@ impl Exchange {
 impl State {
     fn settle(&mut self, id: Option<u64>, outcome: Result<String, Fault>) {
         let is_known = |id: &u64| {
-            let is_late = self.abandoned.contains(id) || self.given_up.contains(id);
-            self.open.contains_key(id) || is_late || (*id == self.last_answered && *id > 0)
+            self.open.contains_key(id) || self.abandoned.contains(id) || (*id == self.last_answered && *id > 0)
         };
         match (id.filter(is_known), outcome) {
             (Some(id), outcome) => {
-                (self.has_just_notified, self.last_answered) = (false, id);
-                self.open.remove(&id).map(|open| open.reply.send(outcome));
+                self.has_just_notified = false;
+                self.last_answered = id;
+                if let Some(open) = self.open.remove(&id) {
+                    _ = open.reply.send(outcome);
+                }
             }
+            (None, Err(fault @ (Fault::Damaged(_) | Fault::TooLarge(_)))) => self.fail_written(fault),
             (None, _) if std::mem::take(&mut self.has_just_notified) => {}
             (None, Err(Fault::Error { code: Some(METHOD_NOT_FOUND), .. })) => {}
-            (None, outcome) => {
-                let fault = outcome.err().unwrap_or(Fault::Damaged("its reply has no id that the host knows"));
-                self.nameless = Some((self.nameless.take().map_or(1, |(count, _)| count + 1), fault));
-            }
+            (None, Err(fault)) => self.fail_written(fault),
+            (None, Ok(_)) => self.fail_written(Fault::Damaged(NAMELESS)),
         }
-        // Once every open request must have had one of the nameless replies, none has anything left to wait for.
-        let waiting = self.open.values().filter(|open| !open.is_standing);
-        if let Some((_, fault)) = self.nameless.take_if(|(count, _)| waiting.take(*count + 1).count() <= *count) {
-            self.given_up.clear();
-            for (id, open) in self.open.extract_if(.., |_, open| !open.is_standing) {
-                self.given_up.push(id);
-                _ = open.reply.send(Err(fault.clone()));
-            }
+    }
+
+    /// Fails every request that a reply without an id may belong to.
+    fn fail_written(&mut self, fault: Fault) {
+        let failed: Vec<_> = self.open.extract_if(.., |_, open| open.is_on_the_pipe).collect();
+        let fault = match fault {
+            // Of several calls, all but one may yet succeed.
+            Fault::Error { .. } if failed.len() > 1 => Fault::Damaged(NAMELESS),
+            fault => fault,
+        };
+        for (id, open) in failed {
+            self.abandoned.insert(id);
+            _ = open.reply.send(Err(fault.clone()));
         }
     }
 

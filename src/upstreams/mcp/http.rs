@@ -1,8 +1,11 @@
 //! The streamable HTTP transport.
 
 use std::{
-    io::{self, ErrorKind},
-    sync::Arc,
+    io,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
@@ -23,20 +26,24 @@ use url::Url;
 use super::{
     exchange::Exchange,
     lines::{Line, MESSAGE_BYTES, MESSAGE_LIMIT, next_line},
-    message::{self, Fault, Message},
+    message::{self, Fault, Message, WITHOUT_HANDSHAKE},
 };
 use crate::{
     plumbing::{
+        clock::FOREVER,
         heavy,
-        http_client::{BodyError, read_body},
+        http_client::{BodyError, is_event_stream, read_body, read_small_body},
     },
     upstreams::{
+        call_timer::CallTimer,
         secrets::Secrets,
-        web::{Web, WebError},
+        upstream::Unavailable,
+        web::{Web, WebError, WebReply, charge_for_answer},
     },
 };
 
 const SESSION: &str = "mcp-session-id";
+const VERSION: &str = "mcp-protocol-version";
 const EVENT_STREAM: &str = "text/event-stream";
 const CONCURRENT_CALLS: usize = 64;
 const REFUSAL_BYTES: usize = 64 << 10;
@@ -54,37 +61,35 @@ pub struct Http {
 
 /// How far a stream of events has been read.
 #[derive(Default)]
-struct Position {
+pub struct Position {
     last_event: Option<HeaderValue>,
-    retry: Option<Duration>,
+    pub retry: Option<Duration>,
     has_reply: bool,
+}
+
+impl Position {
+    /// Says whether there was one.
+    pub fn forget_last_event(&mut self) -> bool {
+        self.last_event.take().is_some()
+    }
 }
 
 /// Who gets the messages of one response, and is charged for each while it arrives.
 struct Recipient<'a> {
     exchange: &'a Exchange,
     request: Option<u64>,
-    payer: &'a Allowance,
     charge: Charge,
+    /// The bytes of an event stream that have come since its last message.
+    pending_bytes: AtomicUsize,
 }
 
 impl<'a> Recipient<'a> {
-    fn new(exchange: &'a Exchange, request: Option<u64>, payer: &'a Allowance) -> Self {
-        Self { exchange, request, payer, charge: payer.charge(0) }
+    fn new(exchange: &'a Exchange, request: Option<u64>, payer: &Allowance) -> Self {
+        Self { exchange, request, charge: payer.charge(0), pending_bytes: 0.into() }
     }
 
-    fn can_afford(&self, bytes: usize) -> bool {
-        self.charge.set(bytes);
-        self.payer.exhausted().is_none()
-    }
-
-    fn too_large(&self) -> Fault {
-        Fault::TooLarge(
-            self.payer
-                .limit()
-                .filter(|_| self.charge.get() <= MESSAGE_BYTES)
-                .map_or(MESSAGE_LIMIT, Limit::CallerMemory),
-        )
+    fn admit(&self, bytes: usize) -> Result<(), Limit> {
+        if bytes <= MESSAGE_BYTES { charge_for_answer(&self.charge, bytes) } else { Err(MESSAGE_LIMIT) }
     }
 }
 
@@ -94,14 +99,18 @@ impl Http {
     }
 
     pub fn set_version(&self, version: &str) {
-        self.headers.lock().extend(
-            version.parse().map(|version| (hyper::header::HeaderName::from_static("mcp-protocol-version"), version)),
-        );
+        if let Ok(version) = version.parse() {
+            self.headers.lock().insert(VERSION, version);
+        }
+    }
+
+    pub fn is_modern(&self) -> bool {
+        self.headers.lock().get(VERSION).is_some_and(|version| version == WITHOUT_HANDSHAKE)
     }
 
     /// Sends a message that needs no reply.
     pub async fn tell(&self, body: String) -> Result<(), Fault> {
-        self.send(Method::POST, body.into(), HeaderMap::new()).await.map(drop)
+        self.send(Method::POST, body.into(), HeaderMap::new(), &CallTimer::new(FOREVER)).await.map(drop)
     }
 
     /// Sends a request, and hands all that comes back to the exchange. It fails unless that includes a reply.
@@ -112,21 +121,19 @@ impl Http {
         headers: HeaderMap,
         exchange: &Exchange,
         payer: &Allowance,
+        timer: &CallTimer,
     ) -> Result<(), Fault> {
         let (_turn, to) = (self.turns.acquire().await, Recipient::new(exchange, Some(id), payer));
-        let (mut response, mut secrets) = self.send(Method::POST, body.into(), headers).await?;
+        let (mut response, mut secrets) = self.send(Method::POST, body.into(), headers, timer).await?;
         if let Some(session) = response.headers().get(SESSION) {
             self.headers.lock().entry(SESSION).or_insert(session.clone());
         }
         let mut position = Position::default();
-        if !is_event_stream(&response) {
-            let body =
-                read_body(response, |bytes| to.can_afford(bytes) && bytes <= MESSAGE_BYTES).await.map_err(|error| {
-                    match error {
-                        BodyError::TooLarge => to.too_large(),
-                        BodyError::Broken(cause) => Fault::Lost(cause),
-                    }
-                })?;
+        if !is_event_stream(response.headers()) {
+            let body = read_body(response, |bytes| to.admit(bytes)).await.map_err(|error| match error {
+                BodyError::TooLarge(limit) => Fault::TooLarge(limit),
+                BodyError::Broken(cause) => Fault::Lost(cause),
+            })?;
             self.deliver(&body, &secrets, &to, &mut position).await;
             return position
                 .has_reply
@@ -145,67 +152,71 @@ impl Http {
                 _ => tokio::time::sleep(position.retry.unwrap_or(RECONNECT).max(RECONNECT / 10)).await,
             }
             // Whatever fails now, the request itself has been sent.
-            let mut resumed =
+            (response, secrets) =
                 self.open_stream(&position).await.map_err(|_| Fault::Lost("its answer broke off".into()))?;
-            (response, secrets) = (resumed.0, std::mem::take(&mut resumed.1));
-            position.last_event = None;
         }
     }
 
     /// Reads the messages that belong to no request, until the server ends the stream. `opened` is called first.
-    pub async fn listen(&self, exchange: &Exchange, opened: impl FnOnce()) -> Result<(), Fault> {
-        let (response, secrets) = self.open_stream(&Position::default()).await?;
+    pub async fn listen(
+        &self,
+        exchange: &Exchange,
+        position: &mut Position,
+        opened: impl FnOnce(),
+    ) -> Result<(), Fault> {
+        let (response, secrets) = self.open_stream(position).await?;
         opened();
-        self.read_events(
-            response,
-            &secrets,
-            &Recipient::new(exchange, None, &Allowance::default()),
-            &mut Position::default(),
-        )
-        .await
+        self.read_events(response, &secrets, &Recipient::new(exchange, None, &Allowance::default()), position).await
     }
 
     pub async fn end_session(&self) {
         if self.headers.lock().contains_key(SESSION) {
             // The server ends an idle session by itself in the end.
-            _ = self.send(Method::DELETE, Bytes::new(), HeaderMap::new()).await;
+            _ = self.send(Method::DELETE, Bytes::new(), HeaderMap::new(), &CallTimer::new(FOREVER)).await;
         }
     }
 
     async fn open_stream(&self, position: &Position) -> Result<(Response, Secrets), Fault> {
         let mut headers = HeaderMap::from_iter([(ACCEPT, HeaderValue::from_static(EVENT_STREAM))]);
         position.last_event.clone().map(|event| headers.insert("last-event-id", event));
-        let opened = self.send(Method::GET, Bytes::new(), headers).await?;
-        if is_event_stream(&opened.0) { Ok(opened) } else { Err(Fault::Status { status: 405, words: None }) }
+        let opened = self.send(Method::GET, Bytes::new(), headers, &CallTimer::new(FOREVER)).await?;
+        if is_event_stream(opened.0.headers()) { Ok(opened) } else { Err(Fault::Status { status: 405, words: None }) }
     }
 
-    async fn send(&self, method: Method, body: Bytes, own_headers: HeaderMap) -> Result<(Response, Secrets), Fault> {
+    async fn send(
+        &self,
+        method: Method,
+        body: Bytes,
+        own_headers: HeaderMap,
+        timer: &CallTimer,
+    ) -> Result<(Response, Secrets), Fault> {
         let mut headers = self.headers.lock().clone();
         let has_session = headers.contains_key(SESSION);
         headers.insert(ACCEPT, HeaderValue::from_static("application/json, text/event-stream"));
         headers
             .extend((method == Method::POST).then_some((CONTENT_TYPE, HeaderValue::from_static("application/json"))));
         headers.extend(own_headers);
-        let sent = self.web.send(|client| {
-            client.request(method.clone(), self.url.clone()).headers(headers.clone()).body(body.clone())
-        });
-        let (response, secrets) = sent.await.map_err(|error| match error {
+        let sent =
+            self.web.send(&method, &self.url, timer, |request| request.headers(headers.clone()).body(body.clone()));
+        let WebReply { response, secrets, scope_advice } = sent.await.map_err(|error| match error {
             WebError::NotSent(failure) => Fault::NotSent(failure),
             WebError::Broken(cause) => Fault::Lost(cause),
         })?;
+        if let Some(advice) = scope_advice {
+            return Err(Fault::NotSent(Unavailable::with_advice(advice)));
+        }
         let status = match response.status().as_u16() {
             200..300 => return Ok((response, secrets)),
             404 if has_session => return Err(Fault::SessionGone),
             status => status,
         };
-        let is_stream = is_event_stream(&response);
-        let body = if is_stream {
-            Vec::new()
-        } else {
-            read_body(response, |bytes| bytes <= REFUSAL_BYTES).await.unwrap_or_default()
-        };
+        let is_stream = is_event_stream(response.headers());
+        let body =
+            if is_stream { Vec::new() } else { read_small_body(response, REFUSAL_BYTES).await.unwrap_or_default() };
         let words = match message::read(&body, &secrets).pop() {
-            Some(Message::Reply { id: Some(_), outcome: Err(error @ Fault::Error { .. }) }) if !has_session => {
+            Some(Message::Reply { id: Some(_), outcome: Err(error @ Fault::Error { .. }) })
+                if !has_session && status < 500 =>
+            {
                 return Err(error);
             }
             Some(Message::Reply { outcome: Err(Fault::Error { message, .. }), .. }) => message,
@@ -224,43 +235,52 @@ impl Http {
         position: &mut Position,
     ) -> Result<(), Fault> {
         let mut was_return = false;
-        let chunks = response.bytes_stream().map(|chunk| match chunk {
-            Ok(chunk) if to.can_afford(to.charge.get() + chunk.len()) => Ok(with_line_feeds(chunk, &mut was_return)),
-            Ok(_) => Err(ErrorKind::QuotaExceeded.into()),
-            Err(error) => Err(io::Error::other(error)),
+        let chunks = response.bytes_stream().map(|chunk| {
+            let chunk = chunk.map_err(io::Error::other)?;
+            let bytes = to.pending_bytes.fetch_add(chunk.len(), Relaxed) + chunk.len();
+            to.admit(bytes).map_err(|limit| io::Error::other(Oversized(limit)))?;
+            Ok::<_, io::Error>(with_line_feeds(chunk, &mut was_return))
         });
-        let fault = |error: io::Error| match error.kind() {
-            ErrorKind::QuotaExceeded => to.too_large(),
-            _ => Fault::Lost("the connection broke".into()),
+        let fault = |error: io::Error| match error.downcast() {
+            Ok(Oversized(limit)) => Fault::TooLarge(limit),
+            Err(_) => Fault::Lost("the connection broke".into()),
         };
         let (mut reader, mut data) = (StreamReader::new(chunks), Vec::new());
+        // An event counts as read only once it is whole, or a resumed stream would skip it.
+        let mut event_id = position.last_event.clone();
         while !(position.has_reply && to.request.is_some()) {
             let line = match next_line(&mut reader).await.map_err(fault)? {
                 Some(Line::Whole(line)) if data.len() + line.len() <= MESSAGE_BYTES => line,
                 Some(_) => return Err(Fault::TooLarge(MESSAGE_LIMIT)),
                 None => {
-                    // The last event may lack its blank line.
-                    self.deliver(&data, secrets, to, position).await;
+                    // The last event may lack its blank line. If it was cut off and has an id, it can be asked for again.
+                    if position.last_event.is_none() || is_whole(&data) {
+                        self.deliver(&data, secrets, to, position).await;
+                    }
                     break;
                 }
             };
             let line = line.strip_prefix("\u{FEFF}".as_bytes()).unwrap_or(&line).trim_ascii_end();
             if line.is_empty() {
                 self.deliver(&std::mem::take(&mut data), secrets, to, position).await;
+                position.last_event.clone_from(&event_id);
             } else if let Some(piece) = line.strip_prefix(b"data:") {
                 // Some servers send no blank line after an event, and keep the stream open.
-                let is_whole =
-                    || piece.ends_with(b"}") && serde_json::from_slice::<serde::de::IgnoredAny>(piece).is_ok();
-                if data.is_empty() && heavy::run(piece.len(), is_whole) {
+                if data.is_empty() && is_whole(piece) {
                     self.deliver(piece, secrets, to, position).await;
+                    position.last_event.clone_from(&event_id);
                 } else {
                     data.extend_from_slice(piece);
                     data.push(b'\n');
                 }
             } else if let Some(id) = line.strip_prefix(b"id:") {
-                position.last_event = HeaderValue::from_bytes(id.trim_ascii()).ok();
+                event_id = HeaderValue::from_bytes(id.trim_ascii()).ok().filter(|id| !id.is_empty());
             } else if let Some(millis) = line.strip_prefix(b"retry:") {
-                position.retry = String::from_utf8_lossy(millis).trim().parse().ok().map(Duration::from_millis);
+                position.retry = String::from_utf8_lossy(millis)
+                    .trim()
+                    .parse::<u32>()
+                    .ok()
+                    .map(|millis| Duration::from_millis(millis.into()));
             }
         }
         Ok(())
@@ -274,6 +294,7 @@ impl Http {
                 _ = self.tell(answer.to_string()).await;
             }
         }
+        to.pending_bytes.store(0, Relaxed);
         to.charge.set(0);
     }
 }
@@ -287,9 +308,11 @@ fn with_line_feeds(chunk: Bytes, was_return: &mut bool) -> Bytes {
     kept.map(|&byte| if byte == b'\r' { b'\n' } else { byte }).collect()
 }
 
-fn is_event_stream(response: &Response) -> bool {
-    response
-        .headers()
-        .get(CONTENT_TYPE)
-        .is_some_and(|kind| kind.as_bytes().to_ascii_lowercase().starts_with(EVENT_STREAM.as_bytes()))
+fn is_whole(data: &[u8]) -> bool {
+    let is_json = || serde_json::from_slice::<serde::de::IgnoredAny>(data).is_ok();
+    data.trim_ascii_end().ends_with(b"}") && heavy::run(data.len(), is_json)
 }
+
+#[derive(Debug, thiserror::Error)]
+#[error("an event passes {0}")]
+struct Oversized(Limit);

@@ -7,7 +7,7 @@ use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt};
 
 pub const MESSAGE_BYTES: usize = 64 * MIB;
 pub const MESSAGE_LIMIT: Limit = Limit::McpMessage(MESSAGE_BYTES);
-/// A message's id is near one of its ends.
+/// Its ends tell a reply from other text.
 const END_BYTES: usize = 256;
 
 pub enum Line {

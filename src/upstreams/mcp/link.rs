@@ -5,30 +5,28 @@ use std::{future::pending, pin::pin, sync::Arc, time::Duration};
 use cellhost_sandbox::Allowance;
 use hyper::HeaderMap;
 use serde_json::{Value, json};
-use tokio::{
-    io::{AsyncWriteExt, BufReader},
-    process::{ChildStdin, ChildStdout},
-    sync::{mpsc, oneshot},
-    time::Instant,
-};
+use tokio::{sync::oneshot, time::Instant};
 use tokio_util::sync::CancellationToken;
 
 use super::{
     exchange::{Awaited, Exchange, User, refusal},
-    http::Http,
-    lines::{Line, MESSAGE_BYTES, MESSAGE_LIMIT, next_line},
-    message::{self, Fault, Message},
+    http::{Http, Position},
+    message::Fault,
+    process::Pipes,
+    stdio::{Input, read_output},
 };
 use crate::{
-    plumbing::{clock::FOREVER, heavy},
-    upstreams::{secrets::Secrets, upstream::UpstreamEvent},
+    plumbing::clock::FOREVER,
+    upstreams::{call_timer::CallTimer, upstream::UpstreamEvent},
 };
 
-const QUEUED_LINES: usize = 64;
 const NOTICE_TIME: Duration = Duration::from_secs(5);
+/// How long the replies that a server wrote before it exited have to be read.
+const LAST_REPLIES_TIME: Duration = Duration::from_millis(100);
+const SUBSCRIPTION: &str = "subscriptions/listen";
 
 pub enum Transport {
-    Stdio(mpsc::Sender<String>),
+    Stdio(Input),
     Http(Http),
 }
 
@@ -48,7 +46,7 @@ pub struct Request {
     pub user: Option<User>,
     /// Charged for a reply over HTTP while it arrives.
     pub payer: Allowance,
-    /// The time that a user takes to answer the server's questions does not count.
+    /// The time in the host's own queues does not count, nor the time that a user takes to answer a question.
     pub patience: Duration,
 }
 
@@ -61,100 +59,65 @@ impl Request {
     }
 }
 
-/// Tells the server that nobody waits for a request any more.
-struct Cancellation<'a>(&'a Arc<Link>, u64, bool);
+/// Forgets a request, and tells the server if nobody waits for a call that it has been sent.
+struct Cancellation<'a> {
+    link: &'a Arc<Link>,
+    id: u64,
+    /// `None` if the request is no call.
+    timer: Option<&'a CallTimer>,
+}
 
 impl Drop for Cancellation<'_> {
     fn drop(&mut self) {
-        let (link, id) = (self.0.clone(), self.1);
-        if link.exchange.forget(id) && self.2 {
-            tokio::spawn(async move {
-                tokio::time::timeout(NOTICE_TIME, link.notify("notifications/cancelled", json!({ "requestId": id })))
-                    .await
-            });
+        if !self.link.exchange.forget(self.id) || !self.timer.is_some_and(CallTimer::has_started) {
+            return;
+        }
+        let notice = self.link.notification("notifications/cancelled", json!({ "requestId": self.id }));
+        match &self.link.transport {
+            Transport::Stdio(input) => input.post(notice),
+            // Without a handshake, to close the response is to cancel.
+            Transport::Http(http) if http.is_modern() => {}
+            Transport::Http(_) => {
+                let link = self.link.clone();
+                tokio::spawn(async move { link.tell(notice).await });
+            }
         }
     }
 }
 
 impl Link {
     /// The server's standard input is closed when `closed` is cancelled.
-    pub fn over_pipes(
-        server: &str,
-        output: ChildStdout,
-        mut input: ChildStdin,
-        closed: &CancellationToken,
-    ) -> Arc<Self> {
-        let (lines, mut queued) = mpsc::channel::<String>(QUEUED_LINES);
-        let link =
-            Arc::new(Self { server: server.into(), exchange: Exchange::default(), transport: Transport::Stdio(lines) });
-        tokio::spawn(closed.clone().run_until_cancelled_owned(async move {
-            while let Some(line) = queued.recv().await
-                && input.write_all((line + "\n").as_bytes()).await.is_ok()
-            {}
-        }));
+    pub fn over_pipes(server: &str, Pipes { input, output, exit }: Pipes, closed: &CancellationToken) -> Arc<Self> {
+        let input = Input::new(input, closed);
+        let transport = Transport::Stdio(input.clone());
+        let link = Arc::new(Self { server: server.into(), exchange: Exchange::default(), transport });
         let (reader, closed) = (link.clone(), closed.clone());
         tokio::spawn(async move {
-            closed.run_until_cancelled(reader.read_lines(output)).await;
+            let death = async {
+                // A launcher such as setsid exits at once, and leaves its pipes to the server.
+                if exit.wait().await && !reader.exchange.has_received() {
+                    pending::<()>().await;
+                }
+                tokio::time::sleep(LAST_REPLIES_TIME).await;
+            };
+            tokio::select! {
+                biased;
+                () = closed.cancelled() => {}
+                () = read_output(&reader.server, output, &reader.exchange, &input) => {}
+                () = death => {}
+            }
             reader.exchange.close(Fault::Lost("it has exited".into()));
         });
         link
     }
 
-    async fn read_lines(&self, output: ChildStdout) {
-        let (mut reader, mut has_warned) = (BufReader::with_capacity(64 << 10, output), false);
-        // A message that is indented over many lines, against the rules.
-        let mut indented = Vec::new();
-        while let Ok(Some(line)) = next_line(&mut reader).await {
-            let messages = match line {
-                Line::Whole(line) if line.trim_ascii_end() == b"{" => {
-                    indented = line;
-                    continue;
-                }
-                Line::Whole(line)
-                    if !indented.is_empty()
-                        && indented.len() < MESSAGE_BYTES
-                        && line.first().is_some_and(|first| b" \t\"}".contains(first)) =>
-                {
-                    indented.extend(&line);
-                    if !line.starts_with(b"}") {
-                        continue;
-                    }
-                    // It may as well be an object that the server has logged, so only a sound reply counts.
-                    let whole = std::mem::take(&mut indented);
-                    let is_reply = |message: &Message| {
-                        matches!(message, Message::Reply { id: Some(_), outcome: Ok(_) | Err(Fault::Error { .. }) })
-                    };
-                    heavy::run(whole.len(), || message::read(&whole, &Secrets::default()))
-                        .into_iter()
-                        .filter(is_reply)
-                        .collect()
-                }
-                Line::Whole(line) if line.trim_ascii().is_empty() => continue,
-                Line::Whole(line) => heavy::run(line.len(), || message::read(&line, &Secrets::default())),
-                Line::TooLong(ends) => {
-                    message::salvage(&String::from_utf8_lossy(&ends), Fault::TooLarge(MESSAGE_LIMIT))
-                        .into_iter()
-                        .collect()
-                }
-            };
-            if messages.is_empty() && !std::mem::replace(&mut has_warned, true) {
-                tracing::warn!(
-                    server = self.server,
-                    "an MCP server prints lines that are not JSON-RPC, which are skipped"
-                );
-            }
-            for answer in messages.into_iter().filter_map(|message| self.exchange.receive(message, None)) {
-                // Waiting here for a server that does not read would keep its replies from being read.
-                if let Transport::Stdio(lines) = &self.transport {
-                    _ = lines.try_send(answer.to_string());
-                }
-            }
-        }
+    pub async fn notify(&self, method: &str, params: Value) {
+        self.tell(self.notification(method, params)).await;
     }
 
-    pub async fn notify(&self, method: &str, params: Value) -> Result<(), Fault> {
+    fn notification(&self, method: &str, params: Value) -> String {
         self.exchange.note_notification_sent();
-        self.tell(json!({ "jsonrpc": "2.0", "method": method, "params": params }).to_string()).await
+        json!({ "jsonrpc": "2.0", "method": method, "params": params }).to_string()
     }
 
     /// Returns the result as JSON. Dropping the future cancels a call.
@@ -162,9 +125,9 @@ impl Link {
         self: &Arc<Self>,
         Request { method, members, mut meta, headers, user, payer, patience }: Request,
     ) -> Result<String, Fault> {
-        let Awaited { id, mut reply, mut questions } =
-            self.exchange.open(user.clone(), method == "subscriptions/listen")?;
-        let _cancellation = Cancellation(self, id, method == "tools/call");
+        let Awaited { id, reply, mut questions } = self.exchange.open(user.clone())?;
+        let timer = CallTimer::new(patience);
+        let _cancellation = Cancellation { link: self, id, timer: (method == "tools/call").then_some(&timer) };
         meta.extend(user.is_some().then(|| ("progressToken".into(), id.into())));
         let meta = (!meta.is_empty())
             .then(|| format!("{}\"_meta\":{}", if members.is_empty() { "" } else { "," }, Value::Object(meta)));
@@ -173,19 +136,37 @@ impl Link {
             meta.unwrap_or_default()
         );
         drop(members);
+        let sending = async {
+            match &self.transport {
+                Transport::Stdio(input) => {
+                    input.write(text, patience).await?;
+                    timer.start();
+                    if method != SUBSCRIPTION {
+                        self.exchange.note_written(id);
+                    }
+                    Ok(())
+                }
+                Transport::Http(http) => http.ask(id, text, headers, &self.exchange, &payer, &timer).await,
+            }
+        };
         let mut replied = pin!(async {
-            let sent = match &self.transport {
-                Transport::Stdio(_) => self.tell(text).await,
-                Transport::Http(http) => http.ask(id, text, headers, &self.exchange, &payer).await,
-            };
-            sent.inspect_err(|_| _ = self.exchange.forget(id))?;
-            (&mut reply).await.unwrap_or(Err(Fault::Lost("the connection was closed".into())))
+            tokio::select! {
+                biased;
+                outcome = reply => match outcome {
+                    Ok(outcome) if timer.has_started() => outcome,
+                    _ => Err(Fault::ConnectionGone),
+                },
+                Err(fault) = sending => {
+                    self.exchange.forget(id);
+                    Err(fault)
+                }
+            }
         });
-        let mut deadline = Instant::now() + patience;
         loop {
             let (question, params) = tokio::select! {
+                biased;
                 outcome = &mut replied => return outcome,
-                () = tokio::time::sleep_until(deadline) => return Err(Fault::TimedOut),
+                () = timer.run_out() => return Err(Fault::TimedOut),
                 Some(question) = questions.recv() => question,
             };
             let asked = Instant::now();
@@ -194,12 +175,11 @@ impl Link {
                     .ask_user(user.as_ref(), params)
                     .await
                     .map(|result| json!({ "jsonrpc": "2.0", "id": question, "result": result }));
-                let answer = answer.unwrap_or_else(|| refusal(&question, "there is no user to ask"));
-                _ = tokio::time::timeout(NOTICE_TIME, self.tell(answer.to_string())).await;
+                self.tell(answer.unwrap_or_else(|| refusal(&question, "there is no user to ask")).to_string()).await;
             };
             tokio::select! {
                 outcome = &mut replied => return outcome,
-                () = answering => deadline += asked.elapsed(),
+                () = answering => timer.extend(asked.elapsed()),
             }
         }
     }
@@ -207,19 +187,19 @@ impl Link {
     /// `None` if there is nobody who can answer.
     pub async fn ask_user(&self, user: Option<&User>, request: Value) -> Option<Value> {
         let ((upstream_events, invocation), (answer, answered)) = (user?, oneshot::channel());
+        let fields = request["requestedSchema"]["properties"].clone();
         upstream_events
             .send(UpstreamEvent::Question { invocation: *invocation, server: self.server.clone(), request, answer })
             .await
             .ok()?;
-        answered.await.ok()
+        answered.await.ok().map(|answer| with_defaults(answer, &fields))
     }
 
-    async fn tell(&self, text: String) -> Result<(), Fault> {
+    /// Sends a message that needs no reply. If that fails, so will a request.
+    async fn tell(&self, text: String) {
         match &self.transport {
-            Transport::Stdio(lines) => {
-                lines.send(text).await.map_err(|_| Fault::Lost("it has closed its input".into()))
-            }
-            Transport::Http(http) => http.tell(text).await,
+            Transport::Stdio(input) => _ = input.write(text, NOTICE_TIME).await,
+            Transport::Http(http) => _ = tokio::time::timeout(NOTICE_TIME, http.tell(text)).await,
         }
     }
 
@@ -228,23 +208,38 @@ impl Link {
     pub async fn listen(&self) {
         let Transport::Http(http) = &self.transport else { return pending().await };
         let (mut pauses, mut was_open) = (Backoff::default(), false);
+        let mut position = Position::default();
         loop {
             let began = Instant::now();
             // A change may have been announced while no stream was open.
             let listened = http
-                .listen(&self.exchange, || {
+                .listen(&self.exchange, &mut position, || {
                     if std::mem::replace(&mut was_open, true) {
                         self.exchange.note_change()
                     }
                 })
                 .await;
             match listened {
+                // A server may have forgotten the event, and still know the session.
+                Err(Fault::Status { status: 400..=499, .. }) if position.forget_last_event() => {}
                 Err(Fault::SessionGone | Fault::Status { status: 400, .. }) if was_open => return,
                 Err(Fault::SessionGone | Fault::Status { status: 400..409 | 501, .. }) => return pending().await,
-                _ => pauses.wait(began).await,
+                _ => _ = tokio::join!(pauses.wait(began), tokio::time::sleep(position.retry.unwrap_or_default())),
             }
         }
     }
+}
+
+/// A field of an accepted form that the user has left out gets its default.
+fn with_defaults(mut answer: Value, fields: &Value) -> Value {
+    if answer["action"] == "accept" && (answer["content"].is_object() || answer["content"].is_null()) {
+        for (name, field) in fields.as_object().into_iter().flatten() {
+            if answer["content"][name].is_null() && !field["default"].is_null() {
+                answer["content"][name] = field["default"].clone();
+            }
+        }
+    }
+    answer
 }
 
 /// The pauses between attempts to keep a stream open.

@@ -1,4 +1,4 @@
-//! Reads a server's list of tools, and keeps every tool that has a name.
+//! Reads a server's list of tools, and keeps every tool that can be called.
 
 use std::{collections::HashSet, time::Duration};
 
@@ -6,7 +6,7 @@ use cellhost_catalog::{Definition, Route, Tool, ToolKind};
 use cellhost_frames::{Limit, MIB, Marks, Schemas, text::quote};
 use serde_json::{Value, json};
 
-use super::{connection::Connection, message::Fault};
+use super::{connection::Connection, headers::can_mirror, message::Fault};
 use crate::{
     admission::{MAX_ID_BYTES, MAX_TOOLS},
     plumbing::{heavy, loose_json::Members},
@@ -25,12 +25,17 @@ pub struct Listing {
     /// What was odd, in words that hold no tool data.
     pub oddities: Vec<String>,
     server: String,
+    mirrors_arguments: bool,
     names: HashSet<String>,
 }
 
 impl Listing {
     pub async fn fetch(connection: &Connection) -> Result<Self, Unavailable> {
-        let mut listing = Self { server: connection.link.server.clone(), ..Self::default() };
+        let mut listing = Self {
+            server: connection.link.server.clone(),
+            mirrors_arguments: connection.is_stateless(),
+            ..Self::default()
+        };
         let (mut params, mut cursors, mut bytes) = (json!({}), HashSet::new(), 0);
         // Asking a server that has declared no tools does no harm, but it may well not answer.
         let patience = (!connection.declares_tools).then_some(Duration::from_secs(2));
@@ -48,7 +53,7 @@ impl Listing {
                         Limit::McpToolList(LIST_BYTES)
                     )));
                 }
-                _ if listing.tools.len() > MAX_TOOLS => {
+                _ if listing.names.len() > MAX_TOOLS => {
                     return Err(Unavailable::because(format!("its tools pass {}", Limit::ToolCount(MAX_TOOLS))));
                 }
                 Ok(cursor) => cursor,
@@ -76,7 +81,7 @@ impl Listing {
         let entries = page.list("tools").ok_or(Fault::Damaged("its list of tools is not a list"))?;
         let lifetime = page.get::<f64>("ttlMs").and_then(|millis| Duration::try_from_secs_f64(millis / 1e3).ok());
         self.lifetime = self.lifetime.into_iter().chain(lifetime).min();
-        let (mut repeated, before) = (Vec::new(), self.tools.len());
+        let (mut repeated, before) = (Vec::new(), self.names.len());
         for entry in entries.iter().take(MAX_TOOLS + 1) {
             let entry = Members::parse(entry.get()).unwrap_or_default();
             match entry.get::<String>("name").filter(|name| (1..=MAX_ID_BYTES).contains(&name.len())) {
@@ -87,7 +92,7 @@ impl Listing {
                     .push(format!("a tool is left out, because it has no name of 1 to {MAX_ID_BYTES} bytes")),
             }
         }
-        if !repeated.is_empty() && self.tools.len() == before {
+        if !repeated.is_empty() && self.names.len() == before {
             return Ok(None);
         }
         self.oddities.extend(
@@ -98,6 +103,15 @@ impl Listing {
 
     fn add_tool(&mut self, name: String, entry: &Members<'_>) {
         let schema = |key| entry.raw(key).filter(|json| json.starts_with('{'));
+        let task_support = entry.object("execution").and_then(|execution| execution.get::<String>("taskSupport"));
+        if task_support.as_deref() == Some("required") {
+            return self
+                .oddities
+                .push(format!("the tool {} is left out, because it runs only as a task", quote(&name)));
+        }
+        if self.mirrors_arguments && !can_mirror(schema("inputSchema").unwrap_or_default()) {
+            return self.oddities.push(format!("the tool {} is left out, because of its x-mcp-header", quote(&name)));
+        }
         if schema("inputSchema").is_none() {
             self.oddities.push(format!("the tool {} has no input schema, so it takes any object", quote(&name)));
         }
@@ -110,7 +124,7 @@ impl Listing {
             marks: Marks {
                 ask: false,
                 read_only: hint("readOnlyHint"),
-                destructive: hint("destructiveHint"),
+                destructive: !hint("readOnlyHint") && hints.get("destructiveHint") != Some(false),
                 idempotent: hint("idempotentHint"),
             },
             ..Schemas::default()

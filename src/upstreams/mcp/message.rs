@@ -11,6 +11,9 @@ use crate::{
     upstreams::{secrets::Secrets, upstream::Unavailable},
 };
 
+/// The revisions of MCP that the host asks for.
+pub const WITH_HANDSHAKE: &str = "2025-11-25";
+pub const WITHOUT_HANDSHAKE: &str = "2026-07-28";
 /// A server's request or notification is parsed into a tree, so it must be small.
 const PARAMS_BYTES: usize = 256 << 10;
 
@@ -50,6 +53,8 @@ pub enum Fault {
     TimedOut,
     /// The server no longer knows the HTTP session, and so has not carried the request out.
     SessionGone,
+    /// The connection had ended before the request could be sent.
+    ConnectionGone,
     NotSent(Unavailable),
     Lost(String),
 }
@@ -70,9 +75,10 @@ impl From<Fault> for Unavailable {
             Fault::TooManyRounds(rounds) => (format!("its questions pass {}", Limit::McpRounds(rounds)), None),
             Fault::TimedOut => ("it did not answer in time".into(), None),
             Fault::SessionGone => ("it has forgotten the session".into(), None),
+            Fault::ConnectionGone => ("it has exited, or closed its input".into(), None),
             Fault::Lost(cause) => (cause, None),
         };
-        Self { cause, quotation, advice: None }
+        Self { cause, quotation, ..Self::default() }
     }
 }
 
@@ -95,7 +101,7 @@ pub fn read(bytes: &[u8], secrets: &Secrets) -> Vec<Message> {
         let all = all.iter().filter(|members| start == 0 || members.0.contains_key("jsonrpc"));
         Some(all.filter_map(interpret).collect::<Vec<_>>()).filter(|messages| start == 0 || !messages.is_empty())
     });
-    parsed.unwrap_or_else(|| salvage(&text, Fault::Damaged("its reply is not valid JSON")).into_iter().collect())
+    parsed.unwrap_or_else(|| unreadable(&text, Fault::Damaged("its reply is not valid JSON")).into_iter().collect())
 }
 
 fn interpret(members: &Members<'_>) -> Option<Message> {
@@ -136,19 +142,12 @@ pub fn number(json: &str) -> Option<u64> {
     json.trim_matches('"').trim_end_matches(".0").parse().ok()
 }
 
-/// Turns text that looks like the remains of a reply into a failure, of the right request if its id can be found.
-pub fn salvage(text: &str, fault: Fault) -> Option<Message> {
+/// Turns text that looks like the remains of a reply into a failure. Nothing in it is trusted, so it has no id.
+pub fn unreadable(text: &str, fault: Fault) -> Option<Message> {
     const ENVELOPE_BYTES: usize = 64;
     let (head, tail) = cellhost_frames::text::ends(text.trim(), ENVELOPE_BYTES, ENVELOPE_BYTES);
-    let is_enveloped = [head, tail].iter().any(|end| end.contains("jsonrpc")) && text.contains(['{', '}']);
-    if head.contains("method") || !(head.starts_with("{\"") || is_enveloped) {
-        return None;
-    }
-    // The result may have ids of its own, so only the parts outside it are searched.
-    let before = head.split("\"result\"").next().and_then(|before| before.split("\"error\"").next());
-    let id = before.into_iter().chain(tail.rsplit_once("\"jsonrpc\"").map(|(_, after)| after)).find_map(|part| {
-        let (_, after) = part.split_once("\"id\"")?;
-        number(after.trim_start_matches([':', ' ']).split_once([',', '}'])?.0.trim())
-    });
-    Some(Message::Reply { id, outcome: Err(fault) })
+    let opens_an_object = head.strip_prefix('{').is_some_and(|rest| rest.trim_start().starts_with('"'));
+    let has_an_envelope = text.trim_end().ends_with('}') && [head, tail].iter().any(|end| end.contains("jsonrpc\""));
+    let may_be_a_reply = (opens_an_object || has_an_envelope) && !head.contains("\"method\"");
+    may_be_a_reply.then_some(Message::Reply { id: None, outcome: Err(fault) })
 }

@@ -5,6 +5,7 @@
 mod call;
 mod connection;
 mod exchange;
+mod headers;
 mod http;
 mod lines;
 mod link;
@@ -13,6 +14,7 @@ mod message;
 mod peer;
 mod process;
 mod result;
+mod stdio;
 
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 

@@ -1,4 +1,5 @@
-//! One caller's instance of an MCP server. It is started when it is needed, and restarted if it has died.
+//! One caller's instance of an MCP server. It is started when it is needed, and again if it has died or its
+//! connection has been closed for want of use.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -24,7 +25,8 @@ use crate::{
     plumbing::{clock::sleep_until, heavy, loose_json::Members},
     upstreams::{
         config::{Kind, UpstreamsConfig},
-        oauth::Login,
+        connections::{Connections, Pooled},
+        oauth::{Login, Site},
         upstream::{ConnectionId, Listed, Unavailable, Upstream, UpstreamCall},
         view::View,
         web::Web,
@@ -36,11 +38,16 @@ const RETRY_AFTER: Duration = Duration::from_secs(1);
 const RETRY_WAIT: Duration = Duration::from_millis(200);
 const RELISTING_WAIT: Duration = Duration::from_millis(500);
 const MOST_WARNINGS: usize = 32;
+/// How long the list from a closed connection is offered, unless the server has given it a shorter life.
+const LIST_LIFETIME: Duration = Duration::from_secs(60 * 60);
 
 pub struct Peer {
     view: View,
     config: Arc<UpstreamsConfig>,
+    connections: Arc<Connections>,
     lifetime: Lifetime,
+    /// For a server on the web. It outlasts connections, so that they share a token.
+    login: Option<Arc<Login>>,
     listed: watch::Sender<Arc<Listed>>,
     state: watch::Sender<State>,
     freshness: watch::Sender<Freshness>,
@@ -55,7 +62,7 @@ enum State {
     Starting {
         retry: Option<Instant>,
     },
-    Up(Arc<Connection>),
+    Up(Pooled<Connection>),
     Failed(Instant, Unavailable),
 }
 
@@ -63,22 +70,37 @@ enum State {
 struct Freshness {
     /// How many of the connection's changes the list has taken in.
     changes: u64,
+    fetched: Option<Instant>,
     expires: Option<Instant>,
     /// The server allows no caching, so the list is fetched again when it is used and not by the clock.
     expires_at_once: bool,
 }
 
 impl Peer {
-    pub(in crate::upstreams) fn new(view: View, config: Arc<UpstreamsConfig>, lifetime: Lifetime) -> Arc<Self> {
+    pub(in crate::upstreams) fn new(
+        view: View,
+        config: Arc<UpstreamsConfig>,
+        connections: Arc<Connections>,
+        lifetime: Lifetime,
+    ) -> Arc<Self> {
         let listed = match view.missing_credential() {
             Some(name) => Listed::default().after_failure(&view.server, &Unavailable::for_want_of(name)),
             None => Listed::starting(&view.server),
+        };
+        let login = match &view.spec.kind {
+            Kind::Http(url, access) => {
+                let site = Site::of_mcp_server(url, access.oauth.clone());
+                Some(Login::new(&view.server, site, &config.login_folder, &view.caller))
+            }
+            _ => None,
         };
         Arc::new_cyclic(|this| Self {
             listed: watch::Sender::new(Arc::new(listed)),
             view,
             config,
+            connections,
             lifetime,
+            login,
             state: watch::Sender::new(State::Down),
             freshness: watch::Sender::default(),
             warned: Mutex::default(),
@@ -102,7 +124,7 @@ impl Peer {
             () = sleep_until(patience) => return Err(Unavailable::default()),
         };
         match settled.as_deref() {
-            Ok(State::Up(connection)) => Ok(connection.clone()),
+            Ok(State::Up(pooled)) => pooled.get().ok_or_else(|| Unavailable::because("its connection was closed")),
             Ok(State::Failed(_, failure)) => Err(failure.clone()),
             _ => Err(Unavailable::default()),
         }
@@ -112,7 +134,7 @@ impl Peer {
     fn start_unless_up(&self) {
         let must_start = self.state.send_if_modified(|state| {
             let is_retry = match state {
-                State::Up(connection) if connection.is_usable() => return false,
+                State::Up(pooled) if pooled.get().is_some_and(|connection| connection.is_usable()) => return false,
                 State::Failed(at, _) if at.elapsed() < RETRY_AFTER => return false,
                 State::Starting { .. } => return false,
                 State::Failed(..) => true,
@@ -129,12 +151,13 @@ impl Peer {
     async fn start(&self) -> State {
         let server = &self.view.server;
         let started = self.in_time(async {
+            let reservation = self.connections.reserve(&self.view).await?;
             let connection =
                 Connection::open(server, &self.target()?, &self.lifetime, self.config.relays_questions).await?;
-            self.list_tools(&connection).await.map(|()| Arc::new(connection))
+            self.list_tools(&connection).await.map(|()| (Arc::new(connection), reservation))
         });
         match self.lifetime.stopping.run_until_cancelled(started).await {
-            Some(Ok(connection)) => {
+            Some(Ok((connection, reservation))) => {
                 info!(server, "connected to an MCP server");
                 let keeping = keep_list_fresh(
                     self.this.clone(),
@@ -143,7 +166,7 @@ impl Peer {
                 );
                 tokio::spawn(connection.retired.clone().run_until_cancelled_owned(keeping));
                 self.latest_connection.lock().number += 1;
-                State::Up(connection)
+                State::Up(reservation.fill(&connection))
             }
             Some(Err(failure)) => {
                 warn!(server, "cannot connect to an MCP server: {}", failure.cause);
@@ -156,19 +179,10 @@ impl Peer {
     }
 
     fn target(&self) -> Result<Target<'_>, Unavailable> {
-        let View { server, caller, spec, .. } = &self.view;
-        match &spec.kind {
+        match &self.view.spec.kind {
             Kind::Stdio(program) => Ok(Target::Program(program)),
-            Kind::Http(url, access) => {
-                let headers = self.view.headers()?;
-                let login = Login::new(
-                    server,
-                    url,
-                    access.oauth.clone().unwrap_or_default(),
-                    &self.config.login_folder,
-                    caller,
-                );
-                Ok(Target::Web(Arc::new(Web::new(url, headers, Some(login), &[])?), url))
+            Kind::Http(url, _) => {
+                Ok(Target::Web(Arc::new(Web::new(url, self.view.filled()?, self.login.clone())), url))
             }
             Kind::Api(..) => Err(Unavailable::because("it is not an MCP server")),
         }
@@ -196,10 +210,20 @@ impl Peer {
         });
         self.freshness.send_replace(Freshness {
             changes,
+            fetched: Some(Instant::now()),
             expires,
             expires_at_once: lifetime.is_some_and(|lifetime| lifetime.is_zero()),
         });
         listed
+    }
+
+    /// Whether the connection has been closed for want of use, and has left a list that still holds.
+    fn rests(&self) -> bool {
+        let list = *self.freshness.borrow();
+        let has_expired = !list.expires_at_once && list.expires.is_some_and(|expires| expires <= Instant::now());
+        matches!(&*self.state.borrow(), State::Up(pooled) if pooled.get().is_none())
+            && list.fetched.is_some_and(|fetched| fetched.elapsed() < LIST_LIFETIME)
+            && !has_expired
     }
 
     /// Waits a moment for the changes that the server has announced to show in the list.
@@ -217,6 +241,9 @@ impl Peer {
         let (server, mut is_first) = (&self.view.server, true);
         loop {
             let connection = self.connection(true).await.map_err(Fault::NotSent)?;
+            if let State::Up(pooled) = &*self.state.borrow() {
+                pooled.note_call(!connection.is_stateless());
+            }
             let tools = self.listed.borrow().all.clone();
             let schemas = tools
                 .iter()
@@ -235,14 +262,18 @@ impl Peer {
                 Err(Fault::Error { .. } | Fault::TimedOut) => {}
                 Err(fault) => self.warn_once(format!("a call failed: {}", Unavailable::from(fault.clone()).cause)),
             }
-            if let Err(
-                Fault::SessionGone | Fault::Lost(_) | Fault::NotSent(_) | Fault::Status { status: 400 | 404, .. },
-            ) = result
-            {
+            let was_turned_away = matches!(result, Err(Fault::SessionGone | Fault::ConnectionGone));
+            let needs_new_connection = match &result {
+                // A stdio server that is too busy to read, or a login that is missing, is no reason to start anew.
+                Err(Fault::NotSent(failure)) => failure.advice.is_none(),
+                Err(Fault::Lost(_) | Fault::Status { status: 400 | 404, .. }) => true,
+                _ => was_turned_away,
+            };
+            if needs_new_connection {
                 info!(server, "the next call opens a new connection to an MCP server");
                 connection.retired.cancel();
             }
-            if !(matches!(result, Err(Fault::SessionGone)) && std::mem::take(&mut is_first)) {
+            if !(was_turned_away && std::mem::take(&mut is_first)) {
                 return result;
             }
         }
@@ -286,6 +317,9 @@ impl Upstream for Peer {
 
     fn connect(&self, is_needed: bool) -> BoxFuture<'_, Result<(), Unavailable>> {
         Box::pin(async move {
+            if !is_needed && self.rests() {
+                return Ok(());
+            }
             let connection = self.connection(is_needed).await?;
             self.refresh();
             self.catch_up(&connection).await;
@@ -294,9 +328,12 @@ impl Upstream for Peer {
     }
 
     fn refresh(&self) {
+        if self.rests() {
+            return;
+        }
         let connection = match &*self.state.borrow() {
-            State::Up(connection) if !connection.retired.is_cancelled() => Some(connection.clone()),
-            State::Up(_) | State::Failed(..) => None,
+            State::Up(pooled) => pooled.get().filter(|connection| !connection.retired.is_cancelled()),
+            State::Failed(..) => None,
             State::Down | State::Starting { .. } => return,
         };
         let Some(connection) = connection else { return self.start_unless_up() };

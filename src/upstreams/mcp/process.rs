@@ -1,13 +1,14 @@
 //! The process of a stdio server.
 
-use std::{env, path::Path, process::Stdio, time::Duration};
+use std::{env, os::fd::AsFd, path::Path, process::Stdio, time::Duration};
 
 use anyhow::Context;
 use cellhost_sandbox::spawn_dependent;
-use rustix::process::{Pid, Signal, kill_process_group};
+use rustix::process::{Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, kill_process_group, pidfd_open, waitid};
 use tokio::{
     io::AsyncReadExt,
-    process::{Child, ChildStderr, ChildStdin, ChildStdout, Command},
+    net::unix::pipe,
+    process::{Child, ChildStderr, ChildStdout, Command},
     sync::watch,
 };
 use tokio_util::sync::DropGuard;
@@ -30,8 +31,38 @@ pub struct Process {
     errors: watch::Receiver<Vec<u8>>,
 }
 
+pub struct Pipes {
+    pub input: pipe::Sender,
+    pub output: ChildStdout,
+    pub exit: Exit,
+}
+
+/// Tells when the server's own process has ended. Its pipes do not, if it has passed them on to a helper.
+pub struct Exit(Option<pipe::Receiver>);
+
+impl Exit {
+    fn of(child: &Child) -> Self {
+        // A pidfd becomes readable when its process ends. Only as a pipe does tokio watch one without `unsafe`.
+        let watch = |pid| pipe::Receiver::from_owned_fd_unchecked(pidfd_open(pid, PidfdFlags::empty()).ok()?).ok();
+        Self(pid_of(child).and_then(watch))
+    }
+
+    /// Returns whether its status was 0. The process is not reaped, so its group can still be signalled. On a kernel
+    /// that cannot watch a process, this never returns.
+    pub async fn wait(&self) -> bool {
+        let Some(process) = &self.0 else { return std::future::pending().await };
+        _ = process.readable().await;
+        let options = WaitIdOptions::EXITED | WaitIdOptions::NOWAIT | WaitIdOptions::NOHANG;
+        matches!(waitid(WaitId::PidFd(process.as_fd()), options), Ok(Some(status)) if status.exit_status() == Some(0))
+    }
+}
+
+fn pid_of(child: &Child) -> Option<Pid> {
+    Pid::from_raw(child.id()? as i32)
+}
+
 impl Process {
-    pub(super) fn spawn(program: &Program, lifetime: &Lifetime) -> anyhow::Result<(Self, ChildStdout, ChildStdin)> {
+    pub(super) fn spawn(program: &Program, lifetime: &Lifetime) -> anyhow::Result<(Self, Pipes)> {
         let Program { command, args, env: variables, cwd, listed_in, env_file: _ } = program;
         if let Some(folder) = cwd.as_ref().filter(|folder| !folder.is_dir()) {
             anyhow::bail!("its cwd, {}, is not a folder", folder.display());
@@ -46,6 +77,8 @@ impl Process {
         let mut child = spawn_dependent(command).with_context(|| format!("starting {}", program.command.display()))?;
         let pipes = child.stdin.take().zip(child.stdout.take()).zip(child.stderr.take());
         let ((stdin, stdout), stderr) = pipes.context("opening its pipes")?;
+        let input = pipe::Sender::from_owned_fd(stdin.into_owned_fd()?)?;
+        let pipes = Pipes { input, output: stdout, exit: Exit::of(&child) };
         let (latest, errors) = watch::channel(Vec::new());
         tokio::spawn(keep_latest(stderr, latest));
         let (unwanted, group, leaving) = (lifetime.stopping.child_token(), Group(child), errors.clone());
@@ -57,7 +90,7 @@ impl Process {
             departure(leaving).await;
             drop(group);
         });
-        Ok((Self { _alive: alive, errors }, stdout, stdin))
+        Ok((Self { _alive: alive, errors }, pipes))
     }
 
     /// The end of the server's standard error. Use it only for a server that failed to start, because later output may
@@ -84,7 +117,9 @@ struct Group(Child);
 impl Group {
     fn signal(&self, signal: Signal) {
         // The leader has not been reaped yet, so its process group id cannot have been reused.
-        self.0.id().and_then(|id| Pid::from_raw(id as i32)).map(|group| kill_process_group(group, signal));
+        if let Some(group) = pid_of(&self.0) {
+            _ = kill_process_group(group, signal);
+        }
     }
 }
 

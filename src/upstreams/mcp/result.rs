@@ -55,7 +55,8 @@ pub fn of_fault(server: &str, fault: Fault, time_limit: Limit) -> CallError {
             let words = words.map(|words| format!(": {words}")).unwrap_or_default();
             match status {
                 // A tool's own failure has the status 200, so this comes from a crash or from a proxy.
-                500.. => unknown(format!("the MCP server {server} answered HTTP {status}{words}")),
+                // A server may also redirect after it has done the work.
+                500.. | 302 | 303 => unknown(format!("the MCP server {server} answered HTTP {status}{words}")),
                 _ => CallError::new(
                     Delivery::Failed,
                     format!("the MCP server {server} refused the call: HTTP {status}{words}"),
@@ -70,6 +71,9 @@ pub fn of_fault(server: &str, fault: Fault, time_limit: Limit) -> CallError {
         Fault::TimedOut => unknown(format!("the call was cancelled: {server} did not answer within {time_limit}")),
         Fault::SessionGone => {
             CallError::new(Delivery::NotSent, format!("the MCP server {server} refused the call: HTTP 404"))
+        }
+        Fault::ConnectionGone => {
+            CallError::not_sent(format_args!("the connection to the MCP server {server} had ended"))
         }
         Fault::NotSent(failure) => CallError::new(
             Delivery::NotSent,

@@ -1,48 +1,172 @@
 //! A user's login in a browser.
 
-use std::path::{Path, PathBuf};
+use std::{collections::HashMap, path::Path};
 
-use rmcp::transport::auth::{AuthorizationRequest, AuthorizationSession};
+use anyhow::{Context, bail, ensure};
+use oauth2::{CsrfToken, PkceCodeChallenge, PkceCodeVerifier};
 use url::Url;
 
 use super::{
-    OAuthOptions, new_manager,
-    token_file::{self, TokenFile},
+    discovery::Provider,
+    login_file::{LoginFile, StoredLogin},
+    scopes,
+    site::Site,
+    token_endpoint::TokenEndpoint,
 };
 
+const OFFLINE: &str = "offline_access";
+
 pub struct LoginFlow {
-    session: AuthorizationSession,
-    pub file: PathBuf,
+    site: Site,
+    provider: Provider,
+    /// It has no tokens yet.
+    login: StoredLogin,
+    redirect: String,
+    state: CsrfToken,
+    verifier: PkceCodeVerifier,
+    page: Url,
+    pub file: LoginFile,
 }
 
 impl LoginFlow {
-    /// Finds the authorization server, and registers with it unless the entry has a client id.
-    pub async fn begin(
-        url: &Url,
-        options: &OAuthOptions,
-        (folder, caller): (&Path, &str),
-        redirect: &str,
-    ) -> anyhow::Result<Self> {
-        let (mut manager, file) = (new_manager(url).await?, token_file::path(folder, url, caller));
-        manager.set_metadata(manager.resolve_metadata().await?.metadata);
-        manager.set_credential_store(TokenFile(file.clone()));
-        let request =
-            AuthorizationRequest::new(redirect).with_client_name("cellhost").with_scopes(options.scopes.clone());
-        let request = options.client_id.iter().fold(request, AuthorizationRequest::with_preregistered_client);
-        let request = options.client_secret.iter().fold(request, AuthorizationRequest::with_client_secret);
-        Ok(Self { session: AuthorizationSession::new(manager, request).await.map_err(|(_, error)| error)?, file })
+    /// Finds the provider, and registers with it unless the entry has a client id.
+    pub async fn begin(site: Site, (folder, caller): (&Path, &str), redirect: &str) -> anyhow::Result<Self> {
+        let provider = site.find_provider().await?;
+        let metadata = &provider.metadata;
+        let page = Url::parse(&metadata.authorization_endpoint).ok();
+        let mut page = page
+            .filter(|page| matches!(page.scheme(), "http" | "https"))
+            .context("its provider has no page for logins")?;
+        let takes_pkce =
+            metadata.code_challenge_methods_supported.as_ref().is_none_or(|all| all.contains(&"S256".into()));
+        ensure!(takes_pkce, "its provider does not offer PKCE with S256");
+
+        let file = LoginFile::of(folder, &site.url, caller);
+        let scopes = scopes_to_ask_for(&site, &provider, file.read()?);
+        let (client_id, client_secret) = match &site.options.client_id {
+            Some(id) => (id.clone(), None),
+            None => register(&site, &provider, redirect, &scopes).await?,
+        };
+        let state = CsrfToken::new_random();
+        let (challenge, verifier) = PkceCodeChallenge::new_random_sha256();
+        let scope = scopes.join(" ");
+        let mut parameters = vec![
+            ("response_type", "code"),
+            ("client_id", &client_id),
+            ("redirect_uri", redirect),
+            ("state", state.secret()),
+            ("code_challenge", challenge.as_str()),
+            ("code_challenge_method", "S256"),
+        ];
+        parameters.extend(site.target_parameters(provider.resource.as_deref()));
+        if !scopes.is_empty() {
+            parameters.push(("scope", &scope));
+        }
+        let nonce = CsrfToken::new_random();
+        if scopes.iter().any(|scope| scope == "openid") {
+            // Some providers insist on one. The host reads no ID token, so there is nothing to check it in.
+            parameters.push(("nonce", nonce.secret()));
+        }
+        if scopes.iter().any(|scope| scope == OFFLINE) && provider.offers_scope("openid") {
+            // OpenID Connect gives no refresh token without it.
+            parameters.push(("prompt", "consent"));
+        }
+        page.query_pairs_mut().extend_pairs(parameters);
+
+        let refresh_url = provider.refresh_url.as_ref().map_or(&*metadata.token_endpoint, Url::as_str);
+        let login = StoredLogin {
+            client_id,
+            client_secret,
+            granted_scopes: scopes,
+            issuer: Some(provider.identity().into()),
+            refresh_url: Some(refresh_url.into()),
+            resource: provider.resource.clone(),
+            ..StoredLogin::default()
+        };
+        Ok(Self { site, provider, login, redirect: redirect.into(), state, verifier, page, file })
     }
 
     /// The page that the user must open.
     pub fn page(&self) -> &str {
-        self.session.get_authorization_url()
+        self.page.as_str()
     }
 
     /// Takes the address to which the browser was sent back, and saves the tokens.
     pub async fn finish(&self, address: &str) -> anyhow::Result<()> {
-        if let Some((_, error)) = Url::parse(address)?.query_pairs().find(|(name, _)| name == "error") {
-            anyhow::bail!("the authorization server answered {error:?}");
+        let code = self.code_in(&Url::parse(address)?)?;
+        let mut login = self.login.clone();
+        let mut endpoint = TokenEndpoint {
+            site: &self.site,
+            url: &self.provider.metadata.token_endpoint,
+            client_id: &self.login.client_id,
+            client_secret: self.login.client_secret.as_deref().or(self.site.options.client_secret.as_deref()),
+            secret_in_body: self.provider.wants_secret_in_body(),
+        };
+        let mut parameters = vec![
+            ("grant_type", "authorization_code"),
+            ("code", &code),
+            ("redirect_uri", &self.redirect),
+            ("code_verifier", self.verifier.secret()),
+        ];
+        parameters.extend(self.site.target_parameters(self.provider.resource.as_deref()));
+        login.take_tokens(endpoint.request(&parameters).await?);
+        login.secret_in_body = endpoint.secret_in_body;
+        let _lock = self.file.lock().await?;
+        self.file.write(&login)
+    }
+
+    fn code_in(&self, address: &Url) -> anyhow::Result<String> {
+        let mut fields: HashMap<_, _> = address.query_pairs().into_owned().collect();
+        if let Some(error) = fields.get("error") {
+            bail!("the provider answered {error:?}");
         }
-        Ok(self.session.handle_callback_url(address).await.map(drop)?)
+        ensure!(fields.get("state") == Some(self.state.secret()), "that address belongs to another login");
+        // RFC 9207: a code from another provider must not be sent to this one.
+        let metadata = &self.provider.metadata;
+        let promise = metadata.additional_fields.get("authorization_response_iss_parameter_supported");
+        match (&metadata.issuer, fields.get("iss")) {
+            (Some(issuer), Some(sender)) => ensure!(issuer == sender, "the answer is from {sender:?}, not {issuer:?}"),
+            (_, None) => ensure!(promise != Some(&true.into()), "the answer does not say which provider it is from"),
+            (None, Some(_)) => {}
+        }
+        fields.remove("code").context("that address has no code")
+    }
+}
+
+fn scopes_to_ask_for(site: &Site, provider: &Provider, earlier: Option<StoredLogin>) -> Vec<String> {
+    let mut all = site.options.scopes.clone();
+    if all.is_empty() {
+        all.clone_from(&provider.scopes);
+        let earlier = earlier.filter(|earlier| earlier.issuer.as_deref() == Some(provider.identity()));
+        if let Some(earlier) = earlier.filter(|earlier| !earlier.wanted_scopes.is_empty()) {
+            scopes::add(&mut all, &earlier.granted_scopes);
+            scopes::add(&mut all, &earlier.wanted_scopes);
+        }
+    }
+    // A provider of OpenID Connect may refuse a login without any scope.
+    if all.is_empty() && !site.is_mcp_server && provider.offers_scope("openid") {
+        all.push("openid".into());
+    }
+    if !all.is_empty() && provider.offers_scope(OFFLINE) {
+        scopes::add(&mut all, &[OFFLINE.into()]);
+    }
+    all
+}
+
+/// Returns the new client's id, and its secret if it has one.
+async fn register(
+    site: &Site,
+    provider: &Provider,
+    redirect: &str,
+    scopes: &[String],
+) -> anyhow::Result<(String, Option<String>)> {
+    const ADVICE: &str = "register a client with the provider, and give the entry its oauth.client_id";
+    ensure!(provider.metadata.registration_endpoint.is_some(), "its provider lets no client register itself; {ADVICE}");
+    let mut manager = site.manager().await?;
+    manager.set_metadata(provider.metadata.clone());
+    let scopes: Vec<_> = scopes.iter().map(String::as_str).collect();
+    match manager.register_client("cellhost", redirect, &scopes).await {
+        Ok(client) => Ok((client.client_id, client.client_secret)),
+        Err(error) => bail!("{}; {ADVICE}", cellhost_frames::text::visible(&error.to_string())),
     }
 }

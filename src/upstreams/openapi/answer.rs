@@ -1,83 +1,114 @@
-//! Turns an API's answer into what the script gets. It is never checked against its schema, because real ones break it.
+//! Turns an API's answer into what the script gets.
 
 use std::time::{Duration, SystemTime};
 
-use base64::{Engine, engine::general_purpose::STANDARD};
-use cellhost_frames::{CallError, CallResult, Delivery, text::abridge};
+use cellhost_frames::{CallError, Delivery, HttpHead, text::abridge};
 use hyper::{
-    HeaderMap, StatusCode,
-    header::{CONTENT_TYPE, LOCATION, RETRY_AFTER},
+    HeaderMap, Method, StatusCode,
+    header::{LOCATION, RETRY_AFTER},
 };
-use serde_json::{Value, json};
+use serde_json::{Map, Value};
+use url::Url;
 
-use crate::{
-    plumbing::{json, loose_json::mend},
-    upstreams::secrets::Secrets,
-};
+use crate::upstreams::secrets::Secrets;
 
 const QUOTED_BYTES: usize = 600;
+/// A header with one of these in its name may hold a cookie or a credential. "token" alone will not do, since pages
+/// have tokens too.
+const HIDDEN_HEADERS: [&str; 12] = [
+    "cookie",
+    "authorization",
+    "authentication-info",
+    "api-key",
+    "apikey",
+    "secret",
+    "access-token",
+    "auth-token",
+    "refresh-token",
+    "security-token",
+    "session",
+    "subject-token",
+];
 
-pub fn result_of(
-    server: &str,
-    (status, headers): (StatusCode, &HeaderMap),
-    body: Vec<u8>,
-    secrets: &Secrets,
-) -> CallResult {
-    let header =
-        |name| headers.get(name).map(|value| secrets.hide(&String::from_utf8_lossy(value.as_bytes())).into_owned());
-    let body = value_of(&header(CONTENT_TYPE).unwrap_or_default().to_lowercase(), body, secrets);
-    let location = header(LOCATION).filter(|_| status.is_redirection());
-    if status.is_success() || status == StatusCode::NOT_MODIFIED {
-        return CallResult::Json(body);
-    }
-    let explanation = match &location {
-        Some(location) => format!(", a redirect to {location} that is not followed"),
-        None if body == "null" => String::new(),
-        None => format!(": {}", abridge(body.clone(), QUOTED_BYTES, "…")),
-    };
-    let location = location.map(|location| format!(",\"location\":{}", Value::from(location))).unwrap_or_default();
-    let fields = format!("{{\"status\":{},\"body\":{body}{location}}}", status.as_u16());
-    // These two come from a proxy that had no answer from the API.
-    let is_from_a_proxy = matches!(status, StatusCode::BAD_GATEWAY | StatusCode::GATEWAY_TIMEOUT);
-    let delivery = if is_from_a_proxy { Delivery::Unknown } else { Delivery::Failed };
-    CallError::new(delivery, format!("{server} answered HTTP {status}{explanation}")).with_fields(fields).into()
+/// All of an answer but its body.
+pub struct Answer {
+    pub status: StatusCode,
+    pub headers: HeaderMap,
+    /// Where it came from, after any redirects.
+    pub url: Url,
+    pub secrets: Secrets,
+    pub scope_advice: Option<String>,
 }
 
-fn value_of(media_type: &str, body: Vec<u8>, secrets: &Secrets) -> String {
-    if body.is_empty() {
-        return "null".into();
+impl Answer {
+    pub fn has_succeeded(&self) -> bool {
+        self.status.is_success() || self.status == StatusCode::NOT_MODIFIED
     }
-    let charset = media_type
-        .split_once("charset=")
-        .and_then(|(_, name)| encoding_rs::Encoding::for_label(name.trim_matches('"').as_bytes()));
-    let body = match charset.filter(|charset| *charset != encoding_rs::UTF_8) {
-        Some(charset) => charset.decode(&body).0.into_owned().into_bytes(),
-        None => body,
-    };
-    if media_type.contains("json") || media_type.is_empty() {
-        let text = String::from_utf8_lossy(&body);
-        let mended = mend(&text);
-        if json::check(&mended).is_ok() {
-            return secrets.hide_in_json(&mended).into_owned();
+
+    pub fn head(&self) -> HttpHead {
+        HttpHead { status: self.status.as_u16(), headers: self.visible_headers(), ..HttpHead::default() }
+    }
+
+    pub fn location(&self) -> Option<String> {
+        let location = String::from_utf8_lossy(self.headers.get(LOCATION)?.as_bytes());
+        Some(self.secrets.hide(&location).into())
+    }
+
+    /// For an answer that has not succeeded. `body` is JSON.
+    pub fn error(&self, server: &str, method: &Method, body: &str) -> CallError {
+        let explanation = match (self.location().filter(|_| self.status.is_redirection()), &self.scope_advice) {
+            (Some(location), _) => format!(", a redirect to {location} that is not followed"),
+            (None, Some(advice)) => format!(": {advice}"),
+            (None, None) if body == "null" => String::new(),
+            (None, None) => format!(": {}", abridge(body.into(), QUOTED_BYTES, "…")),
+        };
+        self.error_with(method, format!("{server} answered HTTP {}{explanation}", self.status), body)
+    }
+
+    /// For an answer whose body could not be read.
+    pub fn unread_error(&self, server: &str, method: &Method, problem: &str) -> CallError {
+        self.error_with(method, format!("{server} answered HTTP {}, but {problem}", self.status), "null")
+    }
+
+    fn error_with(&self, method: &Method, mut message: String, body: &str) -> CallError {
+        let may_have_had_effect = match self.status {
+            // These come from a proxy that had no answer from the API.
+            StatusCode::BAD_GATEWAY | StatusCode::GATEWAY_TIMEOUT => true,
+            // Many servers send it after a write that has worked.
+            StatusCode::FOUND => !method.is_safe(),
+            status => status.is_success(),
+        };
+        if may_have_had_effect && !method.is_safe() {
+            message +=
+                if self.status.is_success() { "; it has had its effect" } else { "; it may have had its effect" };
         }
+        let location = self.location().filter(|_| self.status.is_redirection());
+        let location = location.map(|location| format!(r#","location":{}"#, Value::from(location))).unwrap_or_default();
+        let (status, headers) = (self.status.as_u16(), self.visible_headers());
+        let fields = format!(r#"{{"status":{status},"body":{body},"headers":{headers}{location}}}"#);
+        CallError::new(if may_have_had_effect { Delivery::Unknown } else { Delivery::Failed }, message)
+            .with_fields(fields)
     }
-    let is_media = ["image/", "audio/", "video/", "application/pdf", "application/octet-stream"]
-        .iter()
-        .any(|kind| media_type.starts_with(kind));
-    let binary = |bytes: &[u8]| json!({ "mimeType": media_type.split(';').next(), "data": STANDARD.encode(bytes) });
-    match String::from_utf8(secrets.hide_in_bytes(body)) {
-        Ok(text) if !is_media => Value::from(text),
-        Ok(text) => binary(text.as_bytes()),
-        Err(error) => binary(error.as_bytes()),
-    }
-    .to_string()
-}
 
-/// How long a busy server asks to be left alone.
-pub fn retry_after(status: StatusCode, headers: &HeaderMap) -> Option<Duration> {
-    matches!(status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE).then_some(())?;
-    let text = headers.get(RETRY_AFTER)?.to_str().ok()?.trim();
-    let until_date =
-        || Some(httpdate::parse_http_date(text).ok()?.duration_since(SystemTime::now()).unwrap_or_default());
-    text.parse().ok().map(Duration::from_secs).or_else(until_date)
+    /// A JSON object, with names in lower case.
+    fn visible_headers(&self) -> String {
+        let mut visible = Map::new();
+        for name in self.headers.keys() {
+            let dashed = name.as_str().replace('_', "-");
+            if !HIDDEN_HEADERS.iter().any(|word| dashed.contains(word)) {
+                let values = self.headers.get_all(name).iter().map(|value| String::from_utf8_lossy(value.as_bytes()));
+                visible.insert(name.to_string(), self.secrets.hide(&values.collect::<Vec<_>>().join(", ")).into());
+            }
+        }
+        Value::Object(visible).to_string()
+    }
+
+    /// How long a busy server asks to be left alone.
+    pub fn retry_after(&self) -> Option<Duration> {
+        matches!(self.status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE).then_some(())?;
+        let text = self.headers.get(RETRY_AFTER)?.to_str().ok()?.trim();
+        let until_date =
+            || Some(httpdate::parse_http_date(text).ok()?.duration_since(SystemTime::now()).unwrap_or_default());
+        text.parse().ok().map(Duration::from_secs).or_else(until_date)
+    }
 }

@@ -3,58 +3,71 @@
 use std::sync::{Arc, OnceLock, Weak};
 
 use cellhost_frames::{CallError, CallResult, Delivery, Limit, MIB};
+use cellhost_sandbox::Allowance;
 use futures_util::future::BoxFuture;
-use hyper::StatusCode;
-use tokio::{
-    sync::{Semaphore, watch},
-    time::{Instant, timeout_at},
-};
+use hyper::{StatusCode, header::LOCATION};
+use reqwest::Response;
+use tokio::sync::{Mutex, watch};
 
 use super::{
-    answer,
+    answer::Answer,
+    content,
     load::{Api, SharedApi},
+    next_page,
+    parameter::Parameter,
     request::Request,
+    slots::CallersSlots,
 };
 use crate::{
     plumbing::{
         heavy,
-        http_client::{BodyError, read_body},
+        http_client::{BodyError, media_type, read_body},
     },
     upstreams::{
-        config::{Kind, UpstreamsConfig},
+        call_timer::CallTimer,
+        config::UpstreamsConfig,
+        connections::{Connections, Pooled},
         oauth::Login,
         upstream::{Listed, Unavailable, Upstream, UpstreamCall},
         view::View,
-        web::{Web, WebError},
+        web::{TRACE_HEADER, Web, WebError, WebReply, charge_for_answer, location_near},
     },
 };
 
 const ANSWER_BYTES: usize = 32 * MIB;
-/// A quarter of what the API allows in all, so that one caller cannot keep the others waiting.
-const CALLS_IN_FLIGHT: usize = 16;
 const MOST_RETRIES: usize = 5;
 
 pub struct ApiUpstream {
     shared: Arc<SharedApi>,
     view: View,
     config: Arc<UpstreamsConfig>,
+    connections: Arc<Connections>,
     listed: watch::Sender<Arc<Listed>>,
     api: OnceLock<Arc<Api>>,
-    web: OnceLock<Result<Web, Unavailable>>,
-    in_flight: Semaphore,
+    /// It outlasts connections, so that they share a token.
+    login: OnceLock<Arc<Login>>,
+    web: Mutex<Option<Pooled<Web>>>,
+    slots: CallersSlots,
     this: Weak<Self>,
 }
 
 impl ApiUpstream {
-    pub(in crate::upstreams) fn new(shared: Arc<SharedApi>, view: View, config: Arc<UpstreamsConfig>) -> Arc<Self> {
+    pub(in crate::upstreams) fn new(
+        shared: Arc<SharedApi>,
+        view: View,
+        config: Arc<UpstreamsConfig>,
+        connections: Arc<Connections>,
+    ) -> Arc<Self> {
         Arc::new_cyclic(|this| Self {
             listed: watch::Sender::new(Arc::new(Listed::starting(&view.server))),
+            slots: shared.slots.of(&view.caller),
             shared,
             view,
             config,
+            connections,
             api: OnceLock::new(),
-            web: OnceLock::new(),
-            in_flight: Semaphore::new(CALLS_IN_FLIGHT),
+            login: OnceLock::new(),
+            web: Mutex::default(),
             this: this.clone(),
         })
     }
@@ -76,68 +89,148 @@ impl ApiUpstream {
         }
     }
 
-    fn web(&self, api: &Api) -> Result<&Web, Unavailable> {
-        let View { server, caller, spec, .. } = &self.view;
-        let make = || {
-            let Kind::Api(_, access) = &spec.kind else { return Err(Unavailable::because("it is no API")) };
-            let headers = self.view.headers()?;
-            let login = access
-                .oauth
-                .clone()
-                .map(|options| Login::new(server, &api.server, options, &self.config.login_folder, caller));
-            Web::new(&api.server, headers, login, &[StatusCode::SEE_OTHER])
-        };
-        self.web.get_or_init(make).as_ref().map_err(Clone::clone)
+    async fn web(&self, api: &Api) -> Result<Arc<Web>, Unavailable> {
+        let mut known = self.web.lock().await;
+        if let Some((pooled, web)) = known.as_ref().and_then(|pooled| Some((pooled, pooled.get()?))) {
+            pooled.note_call(false);
+            return Ok(web);
+        }
+        let View { server, caller, .. } = &self.view;
+        let login = self.login.get_or_init(|| Login::new(server, api.site.clone(), &self.config.login_folder, caller));
+        let web = Arc::new(Web::new(&api.site.url, self.view.filled()?, Some(login.clone())));
+        *known = Some(self.connections.reserve(&self.view).await?.fill(&web));
+        Ok(web)
     }
 
-    async fn send(&self, call: UpstreamCall<'_>, deadline: Instant) -> Result<CallResult, CallError> {
-        let server = self.name();
-        let not_sent = |failure: Unavailable| {
-            if failure.advice.is_none() {
-                tracing::warn!(server, "cannot reach an API: {}", failure.cause);
-            }
-            CallError::not_sent(format_args!("{server} is not available: {}", failure.for_callers()))
-        };
-        let lost = |cause| unknown(format!("the call to {server} failed: {cause}"));
-        let api = self.api().await.map_err(not_sent)?;
+    async fn send(&self, call: UpstreamCall<'_>) -> Result<CallResult, CallError> {
+        let api = self.api().await.map_err(|failure| self.not_sent(&failure))?;
         let operation = api
             .operations
             .get(call.tool)
             .ok_or_else(|| CallError::not_sent("the API has no such operation any more"))?;
-        let Request { url, headers, payload } = Request::of(operation, call.input).map_err(CallError::not_sent)?;
-        let web = self.web(api).map_err(not_sent)?;
-        let mut retries_left = if operation.method.is_safe() { MOST_RETRIES } else { 0 };
+        let mut request = Request::of(operation, call.input).map_err(CallError::not_sent)?;
+        if let Some(span) = call.span.header() {
+            request.add_header(TRACE_HEADER, &span);
+        }
+        if operation.parameters.iter().any(Parameter::is_idempotency_key) {
+            request.add_header("idempotency-key", &call.invocation.to_string());
+        }
+        let (answer, body) = self.fetch(api, &request, call.payer).await?;
+        if is_done_elsewhere(&request, &answer) {
+            return Ok(self.result_of_write(api, &request, &answer, call.payer).await);
+        }
+        if !answer.has_succeeded() {
+            return Err(answer.error(self.name(), &request.method, &body));
+        }
+        let mut head = answer.head();
+        next_page::describe(&mut head, operation, call.input, &request.url, &answer);
+        Ok(CallResult::Http(body, Box::new(head)))
+    }
+
+    /// The write has succeeded, whatever becomes of the GET for its result.
+    async fn result_of_write(&self, api: &Api, write: &Request, done: &Answer, payer: &Allowance) -> CallResult {
+        let fetched = match location_near(&done.url, &done.headers) {
+            Some(url) => self.fetch(api, &write.for_result_at(url), payer).await.ok(),
+            None => None,
+        };
+        match fetched {
+            Some((mut answer, body)) if answer.has_succeeded() => {
+                answer.headers.extend(done.headers.get(LOCATION).map(|location| (LOCATION, location.clone())));
+                CallResult::Http(body, Box::new(answer.head()))
+            }
+            _ => {
+                let mut head = done.head();
+                let place = done.location().map(|location| format!(" at {location}")).unwrap_or_default();
+                head.remark = Some(format!(
+                    "has succeeded (HTTP 303), so do not repeat it. Its result{place} could not be read, and is null."
+                ));
+                CallResult::Http("null".into(), Box::new(head))
+            }
+        }
+    }
+
+    /// Returns the answer and its body as JSON. The deadline begins when the request leaves the host.
+    async fn fetch(&self, api: &Api, request: &Request, payer: &Allowance) -> Result<(Answer, String), CallError> {
+        let (server, time) = (self.name(), self.config.call_time(&self.view.spec));
+        let timer = CallTimer::new(time);
+        let limit = Limit::McpCall(time);
+        let mut retries_left = if request.method.is_safe() { MOST_RETRIES } else { 0 };
         loop {
-            let turn = (self.in_flight.acquire().await, self.shared.in_flight.acquire().await);
-            let sent = web.send(|client| {
-                let request = client.request(operation.method.clone(), url.clone()).headers(headers.clone());
-                payload.iter().fold(request, |request, payload| payload.attach(request))
-            });
-            let (mut response, secrets) = sent.await.map_err(|error| match error {
-                WebError::NotSent(failure) => not_sent(failure),
-                WebError::Broken(cause) => lost(cause),
-            })?;
-            let (status, headers) = (response.status(), std::mem::take(response.headers_mut()));
-            if let Some(pause) = answer::retry_after(status, &headers)
-                .filter(|pause| retries_left > 0 && *pause < deadline - Instant::now())
-            {
-                drop((response, turn));
+            let slots = self.slots.take().await;
+            let web = self.web(api).await.map_err(|failure| self.not_sent(&failure))?;
+            let (answer, response) = tokio::select! {
+                biased;
+                begun = self.begin(&web, request, &timer) => begun?,
+                () = timer.run_out() => return Err(unknown(format!("the call was cancelled: {server} did not answer within {limit}"))),
+            };
+            if is_done_elsewhere(request, &answer) {
+                return Ok((answer, "null".into()));
+            }
+            if let Some(pause) = answer.retry_after().filter(|pause| retries_left > 0 && *pause < timer.time_left()) {
+                drop((response, slots));
                 tokio::time::sleep(pause).await;
                 retries_left -= 1;
                 continue;
             }
-            let charge = call.payer.charge(0);
-            let fits = |bytes| (charge.set(bytes), bytes <= ANSWER_BYTES && call.payer.exhausted().is_none()).1;
-            let body = read_body(response, fits).await.map_err(|error| match error {
-                BodyError::TooLarge => {
-                    let limit = call.payer.exhausted().unwrap_or(Limit::ApiAnswer(ANSWER_BYTES));
-                    unknown(format!("{server} answered HTTP {status} with more than {limit}"))
-                }
-                BodyError::Broken(cause) => lost(cause),
-            })?;
-            return Ok(heavy::run(body.len(), || answer::result_of(server, (status, &headers), body, &secrets)));
+            let body = tokio::select! {
+                biased;
+                body = read_content(response, &answer, payer) => body,
+                () = timer.run_out() => Err(format!("its body did not arrive within {limit}")),
+            };
+            return match body {
+                Ok(body) => Ok((answer, body)),
+                Err(problem) => Err(answer.unread_error(server, &request.method, &problem)),
+            };
         }
     }
+
+    /// Sends a request, and waits for the head of its answer.
+    async fn begin(&self, web: &Web, request: &Request, timer: &CallTimer) -> Result<(Answer, Response), CallError> {
+        let sent = web.send(&request.method, &request.url, timer, |builder| {
+            let builder = builder.headers(request.headers.clone());
+            match &request.payload {
+                Some(payload) => payload.attach(builder),
+                None => builder,
+            }
+        });
+        let WebReply { mut response, secrets, scope_advice } = sent.await.map_err(|error| match error {
+            WebError::NotSent(failure) => self.not_sent(&failure),
+            WebError::Broken(cause) => unknown(format!("the call to {} failed: {cause}", self.name())),
+        })?;
+        let headers = std::mem::take(response.headers_mut());
+        Ok((
+            Answer { status: response.status(), headers, url: response.url().clone(), secrets, scope_advice },
+            response,
+        ))
+    }
+
+    fn not_sent(&self, failure: &Unavailable) -> CallError {
+        let server = self.name();
+        if failure.advice.is_none() {
+            tracing::warn!(server, "cannot reach an API: {}", failure.cause);
+        }
+        CallError::not_sent(format_args!("{server} is not available: {}", failure.for_callers()))
+    }
+}
+
+/// A 303 says that a write has been carried out, and where its result is.
+fn is_done_elsewhere(request: &Request, answer: &Answer) -> bool {
+    answer.status == StatusCode::SEE_OTHER && !request.method.is_safe()
+}
+
+/// The limits count the bytes after they are unpacked.
+async fn read_content(response: Response, answer: &Answer, payer: &Allowance) -> Result<String, String> {
+    let charge = payer.charge(0);
+    let too_large = |limit| format!("its body would pass {limit}");
+    let admit = |bytes| {
+        if bytes <= ANSWER_BYTES { charge_for_answer(&charge, bytes) } else { Err(Limit::ApiAnswer(ANSWER_BYTES)) }
+    };
+    let body = read_body(response, admit).await.map_err(|error| match error {
+        BodyError::TooLarge(limit) => too_large(limit),
+        BodyError::Broken(cause) => cause,
+    })?;
+    let mime = media_type(&answer.headers);
+    heavy::run(body.len(), || content::json_of(mime.as_ref(), body, &answer.secrets, &charge)).map_err(too_large)
 }
 
 fn unknown(problem: String) -> CallError {
@@ -173,17 +266,6 @@ impl Upstream for ApiUpstream {
     }
 
     fn call<'a>(&'a self, call: UpstreamCall<'a>) -> BoxFuture<'a, CallResult> {
-        Box::pin(async move {
-            let time = self.config.call_time(&self.view.spec);
-            let deadline = Instant::now() + time;
-            let late = |_| {
-                let (server, limit) = (self.name(), Limit::McpCall(time));
-                Err(unknown(format!("the call was cancelled: {server} did not answer within {limit}")))
-            };
-            timeout_at(deadline, self.send(call, deadline))
-                .await
-                .unwrap_or_else(late)
-                .unwrap_or_else(CallResult::Failed)
-        })
+        Box::pin(async move { self.send(call).await.unwrap_or_else(CallResult::Failed) })
     }
 }

@@ -20,6 +20,10 @@ impl<'a> Document<'a> {
         Self { text, opened: RefCell::default() }
     }
 
+    pub fn mentions(&self, words: &str) -> bool {
+        memchr::memmem::find(self.text.as_bytes(), words.as_bytes()).is_some()
+    }
+
     /// Anything but an object or a list has no members.
     pub fn members(&self, json: &'a str) -> Rc<Members<'a>> {
         let open = || {

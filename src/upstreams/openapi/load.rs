@@ -12,7 +12,7 @@ use cellhost_catalog::{Definition, PoolUses, Route, Tool, ToolKind};
 use cellhost_frames::{Limit, MIB, Schemas};
 use reqwest::Method;
 use serde_json::{Value, json};
-use tokio::sync::{Mutex, Semaphore};
+use tokio::sync::Mutex;
 use tracing::{info, warn};
 use url::Url;
 
@@ -20,30 +20,34 @@ use super::{
     document::Document,
     operation::{Operation, Reader, server_in},
     schemas::Converter,
+    security::read_scheme,
+    slots::Slots,
 };
 use crate::{
     admission::MAX_ID_BYTES,
     plumbing::{
+        clock::FOREVER,
         heavy,
-        http_client::{BodyError, read_body},
+        http_client::{BodyError, read_small_body},
         text_file,
     },
     upstreams::{
+        call_timer::CallTimer,
         config::{Access, ApiSpec, Kind, Spec, UpstreamsConfig},
         credentials::Credentials,
+        oauth::Site,
         upstream::Unavailable,
         web::Web,
     },
 };
 
 const DESCRIPTION_BYTES: usize = 128 * MIB;
-const CALLS_IN_FLIGHT: usize = 64;
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 const METHODS: [&str; 8] = ["get", "put", "post", "delete", "options", "head", "patch", "trace"];
 
 pub struct Api {
-    /// Only this origin gets the entry's headers.
-    pub server: Url,
+    /// Only the origin of its URL gets the entry's headers.
+    pub site: Site,
     pub tools: Arc<[Definition]>,
     pub operations: HashMap<String, Operation>,
 }
@@ -56,18 +60,16 @@ pub struct SharedApi {
     spec: Arc<Spec>,
     patience: Duration,
     loaded: Mutex<Option<Attempt>>,
-    pub in_flight: Semaphore,
+    pub slots: Slots,
 }
 
 impl SharedApi {
-    /// Begins to load at once, so that the operator hears of any problem at the start. `None` if it is no API.
-    pub fn start(name: &str, spec: &Arc<Spec>, config: &UpstreamsConfig) -> Option<Arc<Self>> {
+    /// `None` if it is no API.
+    pub fn new(name: &str, spec: &Arc<Spec>, config: &UpstreamsConfig) -> Option<Arc<Self>> {
         matches!(spec.kind, Kind::Api(..)).then_some(())?;
-        let (patience, in_flight) = (config.start_time(spec), Semaphore::new(CALLS_IN_FLIGHT));
-        let shared =
-            Arc::new(Self { name: name.into(), spec: spec.clone(), patience, loaded: Mutex::default(), in_flight });
-        tokio::spawn(shared.clone().get());
-        Some(shared)
+        let patience = config.start_time(spec);
+        let loaded = Mutex::default();
+        Some(Arc::new(Self { name: name.into(), spec: spec.clone(), patience, loaded, slots: Slots::new() }))
     }
 
     pub async fn get(self: Arc<Self>) -> Result<Arc<Api>, Unavailable> {
@@ -91,9 +93,8 @@ impl SharedApi {
         let Kind::Api(api, access) = &self.spec.kind else { bail!("it is no API") };
         let fetched = tokio::time::timeout(self.patience, fetch(api, access)).await;
         let bytes = fetched.map_err(|_| anyhow!("it did not arrive within {}", Limit::McpStart(self.patience)))??;
-        let own_headers: Vec<_> = access.headers.0.iter().map(|(name, _)| name.to_string()).collect();
-        let (name, url, place) = (self.name.clone(), api.url.clone(), api.description.clone());
-        let api = heavy::queued(move || read(&name, &as_json(bytes)?, (url, &place), &own_headers)).await??;
+        let (name, spec) = (self.name.clone(), self.spec.clone());
+        let api = heavy::queued(move || read(&name, &as_json(bytes)?, &spec)).await??;
         info!(server = self.name, operations = api.tools.len(), "loaded an API's description");
         Ok(api)
     }
@@ -107,16 +108,13 @@ async fn fetch(ApiSpec { description, url }: &ApiSpec, access: &Access) -> anyho
         return Ok(bytes);
     }
     // The description is shared, so no caller's credentials may fetch it.
-    let headers = access.headers.fill(&Credentials::default()).ok().filter(|_| url.is_some()).unwrap_or_default();
-    let web =
-        Web::new(url.as_ref().unwrap_or(description), headers, None, &[]).map_err(|failure| anyhow!(failure.cause))?;
-    let (response, _) = web
-        .send(|client| client.get(description.clone()))
-        .await
-        .map_err(|error| anyhow!(Unavailable::from(error).cause))?;
+    let filled = access.templates.fill(&Credentials::default()).ok().filter(|_| url.is_some()).unwrap_or_default();
+    let web = Web::new(url.as_ref().unwrap_or(description), filled, None);
+    let sent = web.send(&Method::GET, description, &CallTimer::new(FOREVER), |request| request).await;
+    let response = sent.map_err(|error| anyhow!(Unavailable::from(error).cause))?.response;
     ensure!(response.status().is_success(), "its URL answered HTTP {}", response.status());
-    read_body(response, |bytes| bytes <= DESCRIPTION_BYTES).await.map_err(|error| match error {
-        BodyError::TooLarge => anyhow!("it is larger than {}", Limit::ApiDescription(DESCRIPTION_BYTES)),
+    read_small_body(response, DESCRIPTION_BYTES).await.map_err(|error| match error {
+        BodyError::TooLarge(()) => anyhow!("it is larger than {}", Limit::ApiDescription(DESCRIPTION_BYTES)),
         BodyError::Broken(cause) => anyhow!(cause),
     })
 }
@@ -132,7 +130,8 @@ fn as_json(bytes: Vec<u8>) -> anyhow::Result<String> {
     Ok(serde_saphyr::from_str_with_options::<Value>(&text, options).context("it is neither JSON nor YAML")?.to_string())
 }
 
-fn read(name: &str, text: &str, (url, place): (Option<Url>, &Url), own_headers: &[String]) -> anyhow::Result<Api> {
+fn read(name: &str, text: &str, spec: &Spec) -> anyhow::Result<Api> {
+    let Kind::Api(ApiSpec { description: place, url }, access) = &spec.kind else { bail!("it is no API") };
     let document = Document::new(text);
     let is_swagger = document.text_at("#/swagger").is_some();
     ensure!(
@@ -140,13 +139,20 @@ fn read(name: &str, text: &str, (url, place): (Option<Url>, &Url), own_headers: 
         "it has neither \"openapi\" nor \"swagger\" at its top"
     );
     let first = first_server(&document, is_swagger, place);
-    let server = url.or(first.clone()).context("it names no server; give the entry a url")?;
+    let server = url.clone().or(first.clone()).context("it names no server; give the entry a url")?;
     let is_moved = first.as_ref().is_some_and(|first| first.origin() != server.origin());
     let (reader, mut converter) = (
-        Reader { document: &document, is_swagger, server: &server, replaced: first.as_ref(), own_headers },
+        Reader {
+            document: &document,
+            is_swagger,
+            server: &server,
+            replaced: first.as_ref(),
+            templates: &access.templates,
+        },
         Converter::new(&document),
     );
     let (mut tools, mut operations) = (Vec::new(), HashMap::new());
+    let (usual_security, mut securities) = (document.at("#/security"), Vec::new());
     for (path, item) in document
         .members(document.text_at("#/paths").unwrap_or("{}"))
         .0
@@ -182,6 +188,9 @@ fn read(name: &str, text: &str, (url, place): (Option<Url>, &Url), own_headers: 
             };
             let ((input, input_uses), (output, output_uses)) =
                 (converter.convert(signature.input), converter.convert(signature.output));
+            if spec.guard.admits(&tool.name) {
+                securities.push(described.get("security").unwrap_or(&usual_security).clone());
+            }
             operations.insert(tool.name.clone(), operation);
             let schemas = Schemas { input, output, marks: signature.marks, is_operation: true, ..Schemas::default() };
             tools.push((Definition::new(tool, signature.description, schemas), input_uses, output_uses));
@@ -200,7 +209,9 @@ fn read(name: &str, text: &str, (url, place): (Option<Url>, &Url), own_headers: 
         pooled: Some(Arc::new(PoolUses { pool: pool.clone(), input, output })),
         ..tool
     });
-    Ok(Api { tools: tools.collect(), server, operations })
+    let is_service = access.oauth.as_ref().is_some_and(|oauth| oauth.is_service);
+    let site = Site::of_api(&server, access.oauth.clone(), read_scheme(&reader, &securities, is_service));
+    Ok(Api { tools: tools.collect(), site, operations })
 }
 
 fn first_server(document: &Document<'_>, is_swagger: bool, place: &Url) -> Option<Url> {

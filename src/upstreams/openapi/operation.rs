@@ -8,9 +8,11 @@ use url::Url;
 use super::{
     body::Body,
     document::Document,
-    parameter::{Encoding, Parameter, Place, Style},
-    schemas::is_file,
+    media::Media,
+    parameter::{Encoding, Parameter, Place, Shape, Style, object_keys},
+    schemas::{branches, is_file, is_plain},
 };
+use crate::upstreams::credentials::Templates;
 
 /// The host or the connection sets these, whatever a description says.
 const FIXED_HEADERS: [&str; 10] = [
@@ -50,8 +52,8 @@ pub struct Reader<'a, 'd> {
     pub server: &'a Url,
     /// The description's first server, which `server` stands in for.
     pub replaced: Option<&'a Url>,
-    /// The headers that the entry sets, in lower case.
-    pub own_headers: &'a [String],
+    /// The headers and the query parameters that the entry sets.
+    pub templates: &'a Templates,
 }
 
 /// The first of `servers`, with its variables at their defaults.
@@ -129,7 +131,7 @@ impl Reader<'_, '_> {
     }
 
     /// An operation's own server moves with the description's first server, if both have the same origin.
-    fn moved(&self, own: Url) -> Url {
+    pub fn moved(&self, own: Url) -> Url {
         let Some(replaced) = self.replaced.filter(|replaced| replaced.origin() == own.origin()) else { return own };
         let [old_base, new_base] = [replaced, self.server].map(|server| server.path().trim_end_matches('/'));
         let below = own.path().strip_prefix(old_base).filter(|below| below.is_empty() || below.starts_with('/'));
@@ -169,11 +171,12 @@ impl Reader<'_, '_> {
         let (place, style) = match kind {
             "header"
                 if FIXED_HEADERS.contains(&&*name.to_lowercase())
-                    || self.own_headers.contains(&name.to_lowercase()) =>
+                    || self.templates.headers.iter().any(|(own, _)| own == name) =>
             {
                 return Ok(None);
             }
             "query" if server.query_pairs().any(|(fixed, _)| fixed == name) => return Ok(None),
+            "query" if self.templates.query.iter().any(|(own, _)| own == name) => return Ok(None),
             "path" => (Place::Path, Style::Simple),
             "header" => (Place::Header, Style::Simple),
             "query" => (Place::Query, Style::Form(",")),
@@ -190,17 +193,22 @@ impl Reader<'_, '_> {
         if let Some(description) = described.get("description").filter(|text| text.is_string()) {
             schema["description"] = description.clone();
         }
-        let shape = self.document.resolve(&schema).unwrap_or_default();
-        let is_open = shape["additionalProperties"].is_object()
-            || shape["additionalProperties"] == true
-            || (shape["type"] == "object" && shape["properties"].is_null());
-        let object_keys =
-            (!is_open).then(|| shape["properties"].as_object().into_iter().flat_map(Map::keys).cloned().collect());
-        let is_plain = super::schemas::is_plain(&super::schemas::branches(self.document, &shape));
-        let key = if is_taken(name) { format!("{kind}_{name}") } else { name.into() };
-        let (encoding, is_required) =
-            (Encoding::read(&described, style, self.is_swagger), place == Place::Path || described["required"] == true);
-        Ok(Some((Parameter { key, name: name.into(), place, encoding, is_required, is_plain, object_keys }, schema)))
+        let all = branches(self.document, &schema);
+        let mut parameter = Parameter {
+            key: if is_taken(name) { format!("{kind}_{name}") } else { name.into() },
+            name: name.into(),
+            place,
+            encoding: Encoding::read(&described, style, self.is_swagger),
+            is_required: place == Place::Path || described["required"] == true,
+            is_plain: is_plain(&all),
+            object_keys: object_keys(&all),
+            shape: Shape::of(self.document, &all),
+        };
+        if parameter.is_idempotency_key() {
+            parameter.is_required = false;
+            schema["description"] = "Leave it out, and the host sends one of its own.".into();
+        }
+        Ok(Some((parameter, schema)))
     }
 
     /// Swagger's `body` and `formData` parameters, as a `requestBody`.
@@ -241,9 +249,18 @@ impl Reader<'_, '_> {
         let kinds = answer["content"]
             .as_object()
             .map_or_else(|| self.media_types(described, "produces"), |media| media.keys().cloned().collect());
-        let json = kinds.into_iter().filter(|kind| kind.contains("json")).min_by_key(|kind| kind != "application/json");
+        let is_wanted = |kind: &String| Media::named(kind).is_json() || Media::named(kind) == Media::JsonLines;
+        let json = kinds.into_iter().filter(is_wanted).min_by_key(|kind| Media::named(kind));
         let schema = answer.get("schema").or_else(|| answer["content"][json.as_ref()?].get("schema")).cloned();
-        (json, schema.unwrap_or_default())
+        let schema = schema.unwrap_or_default();
+        // For lines of JSON, most descriptions give the schema of one line.
+        let is_of_one_line = json.as_deref().map(Media::named) == Some(Media::JsonLines)
+            && self.document.resolve(&schema).is_ok_and(|schema| schema["type"] != "array");
+        if !is_of_one_line {
+            return (json, schema);
+        }
+        let is_of_the_bytes = schema.is_null() || schema["type"] == "string";
+        (json, json!({ "type": "array", "items": if is_of_the_bytes { json!({}) } else { schema } }))
     }
 }
 

@@ -1,10 +1,17 @@
 //! A parameter of an operation, and how its value is written in each of OpenAPI's styles.
 
+use std::collections::HashMap;
+
 use cellhost_frames::text::quote;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::Value;
 
-use super::long_numbers::{json_of, unmarked};
+use super::{
+    document::Document,
+    long_numbers::{json_of, unmarked},
+    media::Media,
+    schemas::branches,
+};
 
 /// Everything that has a meaning in a URL is encoded, so a value can never become more than a value.
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
@@ -45,6 +52,60 @@ pub struct Parameter {
     pub is_plain: bool,
     /// The keys that an exploded object may have, since each becomes a parameter. `None` allows any.
     pub object_keys: Option<Vec<String>>,
+    pub shape: Shape,
+}
+
+/// As much of a schema as it takes to read a value back from a URL.
+pub enum Shape {
+    Text,
+    /// A number or a boolean.
+    Literal,
+    List(Box<Shape>),
+    Object(HashMap<String, Shape>),
+}
+
+impl Parameter {
+    pub fn is_idempotency_key(&self) -> bool {
+        self.place == Place::Header && self.name.eq_ignore_ascii_case("idempotency-key")
+    }
+}
+
+impl Shape {
+    /// Takes the [`branches`] of a schema. A list or an object has only plain values inside.
+    pub fn of(document: &Document<'_>, all: &[Value]) -> Self {
+        let inner = |schema| Self::of_plain(&branches(document, schema));
+        let properties = all.iter().filter_map(|branch| branch["properties"].as_object()).flatten();
+        let members: HashMap<_, _> = properties.map(|(name, schema)| (name.clone(), inner(schema))).collect();
+        match all.iter().find(|branch| has_type(branch, "array")) {
+            Some(list) => Self::List(Box::new(inner(&list["items"]))),
+            None if !members.is_empty() || all.iter().any(|branch| has_type(branch, "object")) => Self::Object(members),
+            None => Self::of_plain(all),
+        }
+    }
+
+    fn of_plain(all: &[Value]) -> Self {
+        let allows = |kind| all.iter().any(|branch| has_type(branch, kind));
+        if ["integer", "number", "boolean"].into_iter().any(allows) && !allows("string") {
+            Self::Literal
+        } else {
+            Self::Text
+        }
+    }
+}
+
+/// The keys that an object with these [`branches`] may have. `None` allows any.
+pub fn object_keys(all: &[Value]) -> Option<Vec<String>> {
+    let properties = all.iter().filter_map(|branch| branch["properties"].as_object());
+    let keys: Vec<_> = properties.flat_map(|named| named.keys().cloned()).collect();
+    let takes_more =
+        |branch: &Value| branch["additionalProperties"].is_object() || branch["additionalProperties"] == true;
+    let lists_none = all.iter().all(|branch| branch["properties"].is_null());
+    let is_open = all.iter().any(takes_more) || (lists_none && all.iter().any(|branch| has_type(branch, "object")));
+    (!is_open).then_some(keys)
+}
+
+fn has_type(schema: &Value, kind: &str) -> bool {
+    schema["type"] == kind || schema["type"].as_array().is_some_and(|kinds| kinds.iter().any(|one| one == kind))
 }
 
 pub fn encode(text: &str) -> String {
@@ -65,11 +126,11 @@ impl Encoding {
         let style = match described["style"].as_str().or(described["collectionFormat"].as_str()) {
             _ if described["content"]
                 .as_object()
-                .is_some_and(|media| media.keys().any(|kind| kind.contains("json"))) =>
+                .is_some_and(|media| media.keys().any(|kind| Media::named(kind).is_json())) =>
             {
                 Style::Json
             }
-            _ if described["contentType"].as_str().is_some_and(|kind| kind.contains("json")) => Style::Json,
+            _ if described["contentType"].as_str().is_some_and(|kind| Media::named(kind).is_json()) => Style::Json,
             Some("simple") => Style::Simple,
             Some("label") => Style::Label,
             Some("matrix") => Style::Matrix,

@@ -1,6 +1,9 @@
 //! Makes an HTTP request of a script's input. No input can change the host, climb the path, or add a header or a parameter.
 
-use hyper::header::{ACCEPT, COOKIE, HeaderMap, HeaderName, HeaderValue};
+use hyper::{
+    Method,
+    header::{ACCEPT, COOKIE, HeaderMap, HeaderName, HeaderValue},
+};
 use serde_json::{Map, Value};
 use url::Url;
 
@@ -14,6 +17,7 @@ use super::{
 use cellhost_frames::text::quote;
 
 pub struct Request {
+    pub method: Method,
     pub url: Url,
     pub headers: HeaderMap,
     pub payload: Option<Payload>,
@@ -22,11 +26,7 @@ pub struct Request {
 impl Request {
     /// The cell has checked the input against its schema, but the cell is not trusted.
     pub fn of(operation: &Operation, input: Option<&str>) -> Result<Self, String> {
-        let input = input
-            .map(|json| serde_json::from_str::<Option<Map<_, _>>>(&long_numbers::protect(json)))
-            .transpose()
-            .map_err(|_| "its input must be one object")?;
-        let mut input = input.flatten().unwrap_or_default();
+        let mut input = parse_input(input)?;
         let (mut path, fixed_query) = operation
             .path
             .split_once('?')
@@ -100,8 +100,33 @@ impl Request {
         ));
         query.retain(|part| !part.is_empty());
         url.set_query(Some(&*query.join("&")).filter(|query| !query.is_empty()));
-        Ok(Self { url, headers, payload })
+        Ok(Self { method: operation.method.clone(), url, headers, payload })
     }
+
+    /// Sets a header, unless the script has.
+    pub fn add_header(&mut self, name: &'static str, value: &str) {
+        if let Ok(value) = value.parse() {
+            self.headers.entry(name).or_insert(value);
+        }
+    }
+
+    /// The GET that a 303 asks for.
+    pub fn for_result_at(&self, url: Url) -> Self {
+        let mut headers = self.headers.clone();
+        // The conditions of a write, such as `If-None-Match: *`, would turn the GET away.
+        let is_of_the_write = |name: &&HeaderName| {
+            ["content-", "if-", "idempotency-"].iter().any(|start| name.as_str().starts_with(start))
+        };
+        for name in self.headers.keys().filter(is_of_the_write) {
+            headers.remove(name);
+        }
+        Self { method: Method::GET, url, headers, payload: None }
+    }
+}
+
+pub fn parse_input(input: Option<&str>) -> Result<Map<String, Value>, String> {
+    let parsed = serde_json::from_str::<Option<_>>(&long_numbers::protect(input.unwrap_or("null")));
+    Ok(parsed.map_err(|_| "its input must be one object")?.unwrap_or_default())
 }
 
 fn pairs(operation: &Operation, parameter: &Parameter, value: &Value) -> Result<Vec<(String, String)>, String> {

@@ -103,8 +103,8 @@ export class AbortController {
   }
 }
 
-/** @type {(tool: number, input: unknown, signal: unknown) => Promise<unknown>} */
-export function callWithSignal(tool, input, signal) {
+/** @type {(tool: number, input: unknown, wantsResponse: boolean, signal: unknown) => Promise<unknown>} */
+export function callWithSignal(tool, input, wantsResponse, signal) {
   if (!(signal instanceof AbortSignal)) throw new TypeError("The option `signal` must be an AbortSignal");
   let number = 0;
   const cancel = () => abortCall(number, signal.reason);
@@ -112,7 +112,7 @@ export function callWithSignal(tool, input, signal) {
     cancel();
     return Promise.reject(signal.reason);
   }
-  const result = call(tool, input, (opened) => void (number = opened));
+  const result = call(tool, input, wantsResponse, (opened) => void (number = opened));
   signal.addEventListener("abort", cancel);
   return result.finally(() => signal.removeEventListener("abort", cancel));
 }

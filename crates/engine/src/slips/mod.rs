@@ -6,6 +6,7 @@ mod garbled;
 mod guesses;
 mod json_numbers;
 mod kinds;
+mod pages;
 mod texts;
 mod unread;
 
@@ -17,11 +18,12 @@ pub use self::{
     garbled::{Garble, find_garbled, has_garbled},
     json_numbers::{see_inexact_json, watch_json},
     kinds::{is_field_of_a_result, learn},
+    pages::see_answer,
     texts::{see_json, see_outgoing},
     unread::see_refusal,
 };
 pub use crate::slip_table::Origin;
-use crate::{cell, roots, slip_table::Doubt, source::Facts};
+use crate::{cell, definitions, roots, slip_table::Doubt, source::Facts};
 
 /// How many notes about single calls and texts a script gets.
 const MOST_NOTES: usize = 5;
@@ -87,6 +89,13 @@ pub fn add_note(note: String) {
     });
 }
 
+/// A note that starts with the tool's name.
+pub fn add_remark(tool: usize, remark: &str) {
+    if let Some(name) = definitions::name(tool) {
+        add_note(format!("A call to tools.{name} {remark}"));
+    }
+}
+
 /// `is_nan` says that one of the printed values was NaN itself.
 pub fn see_printed(ctx: &Ctx<'_>, line: &str, is_nan: bool) {
     if cell::rules().catch_slips() {
@@ -98,6 +107,9 @@ pub fn see_printed(ctx: &Ctx<'_>, line: &str, is_nan: bool) {
 pub fn notes(ctx: &Ctx<'_>, has_succeeded: bool) -> Vec<String> {
     if !cell::rules().catch_slips() {
         return Vec::new();
+    }
+    if has_succeeded {
+        pages::add_notes();
     }
     let mut notes = cell::with(|cell| std::mem::take(&mut cell.slips.notes));
     notes.extend(doubts::notes());

@@ -1,6 +1,6 @@
 //! A tool call, from the script's request to the settling of its promise.
 
-use cellhost_frames::{CallError, CallResult, Delivery, Limit, Report};
+use cellhost_frames::{CallError, CallResult, Delivery, HttpHead, Limit, Report};
 use rquickjs::{Ctx, Error, Function, Object, Persistent, Promise, Result, Value, function::Opt};
 
 use super::{
@@ -24,7 +24,13 @@ pub fn install(host: &Object<'_>) -> Result<()> {
 }
 
 /// `opened` is told the call's number, by which it can be aborted.
-fn call<'js>(ctx: Ctx<'js>, tool: usize, input: Value<'js>, opened: Opt<Function<'js>>) -> Result<Promise<'js>> {
+fn call<'js>(
+    ctx: Ctx<'js>,
+    tool: usize,
+    input: Value<'js>,
+    wants_response: Opt<bool>,
+    opened: Opt<Function<'js>>,
+) -> Result<Promise<'js>> {
     let input = input::read(tool, &input)?;
     let ((promise, resolve, reject), site) = (ctx.promise()?, call_site(&ctx)?);
     let mut undeclared_keys = match admit(&ctx, tool, &input) {
@@ -47,7 +53,9 @@ fn call<'js>(ctx: Ctx<'js>, tool: usize, input: Value<'js>, opened: Opt<Function
     let [resolve, reject] = [resolve, reject].map(|settler| Persistent::save(&ctx, settler));
     let site = site.map(|site| Persistent::save(&ctx, site));
     let waiting_keys = if is_sent { Vec::new() } else { std::mem::take(&mut undeclared_keys) };
-    let open = OpenCall { tool, input_bytes, is_sent, resolve, reject, site, undeclared_keys: waiting_keys };
+    let wants_response = wants_response.0 == Some(true) && cell::rules().catch_slips();
+    let open =
+        OpenCall { tool, input_bytes, is_sent, wants_response, resolve, reject, site, undeclared_keys: waiting_keys };
     let call = cell::with(|cell| cell.calls.insert(open, waiting));
     if is_sent {
         channel::send(&Report::Call { call, tool, input, undeclared_keys });
@@ -105,11 +113,12 @@ pub fn send_waiting(ctx: &Ctx<'_>) -> Result<()> {
 }
 
 pub fn settle<'js>(ctx: &Ctx<'js>, call: u64, result: CallResult) -> Result<()> {
-    let Some(OpenCall { tool, resolve, reject, site, .. }) = cell::with(|cell| cell.calls.remove(call)) else {
+    let Some(OpenCall { tool, wants_response, resolve, reject, site, .. }) = cell::with(|cell| cell.calls.remove(call))
+    else {
         return Ok(());
     };
     let site = site.map(|site| site.restore(ctx)).transpose()?;
-    let (settler, value) = match value_of(ctx, tool, site, result) {
+    let (settler, value) = match value_of(ctx, tool, wants_response, site, result) {
         Ok(value) => (resolve, value),
         // Besides a tool's failure, this is valid JSON that is nested too deep for the engine.
         Err(Error::Exception) => (reject, ctx.catch()),
@@ -119,17 +128,32 @@ pub fn settle<'js>(ctx: &Ctx<'js>, call: u64, result: CallResult) -> Result<()> 
 }
 
 /// What the call resolves to. If it failed, this throws what it rejects with.
-fn value_of<'js>(ctx: &Ctx<'js>, tool: usize, site: Option<Object<'js>>, result: CallResult) -> Result<Value<'js>> {
+fn value_of<'js>(
+    ctx: &Ctx<'js>,
+    tool: usize,
+    wants_response: bool,
+    site: Option<Object<'js>>,
+    result: CallResult,
+) -> Result<Value<'js>> {
     let fail = |message: &str, delivery, fields| {
         Err(ctx.throw(tool_error(ctx, site.clone(), tool, message, delivery, fields)?))
     };
     results::let_go_of_large();
+    if wants_response && matches!(result, CallResult::Json(_) | CallResult::McpJson(_)) {
+        slips::add_remark(tool, "had `{ response: true }`, which has an effect only on an API's operation.");
+    }
     match result {
-        CallResult::Json(json) => {
-            slips::see_json(&json);
-            let value = ctx.json_parse(json)?;
-            notes::see_plain_result(&value)?;
-            results::see_plain(tool, &value).map(|()| value)
+        CallResult::Json(json) => plain_value(ctx, tool, json),
+        CallResult::Http(json, head) => {
+            slips::see_answer(tool, &head, wants_response);
+            let body = plain_value(ctx, tool, json)?;
+            if !wants_response {
+                return Ok(body);
+            }
+            let HttpHead { status, headers, next, .. } = *head;
+            slips::see_json(&headers);
+            let next = next.map(|json| ctx.json_parse(json)).transpose()?;
+            roots::prelude(ctx, "responseOf")?.call((status, ctx.json_parse(headers)?, body, next))
         }
         CallResult::McpJson(json) => {
             slips::see_json(&json);
@@ -147,6 +171,13 @@ fn value_of<'js>(ctx: &Ctx<'js>, tool: usize, site: Option<Object<'js>>, result:
             fail(&message, delivery, fields.map(|json| ctx.json_parse(json)).transpose()?)
         }
     }
+}
+
+fn plain_value<'js>(ctx: &Ctx<'js>, tool: usize, json: String) -> Result<Value<'js>> {
+    slips::see_json(&json);
+    let value = ctx.json_parse(json)?;
+    notes::see_plain_result(&value)?;
+    results::see_plain(tool, &value).map(|()| value)
 }
 
 fn tool_error<'js>(

@@ -1,5 +1,9 @@
 //! A rule's CEL condition, and the input that it is evaluated on.
 
+mod check;
+mod deadline;
+mod re2;
+
 use std::{
     collections::HashMap,
     fmt,
@@ -11,33 +15,19 @@ use std::{
 use cel::{Context, Env, ExecutionError, IdedExpr, Value};
 use serde::de::{self, Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 
-use super::deadline::{self, Clock};
+use self::{check::Checker, deadline::Clock};
 
 /// How long a condition may hold a runtime thread, and how long it may take in all.
 const SHORT_TIME: Duration = Duration::from_millis(1);
 const LONGEST_TIME: Duration = Duration::from_secs(1);
 
-static STANDARD: LazyLock<Arc<Env>> = LazyLock::new(|| Arc::new(Env::stdlib()));
-
-/// Besides these, CEL has operators, macros, and methods of times such as `getHours`.
-const FUNCTIONS: [&str; 16] = [
-    "bool",
-    "bytes",
-    "contains",
-    "double",
-    "duration",
-    "dyn",
-    "endsWith",
-    "has",
-    "int",
-    "matches",
-    "size",
-    "startsWith",
-    "string",
-    "timestamp",
-    "type",
-    "uint",
-];
+static STANDARD: LazyLock<Arc<Env>> = LazyLock::new(|| {
+    let mut env = Env::stdlib();
+    if let Err(error) = re2::install(&mut env) {
+        tracing::error!("rules cannot have their own `matches`: {error}");
+    }
+    Arc::new(env)
+});
 
 #[derive(Debug)]
 pub struct Condition(IdedExpr, String);
@@ -72,6 +62,7 @@ impl Condition {
         match within(SHORT_TIME).or_else(|| tokio::task::block_in_place(|| within(LONGEST_TIME))) {
             Some(Ok(Value::Bool(holds))) => Ok(holds),
             Some(Err(ExecutionError::NoSuchKey(_))) => Err("a field is missing; test for it with has()"),
+            Some(Err(ExecutionError::FunctionError { .. })) => Err("a function cannot take one of the input's values"),
             Some(_) => Err("a value has a type that does not fit; to mix whole numbers and fractions, use double()"),
             None => Err("it passed its time limit of 1 s"),
         }
@@ -83,30 +74,14 @@ impl FromStr for Condition {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let program = STANDARD.compile(text).map_err(|errors| format!("it is not CEL: {errors}"))?;
-        // Any other name must be a type, or be bound by a macro such as `all(x, …)`.
-        let is_known = |name: &&str| {
-            let types = ["bool", "bytes", "double", "int", "list", "map", "null_type", "string", "type", "uint"];
-            let is_bound =
-                text.split(['(', ',']).any(|piece| piece.trim() == *name && text.contains(&format!("{piece},")));
-            ["input", "tool", "caller"].contains(name) || types.contains(name) || name.starts_with('@') || is_bound
-        };
-        let is_unknown = |name: &&str| {
-            name.starts_with(char::is_alphabetic) && !name.starts_with("get") && !FUNCTIONS.contains(name)
-        };
-        if let Some(name) = program.references().functions().into_iter().find(is_unknown) {
-            return Err(format!("there is no function {name}, only {}", FUNCTIONS.join(", ")));
-        }
-        if program.execute(&Context::with_env(STANDARD.clone())).is_ok_and(|value| !matches!(value, Value::Bool(_))) {
+        let context = Context::with_env(STANDARD.clone());
+        Checker::new(&context).check(program.expression())?;
+        if program.execute(&context).is_ok_and(|value| !matches!(value, Value::Bool(_))) {
             return Err("it is neither true nor false".into());
         }
-        match program.references().variables().into_iter().find(|name| !is_known(name)) {
-            Some(name) => Err(format!("there is no variable {name}, only input, tool and caller")),
-            None => {
-                let mut expression = program.expression().clone();
-                deadline::watch_loops(&mut expression, false);
-                Ok(Self(expression, text.into()))
-            }
-        }
+        let mut expression = program.expression().clone();
+        deadline::watch_loops(&mut expression, false);
+        Ok(Self(expression, text.into()))
     }
 }
 
@@ -187,13 +162,51 @@ mod tests {
         assert_eq!(holds("input.all.all(x, x + 1 > 2.5)", Some(r#"{"all":[2,1]}"#)), Some(false));
         assert_eq!([holds("input.n < 50", None), holds("input.n < 50", Some(r#"{"n":"1"}"#))], [None, None]);
         assert!(Facts::new(Some(r#"{"a":[{"n":1,"\u006e":99}]}"#), "", "").is_err());
-        for mistake in ["inptu.n < 50", "input.n <", "input.to.startswith('x')", "1 + 1"] {
-            assert!(mistake.parse::<Condition>().is_err(), "{mistake}");
-        }
         assert_eq!(
             holds("has(input.n) && 'a' in input.n.map(x, x) && size(tool) > 1", Some(r#"{"n":["a"]}"#)),
             Some(true)
         );
+    }
+
+    #[test]
+    fn a_condition_that_could_never_work_is_refused() {
+        for (mistake, words) in [
+            ("inptu.n < 50", "no variable inptu"),
+            ("input.a.all(x, x > 1) && x > 2", "no variable x"),
+            ("input.n <", "not CEL"),
+            ("1 + 1", "neither true nor false"),
+            ("input.to.startswith('x')", "no function startswith"),
+            ("timestamp(input.at).getHour() > 8", "no function getHour"),
+            ("contains(input.to, 'x')", "x.contains(text)"),
+            ("input.to.matches('(')", "no RE2 pattern"),
+            ("['a', '[b'].exists(p, matches(input.to, p))", "no RE2 pattern"),
+            ("timestamp(input.at) < timestamp('tomorrow')", "always fails"),
+            ("duration(input.d) < duration('1 day')", "always fails"),
+            ("timestamp(input.at).getHours('Mars/Base') > 8", "no time zone"),
+        ] {
+            let problem = mistake.parse::<Condition>().unwrap_err();
+            assert!(problem.contains(words), "{mistake}: {problem}");
+        }
+    }
+
+    #[test]
+    fn times_work_and_a_long_list_is_matched() {
+        let addresses: Vec<_> = (0..10_000).map(|n| format!("user{n}@example.com")).collect();
+        let input = serde_json::json!({ "at": "2027-01-04T23:30:00Z", "for": "90m", "to": addresses, "like": "^u" });
+        let facts = Facts::new(Some(&input.to_string()), "", "").unwrap();
+        let parts = "Date DayOfMonth DayOfWeek DayOfYear FullYear Hours Milliseconds Minutes Month Seconds".split(' ');
+        let parts =
+            parts.map(|part| format!("timestamp(input.at).get{part}() + timestamp(input.at).get{part}('UTC') >= 0"));
+        let others = [
+            "timestamp(input.at).getHours() == 23 && timestamp(input.at).getHours('Europe/Paris') == 0",
+            "timestamp(input.at) + duration(input['for']) == timestamp('2027-01-05T01:00:00Z')",
+            "duration(input['for']) > duration('1h') && duration(input['for']).getMinutes() == 90",
+            r"input.to.all(to, to.matches(r'^[\w.]+@example\.com$'))",
+            "input.to.all(to, matches(to, input.like))",
+        ];
+        for text in parts.chain(others.map(String::from)) {
+            assert_eq!(text.parse::<Condition>().unwrap().holds(&facts), Ok(true), "{text}");
+        }
     }
 
     #[test]
