@@ -35,9 +35,7 @@ function oauthTable() {
 function script() {
   const given = context.toolCalls?.map((call) => `await tools[${JSON.stringify(`suite__${call.name}`)}](${JSON.stringify(call.arguments)});`);
   if (given) return given.join("\n");
-  // A server that is down lists no tools, and a script that names one of them is told why.
   return `
-    if (ALL_TOOLS.length === 0) await tools.suite__any().catch((error) => text(error.message));
     const inputs = { suite__add_numbers: { a: 2, b: 3 }, suite__valid_tool: { region: "eu" } };
     for (const { name } of ALL_TOOLS) {
       // A tool that should have been left out must be called if it is there, whatever its input.
@@ -54,7 +52,9 @@ function script() {
 async function runScript() {
   const client = new Client({ name: "user", version: "1" }, { capabilities: { elicitation: {} } });
   client.setRequestHandler(ElicitRequestSchema, () => ({ action: "accept", content: {} }));
-  await client.connect(new StdioClientTransport({ command: cellhost, args: ["mcp", "--allow=*", ...flags], env }));
+  // One of the suite's own calls breaks its tool's schema, and only Codex's rules let that through.
+  const args = ["mcp", "--allow=*", `--edition=${context.toolCalls ? 1 : 2}`, ...flags];
+  await client.connect(new StdioClientTransport({ command: cellhost, args, env }));
   const { tools } = await client.listTools();
   const result = await client.callTool({ name: "exec", arguments: { source: script() } });
   await client.close();

@@ -53,7 +53,7 @@ impl Connections {
     pub async fn reserve(self: &Arc<Self>, view: &View) -> Result<Reservation, Unavailable> {
         let began = Instant::now();
         loop {
-            match self.try_reserve(view.caller_with_credentials()) {
+            match self.try_reserve(view.caller_with_credentials(), began.elapsed() < ROOM_WAIT / 2) {
                 Ok(id) => return Ok(Reservation { id, all: self.clone() }),
                 Err(limit) if began.elapsed() >= ROOM_WAIT => return Err(Unavailable::at_limit(limit)),
                 Err(_) => tokio::time::sleep(ROOM_POLL).await,
@@ -66,15 +66,15 @@ impl Connections {
         self.open.lock().retain(|_, open| open.may_hold_state || !open.is_idle() || open.last_used.elapsed() < time);
     }
 
-    fn try_reserve(&self, caller: Option<&str>) -> Result<Uuid, Limit> {
+    fn try_reserve(&self, caller: Option<&str>, is_patient: bool) -> Result<Uuid, Limit> {
         let mut table = self.open.lock();
         // A caller can make up any number of credentials, and must not take every connection with them.
         let is_own = |open: &Open| caller.is_some() && open.credentials_of.as_deref() == caller;
         let share = self.most.div_ceil(2);
-        if table.values().filter(|open| is_own(open)).count() >= share && !close_one(&mut table, is_own) {
+        if table.values().filter(|open| is_own(open)).count() >= share && !close_one(&mut table, is_own, is_patient) {
             return Err(Limit::CallerConnections(share));
         }
-        if table.len() >= self.most && !close_one(&mut table, |_| true) {
+        if table.len() >= self.most && !close_one(&mut table, |_| true, is_patient) {
             return Err(Limit::McpConnections(self.most));
         }
         let id = Uuid::new_v4();
@@ -84,9 +84,11 @@ impl Connections {
     }
 }
 
-/// Closes the idle connection whose loss costs least. Says whether there was one.
-fn close_one(table: &mut HashMap<Uuid, Open>, among: impl Fn(&Open) -> bool) -> bool {
-    let idle = table.iter().filter(|(_, open)| among(open) && open.is_idle());
+/// Closes the idle connection whose loss costs least, and says whether it has. If `is_patient`, no state is given up
+/// while a connection without any may soon be idle.
+fn close_one(table: &mut HashMap<Uuid, Open>, among: impl Fn(&Open) -> bool, is_patient: bool) -> bool {
+    let spares_state = is_patient && table.values().any(|open| among(open) && !open.may_hold_state);
+    let idle = table.iter().filter(|(_, open)| among(open) && open.is_idle() && !(spares_state && open.may_hold_state));
     let cheapest = idle.min_by_key(|(_, open)| (open.may_hold_state, open.last_used)).map(|(id, _)| *id);
     cheapest.is_some_and(|id| table.remove(&id).is_some())
 }

@@ -216,3 +216,13 @@ async fn a_lasting_approval_covers_the_same_command_or_files_and_no_others() {
     }
     assert_eq!(["a", "a.txt", "b"].map(|name| fs::read_to_string(files.path(name)).unwrap()), ["\n\n", "1\n", "\n"]);
 }
+
+#[tokio::test]
+#[ignore = "needs Codex"]
+async fn a_turns_script_pages_through_an_api() {
+    let (codex, files) = (Codex::set_up().await, Files::new());
+    let (_api, entry) = crate::api_answers::github_entry(&files).await;
+    let host = codex.host(&["--mcp-config", &listing(&files, &json!({ "gh": entry }))]).await;
+    let prompt = script(json!([{ "exec": crate::api_answers::ALL_PAGES }])).mcp_server("gh");
+    assert_has(result_of(&host.client().await, prompt).await.text, "[250,250]");
+}

@@ -209,8 +209,11 @@ async fn only_a_sound_jwt_names_a_caller() {
         ("aud", json!("x")),
         ("aud", json!(null)),
         ("sub", json!("")),
+        ("cnf", json!({ "jkt": "a key" })),
     ];
     tokens.extend(faults.map(|fault| token(&key, "EdDSA", fault)));
+    let claims = json!({ "iss": provider.origin, "aud": "cells", "sub": "ann", "exp": 1_u64 << 33 });
+    tokens.push(key.token(json!({ "alg": "EdDSA", "kid": "for another algorithm" }), claims));
     for (index, token) in tokens.iter().enumerate() {
         assert_eq!(try_cell(&server.client_with(token).await, "").await.is_ok(), index == 0, "{index}");
         assert_eq!(

@@ -206,7 +206,8 @@ async fn an_https_server_is_reached_only_if_its_certificate_is_trusted() {
 
 /// Drops a member or an item somewhere in the value, or changes its type.
 fn damage(value: &mut Value, random: &mut ChaCha8Rng) {
-    let others = [json!(null), json!(7), json!("x"), json!([]), json!({}), json!(true)];
+    // A reply with the id of an earlier call would pass for that call's.
+    let others = [json!(null), json!(7000), json!("x"), json!([]), json!({}), json!(true)];
     let (goes_deeper, drops, other) =
         (random.random_bool(0.7), random.random_bool(0.3), others[random.random_range(0..others.len())].clone());
     match value {

@@ -53,6 +53,16 @@ async fn one_job_runs_across_both_sdks_on_both_transports_with_progress_and_ques
     let source = "let n = 1; for (const { name } of ALL_TOOLS) if (name.endsWith('double')) n = (await tools[name]({ n })).structuredContent.result; text(n)";
     assert_eq!(said(&open(&Server::start(&["--mcp-config", &config]).await.client().await).await, source).await, "16");
 
+    // Without a handshake, this SDK has only the newer way to ask. The host learns that from one failed call.
+    let source = "text((await tools.python_http__confirm()).data.result); await tools.python_http__ask().catch(e => text(e.code));
+        text((await tools.python_http__ask()).data.result)";
+    let job =
+        json!({ "command": [BINARY, "mcp", "--allow=*", "--mcp-config", config], "modern": false, "source": source });
+    let told = client(SDKS[0], job).await["text"].to_string();
+    assert!(told.starts_with(r#""accept\n-32600\naccept"#) && !told.contains("restarted"), "{told}");
+
+    servers["python_http"]["handshake"] = true.into();
+    let config = listing(&files, &servers);
     let source = "notify('begun'); for (const ask of [tools.python_stdio__ask, tools.python_http__ask, tools.node_stdio__ask, tools.node_http__ask]) content((await ask()).content)";
     for is_modern in [false, true] {
         let report = client(

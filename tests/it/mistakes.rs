@@ -129,3 +129,23 @@ async fn what_keeps_codex_from_running_turns_is_named() {
     let report = doctor(home).await;
     assert!(report.starts_with("status 1") && report.contains("config"), "{report}");
 }
+
+#[tokio::test]
+async fn the_doctor_fails_for_a_guard_that_matches_no_tool() {
+    let (fake, files) = (crate::support::mcp::FakeMcp::start().await, Files::new());
+    for (key, names, flag, complaint) in [
+        ("disabledTools", ["echo"], "--deny=fake/echo", None),
+        ("alwaysAllow", ["gone"], "--allow=fake/gone", None),
+        ("disabledTools", ["ECHO"], "--ask=writes", Some("names the tool \"ECHO\"")),
+        ("includeTools", ["eco"], "--ask=writes", Some("names the tool \"eco\"")),
+        ("disabledTools", ["echo"], "--deny=fake/DIE", Some("guards nothing")),
+        ("disabledTools", ["echo"], "--ask=fak/*", Some("guards nothing")),
+    ] {
+        let mut entry = fake.stdio();
+        entry[key] = serde_json::json!(names);
+        let servers = crate::mcp::listing(&files, &serde_json::json!({ "fake": entry }));
+        let (status, report, _) = finish(cellhost().args(["doctor", flag, "--mcp-config", &servers]), "").await;
+        assert_eq!(status, i32::from(complaint.is_some()), "{report}");
+        assert_has(report, complaint.unwrap_or("fake/whoami: allow"));
+    }
+}

@@ -27,14 +27,8 @@ pub async fn guarded_server() -> (FakeWeb, Arc<AtomicU64>) {
     let generation = Arc::<AtomicU64>::default();
     let present = generation.clone();
     let server = FakeWeb::start(move |seen| {
-        let (origin, generation) = (format!("http://{}", seen.header("host")), present.load(SeqCst));
-        let (path, query) = seen.line.split_once('?').unwrap_or((&seen.line, &seen.body));
-        let field = |name| {
-            url::form_urlencoded::parse(query.as_bytes())
-                .find(|(key, _)| key == name)
-                .map(|(_, value)| value.into_owned())
-                .unwrap_or_default()
-        };
+        let (origin, generation, path) = (seen.origin(), present.load(SeqCst), seen.route());
+        let field = |name| seen.field(name);
         let message: Value = serde_json::from_str(&seen.body).unwrap_or_default();
         let user = seen
             .header("authorization")
@@ -62,7 +56,9 @@ pub async fn guarded_server() -> (FakeWeb, Arc<AtomicU64>) {
                 }
                 "POST /token" => {
                     let renewed = if generation < 3 { field("refresh_token") } else { String::new() };
-                    let user = field("code") + &renewed + if field("client_secret") == "hush" { "service" } else { "" };
+                    let user = field("code")
+                        + &renewed
+                        + if seen.header("authorization") == "Basic czpodXNo" { "service" } else { "" };
                     if user.is_empty() {
                         return json_response(400, json!({ "error": "invalid_grant" }));
                     }
@@ -130,7 +126,7 @@ async fn the_operators_login_is_shared_only_on_request() {
     let server = Server::start(&[&flags[..], &tokens].concat()).await;
     let refusal = server.client_with("a").await.session().mcp_server("crm").open().await.unwrap_err();
     assert_has(refusal, "run `cellhost login crm --caller ann`");
-    assert!(!crm.seen.lock().iter().any(|seen| seen.body.contains("tools/list")));
+    assert!(crm.seen.lock().iter().all(|seen| seen.header("authorization").is_empty()));
 }
 
 #[tokio::test]
@@ -147,4 +143,31 @@ async fn a_callers_own_login_replaces_the_shared_one_without_a_restart() {
     assert_eq!(said(&session, source).await, "shared");
     log_in(&[&flags[..], &["--caller=ann"]].concat(), "ann").await;
     assert_eq!(said(&session, source).await, "ann");
+}
+
+#[tokio::test]
+async fn the_logins_of_every_version_are_renewed() {
+    for stored in [include_str!("../fixtures/login-v1.json"), include_str!("../fixtures/login-v2.json")] {
+        let ((crm, _), files) = (guarded_server().await, Files::new());
+        let servers = listing(&files, &json!({ "crm": { "url": format!("{}/mcp", crm.origin) } }));
+        let flags = ["--mcp-config", &servers, "--login-folder", &files.path("logins")];
+        // This gives the file its name.
+        log_in(&flags, "other").await;
+        let mut login: Value = serde_json::from_str(&stored.replace("http://127.0.0.1:8123", &crm.origin)).unwrap();
+        login["token_received_at"] = 1.into();
+        std::fs::write(login_file(&files), login.to_string()).unwrap();
+
+        let server = Server::start(&flags).await;
+        assert_eq!(
+            said(&open(&server.client().await).await, "(await tools.crm__me()).structuredContent[0]").await,
+            "ann"
+        );
+        assert!(crm.seen.lock().iter().any(|seen| seen.field("refresh_token") == "ann"));
+        assert_has(std::fs::read_to_string(login_file(&files)).unwrap(), r#""version":2"#);
+    }
+}
+
+pub fn login_file(files: &Files) -> std::path::PathBuf {
+    let mut paths = std::fs::read_dir(files.path("logins")).unwrap().map(|file| file.unwrap().path());
+    paths.find(|path| path.extension().unwrap() == "json").unwrap()
 }

@@ -93,10 +93,17 @@ impl Reader<'_> {
                 }
                 _ => None,
             };
+        let prefers_handshake = self.fields.flag("handshake")?.unwrap_or_default();
         // A note for the reader of the file is not meant to have an effect.
         self.fields.take_if("description", Value::is_string);
         self.fields.finish(self.entry.is_strict)?;
-        Ok(Spec { kind: kind.context("it needs either a command or a url")?, guard, start_time, call_time })
+        Ok(Spec {
+            kind: kind.context("it needs either a command or a url")?,
+            guard,
+            start_time,
+            call_time,
+            prefers_handshake,
+        })
     }
 
     fn expanded(&mut self, key: &'static str) -> anyhow::Result<Option<String>> {

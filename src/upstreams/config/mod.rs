@@ -81,6 +81,8 @@ pub struct Spec {
     pub guard: Guard,
     pub start_time: Option<Duration>,
     pub call_time: Option<Duration>,
+    /// An HTTP server gets the handshake first, as a stdio server does.
+    pub prefers_handshake: bool,
 }
 
 impl Spec {

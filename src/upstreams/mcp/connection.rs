@@ -29,7 +29,7 @@ const INSTRUCTION_BYTES: usize = 64 << 10;
 
 pub enum Target<'a> {
     Program(&'a Program),
-    Web(Arc<Web>, &'a Url),
+    Web { web: Arc<Web>, url: &'a Url, prefers_handshake: bool },
 }
 
 /// Dropping it ends the server's process or session.
@@ -53,7 +53,7 @@ impl Connection {
         relays_questions: bool,
     ) -> Result<Self, Unavailable> {
         // On stdio the handshake comes first, because some servers that expect it hang or exit on any other message.
-        if let Target::Web(..) = target {
+        if let Target::Web { prefers_handshake: false, .. } = target {
             let mut new = Self::start(server, target, lifetime, relays_questions)?;
             match new.discover(DISCOVERY_TIME).await {
                 Ok(about) if lists_modern_revision(&about, "supportedVersions") => return Ok(new.adopt(&about)),
@@ -92,7 +92,7 @@ impl Connection {
                     Process::spawn(program, lifetime).map_err(|error| Unavailable::because(format!("{error:#}")))?;
                 (Link::over_pipes(server, pipes, &closed), Some(process))
             }
-            Target::Web(web, url) => {
+            Target::Web { web, url, .. } => {
                 let transport = Transport::Http(Http::new(web.clone(), Url::clone(url)));
                 let link = Arc::new(Link { server: server.into(), exchange: Exchange::default(), transport });
                 lifetime.farewells.spawn(end_session(link.clone(), closed.clone()));

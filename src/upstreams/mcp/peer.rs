@@ -3,7 +3,10 @@
 
 use std::{
     collections::{HashMap, HashSet},
-    sync::{Arc, Weak},
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::{Duration, Instant},
 };
 
@@ -38,6 +41,7 @@ const RETRY_AFTER: Duration = Duration::from_secs(1);
 const RETRY_WAIT: Duration = Duration::from_millis(200);
 const RELISTING_WAIT: Duration = Duration::from_millis(500);
 const MOST_WARNINGS: usize = 32;
+const INVALID_REQUEST: i64 = -32600;
 /// How long the list from a closed connection is offered, unless the server has given it a shorter life.
 const LIST_LIFETIME: Duration = Duration::from_secs(60 * 60);
 
@@ -48,10 +52,13 @@ pub struct Peer {
     lifetime: Lifetime,
     /// For a server on the web. It outlasts connections, so that they share a token.
     login: Option<Arc<Login>>,
+    prefers_handshake: AtomicBool,
     listed: watch::Sender<Arc<Listed>>,
     state: watch::Sender<State>,
     freshness: watch::Sender<Freshness>,
     warned: Mutex<HashSet<String>>,
+    /// Whether the latest connection could hold state. The loss of any other costs a script nothing, and is not counted.
+    was_stateful: AtomicBool,
     latest_connection: Mutex<ConnectionId>,
     this: Weak<Self>,
 }
@@ -96,6 +103,7 @@ impl Peer {
         };
         Arc::new_cyclic(|this| Self {
             listed: watch::Sender::new(Arc::new(listed)),
+            prefers_handshake: view.spec.prefers_handshake.into(),
             view,
             config,
             connections,
@@ -104,6 +112,7 @@ impl Peer {
             state: watch::Sender::new(State::Down),
             freshness: watch::Sender::default(),
             warned: Mutex::default(),
+            was_stateful: false.into(),
             latest_connection: Mutex::new(ConnectionId { upstream: uuid::Uuid::new_v4(), number: 0 }),
             this: this.clone(),
         })
@@ -165,7 +174,9 @@ impl Peer {
                     connection.link.exchange.changes.subscribe(),
                 );
                 tokio::spawn(connection.retired.clone().run_until_cancelled_owned(keeping));
-                self.latest_connection.lock().number += 1;
+                if self.was_stateful.swap(!connection.is_stateless(), Relaxed) {
+                    self.latest_connection.lock().number += 1;
+                }
                 State::Up(reservation.fill(&connection))
             }
             Some(Err(failure)) => {
@@ -182,7 +193,8 @@ impl Peer {
         match &self.view.spec.kind {
             Kind::Stdio(program) => Ok(Target::Program(program)),
             Kind::Http(url, _) => {
-                Ok(Target::Web(Arc::new(Web::new(url, self.view.filled()?, self.login.clone())), url))
+                let web = Arc::new(Web::new(url, self.view.filled()?, self.login.clone()));
+                Ok(Target::Web { web, url, prefers_handshake: self.prefers_handshake.load(Relaxed) })
             }
             Kind::Api(..) => Err(Unavailable::because("it is not an MCP server")),
         }
@@ -249,13 +261,24 @@ impl Peer {
                 .iter()
                 .find(|listed| connection.is_modern && listed.tool.name == call.tool)
                 .and_then(|listed| listed.schemas.as_ref());
-            let result = call_tool(
+            let mut result = call_tool(
                 &connection,
                 call,
                 schemas.map_or("", |schemas| &schemas.input),
                 self.config.call_time(&self.view.spec),
             )
             .await;
+            // Python's SDK answers so when a tool asks its question in the older way. The tool has begun, so the call
+            // is not sent again.
+            if let Err(Fault::Error { code: Some(INVALID_REQUEST), message, .. }) = &mut result
+                && connection.is_stateless()
+                && call.user.is_some()
+                && !self.prefers_handshake.swap(true, Relaxed)
+            {
+                *message += " The next call tries MCP's older revision, in which this may work.";
+                self.warn_once("a tool needs MCP's older revision; give the server's entry handshake = true".into());
+                connection.retired.cancel();
+            }
             match &result {
                 // If the call changed the server's tools, the cell that follows this one should find them.
                 Ok(_) => self.catch_up(&connection).await,

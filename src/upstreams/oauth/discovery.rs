@@ -65,10 +65,6 @@ impl Site {
         self.ask_the_server(true).await
     }
 
-    pub(super) async fn manager(&self) -> Result<AuthorizationManager, AuthError> {
-        AuthorizationManager::new_with_oauth_http_client(self.url.clone(), Arc::new(self.clone())).await
-    }
-
     fn named_provider(&self, metadata: AuthorizationMetadata) -> Provider {
         Provider { metadata, resource: Some(self.url.to_string()), ..Provider::default() }
     }
@@ -90,7 +86,8 @@ impl Site {
 
     /// Follows RFC 9728, from the server's challenge to its metadata and on to the provider's.
     async fn ask_the_server(&self, may_guess: bool) -> anyhow::Result<Provider> {
-        let mut manager = self.manager().await?;
+        let mut manager =
+            AuthorizationManager::new_with_oauth_http_client(self.url.clone(), Arc::new(self.clone())).await?;
         let challenge = if self.is_mcp_server { self.challenge().await } else { None };
         let found = manager.resolve_metadata_from_challenge(challenge.as_deref()).await;
         let metadata = match (&self.options.issuer, found) {
@@ -171,8 +168,11 @@ impl Provider {
 
     /// Basic is what every provider must take, so the body is used only if the provider says that it does not.
     pub fn wants_secret_in_body(&self) -> bool {
+        self.lists_auth_method("client_secret_post") && !self.lists_auth_method("client_secret_basic")
+    }
+
+    pub fn lists_auth_method(&self, method: &str) -> bool {
         let methods = self.metadata.additional_fields.get("token_endpoint_auth_methods_supported");
-        let takes = |method: &str| methods.and_then(Value::as_array).is_some_and(|all| all.contains(&method.into()));
-        takes("client_secret_post") && !takes("client_secret_basic")
+        methods.and_then(Value::as_array).is_some_and(|all| all.iter().any(|listed| listed == method))
     }
 }

@@ -9,6 +9,7 @@ use url::Url;
 use super::{
     discovery::Provider,
     login_file::{LoginFile, StoredLogin},
+    registration::register,
     scopes,
     site::Site,
     token_endpoint::TokenEndpoint,
@@ -43,16 +44,20 @@ impl LoginFlow {
 
         let file = LoginFile::of(folder, &site.url, caller);
         let scopes = scopes_to_ask_for(&site, &provider, file.read()?);
-        let (client_id, client_secret) = match &site.options.client_id {
-            Some(id) => (id.clone(), None),
-            None => register(&site, &provider, redirect, &scopes).await?,
+        let scope = scopes.join(" ");
+        let client = match &site.options.client_id {
+            Some(id) => StoredLogin {
+                client_id: id.clone(),
+                secret_in_body: provider.wants_secret_in_body(),
+                ..StoredLogin::default()
+            },
+            None => register(&site, &provider, redirect, &scope).await?,
         };
         let state = CsrfToken::new_random();
         let (challenge, verifier) = PkceCodeChallenge::new_random_sha256();
-        let scope = scopes.join(" ");
         let mut parameters = vec![
             ("response_type", "code"),
-            ("client_id", &client_id),
+            ("client_id", &client.client_id),
             ("redirect_uri", redirect),
             ("state", state.secret()),
             ("code_challenge", challenge.as_str()),
@@ -75,13 +80,11 @@ impl LoginFlow {
 
         let refresh_url = provider.refresh_url.as_ref().map_or(&*metadata.token_endpoint, Url::as_str);
         let login = StoredLogin {
-            client_id,
-            client_secret,
             granted_scopes: scopes,
             issuer: Some(provider.identity().into()),
             refresh_url: Some(refresh_url.into()),
             resource: provider.resource.clone(),
-            ..StoredLogin::default()
+            ..client
         };
         Ok(Self { site, provider, login, redirect: redirect.into(), state, verifier, page, file })
     }
@@ -100,7 +103,7 @@ impl LoginFlow {
             url: &self.provider.metadata.token_endpoint,
             client_id: &self.login.client_id,
             client_secret: self.login.client_secret.as_deref().or(self.site.options.client_secret.as_deref()),
-            secret_in_body: self.provider.wants_secret_in_body(),
+            secret_in_body: self.login.secret_in_body,
         };
         let mut parameters = vec![
             ("grant_type", "authorization_code"),
@@ -151,22 +154,4 @@ fn scopes_to_ask_for(site: &Site, provider: &Provider, earlier: Option<StoredLog
         scopes::add(&mut all, &[OFFLINE.into()]);
     }
     all
-}
-
-/// Returns the new client's id, and its secret if it has one.
-async fn register(
-    site: &Site,
-    provider: &Provider,
-    redirect: &str,
-    scopes: &[String],
-) -> anyhow::Result<(String, Option<String>)> {
-    const ADVICE: &str = "register a client with the provider, and give the entry its oauth.client_id";
-    ensure!(provider.metadata.registration_endpoint.is_some(), "its provider lets no client register itself; {ADVICE}");
-    let mut manager = site.manager().await?;
-    manager.set_metadata(provider.metadata.clone());
-    let scopes: Vec<_> = scopes.iter().map(String::as_str).collect();
-    match manager.register_client("cellhost", redirect, &scopes).await {
-        Ok(client) => Ok((client.client_id, client.client_secret)),
-        Err(error) => bail!("{}; {ADVICE}", cellhost_frames::text::visible(&error.to_string())),
-    }
 }

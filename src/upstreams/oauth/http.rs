@@ -8,7 +8,7 @@ use oauth2::{HttpRequest, HttpResponse};
 use reqwest::{Client, RequestBuilder, redirect::Policy};
 use rmcp::transport::{
     OAuthAddressPolicy,
-    auth::{OAuthHttpClient, OAuthHttpClientFuture, OAuthHttpRedirectPolicy, OAuthHttpRequest},
+    auth::{OAuthHttpClient, OAuthHttpClientFuture, OAuthHttpRequest},
 };
 use url::Url;
 
@@ -56,9 +56,10 @@ impl Site {
         Ok(allowed)
     }
 
-    async fn execute_for_library(&self, request: HttpRequest, follows_redirects: bool) -> anyhow::Result<HttpResponse> {
+    /// The library follows redirects itself.
+    async fn execute_for_discovery(&self, request: HttpRequest) -> anyhow::Result<HttpResponse> {
         let request = reqwest::Request::try_from(request)?;
-        let client = self.client_for(request.url(), follows_redirects).await?;
+        let client = self.client_for(request.url(), false).await?;
         fetch(RequestBuilder::from_parts(client, request)).await
     }
 }
@@ -84,7 +85,6 @@ pub async fn fetch(request: RequestBuilder) -> anyhow::Result<HttpResponse> {
 
 impl OAuthHttpClient for Site {
     fn execute(&self, request: OAuthHttpRequest) -> OAuthHttpClientFuture<'_> {
-        let follows_redirects = request.redirect_policy == OAuthHttpRedirectPolicy::Follow;
-        Box::pin(async move { Ok(self.execute_for_library(request.request, follows_redirects).await?) })
+        Box::pin(async move { Ok(self.execute_for_discovery(request.request).await?) })
     }
 }

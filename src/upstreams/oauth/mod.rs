@@ -5,6 +5,7 @@ mod flow;
 mod http;
 mod login;
 mod login_file;
+mod registration;
 mod scopes;
 mod site;
 mod token_endpoint;

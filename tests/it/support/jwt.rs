@@ -13,12 +13,14 @@ impl SigningKey {
         Self(Ed25519KeyPair::from_seed_unchecked(&[seed; 32]).unwrap())
     }
 
-    /// A provider that publishes this key, after one of an unknown type.
+    /// A provider that publishes this key, after one of an unknown type. It also publishes it for another algorithm.
     pub async fn provider(&self) -> FakeWeb {
-        let public = json!({ "kty": "OKP", "crv": "Ed25519", "kid": "k", "x": BASE64.encode(self.0.public_key()) });
+        let public = json!({ "kty": "OKP", "crv": "Ed25519", "kid": "k", "alg": "EdDSA", "x": BASE64.encode(self.0.public_key()) });
+        let mut misnamed = public.clone();
+        (misnamed["kid"], misnamed["alg"]) = ("for another algorithm".into(), "ES256".into());
         FakeWeb::start(move |seen| {
             let keys_url = format!("http://{}/keys", seen.header("host"));
-            json_response(200, json!({ "jwks_uri": keys_url, "keys": [{ "kty": "odd" }, public] }))
+            json_response(200, json!({ "jwks_uri": keys_url, "keys": [{ "kty": "odd" }, public, misnamed] }))
         })
         .await
     }
