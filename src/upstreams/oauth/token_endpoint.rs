@@ -49,7 +49,8 @@ pub struct TokenRefusal {
 
 impl TokenRefusal {
     pub fn is_of_the_client(&self) -> bool {
-        self.status == StatusCode::UNAUTHORIZED || CLIENT_UNKNOWN.contains(&&*self.code)
+        let is_bare_refusal = self.status == StatusCode::FORBIDDEN && self.code.is_empty();
+        self.status == StatusCode::UNAUTHORIZED || is_bare_refusal || CLIENT_UNKNOWN.contains(&&*self.code)
     }
 
     /// Not every provider gives the code.
