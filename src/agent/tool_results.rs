@@ -4,7 +4,7 @@
 //! result goes in, and is unwrapped when Codex hands it back.
 
 use cellhost_catalog::{Route, Tool};
-use cellhost_frames::{CallError, CallResult, Delivery, Limit, MIB};
+use cellhost_frames::{CallError, CallResult, Delivery, HttpHead, Limit, MIB};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -16,9 +16,6 @@ use crate::plumbing::{
 
 /// Codex echoes a result in an item, escaped once more, and that must fit one of its messages.
 pub const RESULT_BYTES: usize = 16 * MIB;
-
-/// The key under which the rest of an API's answer travels beside its body.
-const HTTP_HEAD: &str = "cellhost/httpHead";
 
 /// Who reads a result.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -38,7 +35,7 @@ pub fn reply(result: CallResult, route: Route, reader: Reader) -> String {
     let message = match result {
         CallResult::Json(json) => return structured(true, &json),
         CallResult::Http(body, head) if is_whole => {
-            return structured(true, &format!(r#"{{"body":{body},"{HTTP_HEAD}":{}}}"#, json!(head)));
+            return structured(true, &format!(r#"{{"body":{body},"{}":{}}}"#, HttpHead::KEY, json!(head)));
         }
         CallResult::Http(body, _) => return structured(true, &body),
         CallResult::McpJson(json) if is_whole => return structured(!is_mcp_failure(&json), &json),
@@ -108,7 +105,7 @@ fn wrapped_in(wrapper: &str) -> Option<CallResult> {
         inner => inner.unwrap_or("null"),
     };
     let parts = Members::parse(inner);
-    if let Some((parts, head)) = parts.as_ref().and_then(|parts| Some((parts, parts.get(HTTP_HEAD)?))) {
+    if let Some((parts, head)) = parts.as_ref().and_then(|parts| Some((parts, parts.get(HttpHead::KEY)?))) {
         return Some(CallResult::Http(parts.raw("body").unwrap_or("null").into(), head));
     }
     let has_content = parts.as_ref().and_then(|parts| parts.raw("content")).is_some_and(|json| json.starts_with('['));

@@ -28,10 +28,10 @@ pub struct McpSettings {
     /// How long a server has to start and list its tools
     #[arg(long, env = "CELLHOST_MCP_START_TIMEOUT", value_name = "TIME", value_parser = time, default_value = "45s")]
     mcp_start_timeout: Duration,
-    /// Cancel an MCP tool call that takes longer than this
+    /// Cancel an MCP tool call that takes longer than this after it is sent
     #[arg(long, env = "CELLHOST_MCP_CALL_TIMEOUT", value_name = "TIME", value_parser = time, default_value = "120s")]
     mcp_call_timeout: Duration,
-    /// Close an MCP connection that no session or run has used for this long
+    /// Close an MCP connection that no session or run has held for this long, or that has never been called in that time
     #[arg(long, env = "CELLHOST_MCP_IDLE_TIME", value_name = "TIME", value_parser = time, default_value = "10m")]
     mcp_idle_time: Duration,
     /// Where `cellhost login` keeps its tokens [default: ~/.config/cellhost/logins]

@@ -5,7 +5,7 @@ use std::{
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
-use cellhost_frames::MIB;
+use cellhost_frames::{HttpHead, MIB};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, value::RawValue};
 use uuid::Uuid;
@@ -14,6 +14,7 @@ use super::{
     error::{HistoryError, UNKNOWN_FORM},
     lines::{Line, Rollout, description, lines, texts},
 };
+use crate::plumbing::loose_json::Members;
 use crate::{admission::Refusal, app_server::Usage, plumbing::heavy};
 
 /// A page stays below the 4 MiB that gRPC clients accept by default, unless one item is larger than this.
@@ -202,7 +203,7 @@ impl Reading {
                 item.tool = tool_name(&string(fields.namespace), &string(fields.tool));
                 item.input = fields.arguments.map(RawValue::get).unwrap_or_default().into();
                 match texts(&fields.content_items).join("\n") {
-                    answer if fields.success == true => item.output = answer,
+                    answer if fields.success == true => item.output = without_http_head(answer),
                     answer if answer.is_empty() => item.error = "the call got no answer".into(),
                     answer => item.error = answer,
                 }
@@ -270,4 +271,11 @@ pub fn tool_name(namespace: &str, name: &str) -> String {
 
 fn string(value: Value) -> String {
     if let Value::String(text) = value { text } else { String::new() }
+}
+
+/// A script gets the head of an API's answer too, but a transcript has only the body.
+fn without_http_head(output: String) -> String {
+    let parts = Members::parse(&output).filter(|parts| parts.raw(HttpHead::KEY).is_some());
+    let body = parts.map(|parts| parts.raw("body").unwrap_or("null").to_owned());
+    body.unwrap_or(output)
 }

@@ -224,5 +224,8 @@ async fn a_turns_script_pages_through_an_api() {
     let (_api, entry) = crate::api_answers::github_entry(&files).await;
     let host = codex.host(&["--mcp-config", &listing(&files, &json!({ "gh": entry }))]).await;
     let prompt = script(json!([{ "exec": crate::api_answers::ALL_PAGES }])).mcp_server("gh");
-    assert_has(result_of(&host.client().await, prompt).await.text, "[250,250]");
+    let client = host.client().await;
+    assert_has(result_of(&client, prompt.conversation("k")).await.text, "[250,250]");
+    let items = client.list_items(cellhost::client::Transcript::of("k")).await.unwrap().items;
+    assert!(items.iter().any(|item| item.output.starts_with(r#"[{"number":0}"#)), "{items:?}");
 }

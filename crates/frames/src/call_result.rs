@@ -29,6 +29,9 @@ pub struct HttpHead {
 }
 
 impl HttpHead {
+    /// On its way through Codex, an answer is an object with its `body`, and with its head under this key.
+    pub const KEY: &str = "cellhost/httpHead";
+
     pub fn bytes(&self) -> usize {
         let texts = [&self.next, &self.remark].into_iter().flatten().map(String::len).sum::<usize>();
         self.headers.len() + texts + size_of_val(&*self.page) + size_of_val(&*self.next_page)

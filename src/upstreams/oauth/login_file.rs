@@ -1,4 +1,4 @@
-//! The file that holds one login. Only its owner can read it. `docs/gateway.md` describes the format.
+//! The file that holds one login. Only its owner can read it. `docs/oauth.md` describes the format.
 
 use std::{
     fs::{self, DirBuilder, File, OpenOptions},
