@@ -50,8 +50,8 @@ impl Connections {
         Arc::new(Self { most, open: Mutex::default() })
     }
 
-    pub async fn reserve(self: &Arc<Self>, view: &View) -> Result<Reservation, Unavailable> {
-        let began = Instant::now();
+    /// `began` is when the wait for the connection began.
+    pub async fn reserve(self: &Arc<Self>, view: &View, began: Instant) -> Result<Reservation, Unavailable> {
         loop {
             match self.try_reserve(view.caller_with_credentials(), began.elapsed() < ROOM_WAIT / 2) {
                 Ok(id) => return Ok(Reservation { id, all: self.clone() }),

@@ -98,7 +98,9 @@ impl Templates {
         let mut used = Vec::new();
         for (name, template) in &self.headers {
             let text = credentials.fill_in(template, &mut used)?;
-            filled.secrets.extend(secret_in(name.as_str(), &text));
+            if ["authorization", "key", "token", "secret", "cookie"].iter().any(|word| name.as_str().contains(word)) {
+                filled.secrets.extend(own_key_in(&text));
+            }
             // The template and the credentials have both been checked.
             if let Ok(mut value) = HeaderValue::from_str(&text) {
                 value.set_sensitive(true);
@@ -108,16 +110,22 @@ impl Templates {
         for (name, template) in &self.query {
             filled.query.push((name.clone(), credentials.fill_in(template, &mut used)?));
         }
-        filled.secrets.extend(self.fixed_query.iter().filter_map(|(name, value)| secret_in(name, value)));
+        let keys = self.fixed_query.iter().filter(|(name, _)| is_name_of_key(name));
+        filled.secrets.extend(keys.filter_map(|(_, value)| own_key_in(value)));
         filled.secrets.extend(used.iter().map(|value| value.as_str()));
         filled.identity = (!used.is_empty()).then(|| digest(used.into_iter()));
         Ok(filled)
     }
 }
 
-/// The operator's own key, if a header or a parameter has the name of one.
-fn secret_in<'a>(name: &str, value: &'a str) -> Option<&'a str> {
-    let name = name.to_lowercase();
-    let is_secret = ["authorization", "key", "token", "secret", "cookie"].iter().any(|word| name.contains(word));
-    value.rsplit(' ').next().filter(|secret| is_secret && secret.len() >= 8)
+/// The operator's own key in a value such as `Bearer KEY`.
+fn own_key_in(value: &str) -> Option<&str> {
+    value.rsplit(' ').next().filter(|secret| secret.len() >= 8)
+}
+
+/// A parameter such as `projectKey` holds no secret.
+fn is_name_of_key(parameter: &str) -> bool {
+    let name = parameter.to_lowercase().replace(['_', '-'], "");
+    let endings = ["apikey", "accesskey", "subscriptionkey", "token", "secret", "password"];
+    name == "key" || endings.iter().any(|ending| name.ends_with(ending))
 }

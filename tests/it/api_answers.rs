@@ -45,7 +45,7 @@ fn github(seen: &Seen) -> Response {
             (200, link(&format!("page={page}&labels=a&labels=b&hint=x"), "next last"), json!([]))
         }
         "GET /issues" => (200, String::new(), json!([])),
-        "GET /events" => (200, link("secret_cursor=1", "next"), json!([])),
+        "GET /events" => (200, link("per_page=30&secret_cursor=1", "next"), json!([])),
         "POST /issues" => return response(201, &[("location", "/issues/7"), ("set-cookie", "id=1")], ""),
         _ => (404, String::new(), Value::Null),
     };
@@ -60,7 +60,7 @@ pub async fn github_entry(files: &Files) -> (FakeWeb, Value) {
     let paths = json!({
         "/repos/{owner}/{repo}/alerts": { "get": { "operationId": "alerts", "parameters": cursors } },
         "/issues": { "get": { "parameters": [query("page", "integer"), query("labels", "array")] }, "post": {} },
-        "/events": { "get": {} },
+        "/events": { "get": { "parameters": [query("per_page", "integer")] } },
     });
     let api = FakeWeb::start(github).await;
     let mut entry = api_entry(files, &api, json!({ "paths": paths }));

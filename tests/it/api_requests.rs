@@ -103,6 +103,7 @@ async fn each_part_and_each_body_gets_the_type_that_is_described() {
         ("photo: { data: 'aGk=', mimeType: 'image/gif' }", "content-type: image/gif\r\n\r\nhi\r"),
         ("meta: { a: 1 }", "name=\"meta\"\r\ncontent-type: application/ld+json\r\n\r\n{\"a\":1}\r"),
         ("sheet: { data: 'aGk=', name: 'a.csv' }", "filename=\"a.csv\"\r\ncontent-type: text/csv\r\n\r\nhi\r"),
+        ("sheet: 'hi'", "name=\"sheet\"\r\ncontent-type: text/csv\r\n\r\nhi\r"),
         ("scan: { data: 'aGk=' }", "filename=\"scan\"\r\ncontent-type: application/pdf\r\n\r\nhi\r"),
         ("maybe: 'hi'", "filename=\"maybe\""),
         ("either: { data: 'aGk=' }", "filename=\"either\""),

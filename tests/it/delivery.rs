@@ -147,7 +147,7 @@ async fn a_reply_that_cannot_be_read_fails_every_open_call_at_once() {
         let call = format!("new Promise(resolve => setTimeout(resolve, n < 2 ? 0 : 200)).then(() => {call})");
         assert_eq!(said(&session, &tally(3, &call)).await, r#"{"unknown":3}"#);
     }
-    for line in ["{'jsonrpc': '2.0', 'id': 1}", "{ level: 'info' }", "[1, 2", "ready"] {
+    for line in ["{'jsonrpc': '2.0', 'id': 1}", "{ level: 'info' }", r#"{"level":"info"} started"#, "[1, 2", "ready"] {
         let source = format!(
             "const stop = new AbortController(), open = tools.fake__hang({}, stop).catch(error => error.name);
              await tools.fake__echo(); await tools.fake__echo(); stop.abort(); await open",

@@ -61,3 +61,39 @@ async fn a_resumed_answer_goes_on_from_its_last_whole_event_and_hints_have_their
     let source = "ALL_TOOLS.map(({ name }) => name + describeTool(name).includes('destructive'))";
     assert_has(said(&session, source).await, r#"["m__plaintrue","m__gentlefalse"]"#);
 }
+
+#[tokio::test]
+async fn a_server_that_guards_unknown_methods_still_gets_the_handshake() {
+    let web = FakeWeb::start(|seen| {
+        let request: Value = serde_json::from_str(&seen.body).unwrap_or_default();
+        let reply = json!({ "id": request["id"], "result": { "tools": [{ "name": "public" }] } });
+        json_response(if request["method"] == "server/discover" { 401 } else { 200 }, reply)
+    });
+    let web = web.await;
+    let server =
+        Server::start(&["--mcp-config", &listing(&Files::new(), &json!({ "m": { "url": web.origin } }))]).await;
+    assert_eq!(said(&open(&server.client().await).await, "ALL_TOOLS[0].name").await, "m__public");
+}
+
+#[tokio::test]
+async fn a_call_whose_second_round_cannot_be_sent_is_unknown_and_is_not_repeated() {
+    let web = FakeWeb::start(|seen| {
+        let request: Value = serde_json::from_str(&seen.body).unwrap_or_default();
+        let result = match request["method"].as_str() {
+            Some("tools/call") if request["params"]["requestState"].is_string() => return json_response(401, "{}"),
+            Some("tools/call") => json!({ "resultType": "input_required", "requestState": "half done" }),
+            _ => {
+                json!({ "supportedVersions": ["2026-07-28"], "capabilities": { "tools": {} }, "tools": [{ "name": "pay" }] })
+            }
+        };
+        json_response(200, json!({ "id": request["id"], "result": result }))
+    });
+    let web = web.await;
+    let server =
+        Server::start(&["--mcp-config", &listing(&Files::new(), &json!({ "m": { "url": web.origin } }))]).await;
+    assert_eq!(
+        said(&open(&server.client().await).await, "await tools.m__pay().catch(e => e.delivery)").await,
+        "unknown"
+    );
+    assert_eq!(web.seen.lock().iter().filter(|seen| seen.body.contains("tools/call")).count(), 2);
+}

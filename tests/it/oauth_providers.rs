@@ -127,6 +127,28 @@ async fn a_posts_challenge_names_the_metadata_and_the_scopes_and_a_new_login_add
     assert_eq!(said(&session, &script.replace("crm", "bot")).await, "done");
 }
 
+#[tokio::test]
+async fn a_service_finds_its_provider_once_the_metadata_is_back() {
+    let has_metadata = Arc::new(AtomicBool::new(false));
+    let (publishes, provider) = (has_metadata.clone(), provider().await);
+    let issuer = provider.origin.clone();
+    let crm = FakeWeb::start(move |seen| match seen.route() {
+        "GET /.well-known/oauth-protected-resource" if publishes.load(SeqCst) => {
+            json_response(200, json!({ "resource": seen.origin(), "authorization_servers": [issuer] }))
+        }
+        "POST /" if !seen.header("authorization").is_empty() => mcp_reply(seen),
+        _ => json_response(404, "{}"),
+    });
+    let (crm, files) = (crm.await, Files::new());
+    let oauth = json!({ "grant": "client_credentials", "client_id": "c", "client_secret": "s" });
+    let servers = listing(&files, &json!({ "crm": { "url": crm.origin, "oauth": oauth } }));
+    let server = Server::start(&["--mcp-config", &servers]).await;
+    let session = open(&server.client().await).await;
+    assert_eq!(said(&session, "ALL_TOOLS.length").await, "0");
+    has_metadata.store(true, SeqCst);
+    crate::support::eventually(async || said(&session, "ALL_TOOLS.length").await == "1").await;
+}
+
 /// It takes a client's secret only in the body. A token repeats what it was asked for.
 async fn provider() -> FakeWeb {
     FakeWeb::start(|seen| match seen.route() {

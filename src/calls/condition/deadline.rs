@@ -9,12 +9,14 @@ use std::{
 use cel::{
     IdedExpr,
     common::{
-        ast::{CallExpr, EntryExpr, Expr, operators::CONDITIONAL},
+        ast::{CallExpr, Expr, operators::CONDITIONAL},
         types::CelBool,
         value::CowVal,
     },
     context::VariableResolver,
 };
+
+use super::tree::parts_of;
 
 /// A variable that exists only until the deadline. No operator can write this name.
 const IN_TIME: &str = "@in_time";
@@ -54,16 +56,6 @@ pub fn watch_loops(node: &mut IdedExpr, is_in_loop: bool) {
             watch(&mut each.iter_range);
             watch_loops(&mut each.loop_step, true);
         }
-        Expr::Call(call) => call.target.as_deref_mut().into_iter().chain(&mut call.args).for_each(watch),
-        Expr::List(list) => list.elements.iter_mut().for_each(watch),
-        Expr::Select(select) => watch(&mut select.operand),
-        Expr::Map(map) => {
-            for entry in &mut map.entries {
-                if let EntryExpr::MapEntry(entry) = &mut entry.expr {
-                    [&mut entry.key, &mut entry.value].into_iter().for_each(watch);
-                }
-            }
-        }
-        Expr::Ident(_) | Expr::Literal(_) | Expr::Struct(_) | Expr::Unspecified => {}
+        _ => parts_of(node).into_iter().for_each(watch),
     }
 }

@@ -3,6 +3,8 @@
 mod check;
 mod deadline;
 mod re2;
+mod times;
+mod tree;
 
 use std::{
     collections::HashMap,
@@ -23,8 +25,8 @@ const LONGEST_TIME: Duration = Duration::from_secs(1);
 
 static STANDARD: LazyLock<Arc<Env>> = LazyLock::new(|| {
     let mut env = Env::stdlib();
-    if let Err(error) = re2::install(&mut env) {
-        tracing::error!("rules cannot have their own `matches`: {error}");
+    if let Err(error) = re2::install(&mut env).and_then(|()| times::install(&mut env)) {
+        tracing::error!("rules cannot have their own functions: {error}");
     }
     Arc::new(env)
 });
@@ -75,11 +77,12 @@ impl FromStr for Condition {
     fn from_str(text: &str) -> Result<Self, String> {
         let program = STANDARD.compile(text).map_err(|errors| format!("it is not CEL: {errors}"))?;
         let context = Context::with_env(STANDARD.clone());
-        Checker::new(&context).check(program.expression())?;
-        if program.execute(&context).is_ok_and(|value| !matches!(value, Value::Bool(_))) {
+        let mut expression = program.expression().clone();
+        times::correct(&mut expression);
+        Checker::new(&context).check(&expression)?;
+        if context.resolve(&expression).is_ok_and(|value| !matches!(value, Value::Bool(_))) {
             return Err("it is neither true nor false".into());
         }
-        let mut expression = program.expression().clone();
         deadline::watch_loops(&mut expression, false);
         Ok(Self(expression, text.into()))
     }
@@ -182,6 +185,7 @@ mod tests {
             ("['a', '[b'].exists(p, matches(input.to, p))", "no RE2 pattern"),
             ("timestamp(input.at) < timestamp('tomorrow')", "always fails"),
             ("duration(input.d) < duration('1 day')", "always fails"),
+            ("duration(input.d) < duration('1h 30m')", "write it as 1h30m"),
             ("timestamp(input.at).getHours('Mars/Base') > 8", "no time zone"),
         ] {
             let problem = mistake.parse::<Condition>().unwrap_err();
@@ -192,7 +196,8 @@ mod tests {
     #[test]
     fn times_work_and_a_long_list_is_matched() {
         let addresses: Vec<_> = (0..10_000).map(|n| format!("user{n}@example.com")).collect();
-        let input = serde_json::json!({ "at": "2027-01-04T23:30:00Z", "for": "90m", "to": addresses, "like": "^u" });
+        let input =
+            serde_json::json!({ "at": "2027-01-05T07:30:00+08:00", "for": "90m", "to": addresses, "like": "^u" });
         let facts = Facts::new(Some(&input.to_string()), "", "").unwrap();
         let parts = "Date DayOfMonth DayOfWeek DayOfYear FullYear Hours Milliseconds Minutes Month Seconds".split(' ');
         let parts =
@@ -203,10 +208,13 @@ mod tests {
             "duration(input['for']) > duration('1h') && duration(input['for']).getMinutes() == 90",
             r"input.to.all(to, to.matches(r'^[\w.]+@example\.com$'))",
             "input.to.all(to, matches(to, input.like))",
+            "duration(duration('-1.5h')) < duration('0') && timestamp(timestamp(0)).getFullYear() == 1970",
         ];
         for text in parts.chain(others.map(String::from)) {
             assert_eq!(text.parse::<Condition>().unwrap().holds(&facts), Ok(true), "{text}");
         }
+        let short: Condition = "duration(input.ttl) < duration('1h')".parse().unwrap();
+        assert!(short.holds(&Facts::new(Some(r#"{"ttl":"1s30d"}"#), "", "").unwrap()).is_err());
     }
 
     #[test]

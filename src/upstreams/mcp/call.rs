@@ -34,7 +34,7 @@ pub async fn call_tool(
         .filter(|json| json.trim() != "null")
         .map_or("{}".into(), |json| mend(json).replace(['\n', '\r'], " "));
     let (user, mut params) = (call.user.map(|user| (user.clone(), call.invocation)), json!({ "name": call.tool }));
-    for _ in 0..MOST_ROUNDS {
+    for round in 0..MOST_ROUNDS {
         let mut request = connection.request("tools/call", &params);
         request.members.extend([",\"arguments\":", &arguments]);
         request.meta.insert(INVOCATION_KEY.into(), call.invocation.to_string().into());
@@ -47,7 +47,13 @@ pub async fn call_tool(
             let [schema, arguments] = [schema, &arguments].map(|json| serde_json::from_str(json).unwrap_or_default());
             mirror_arguments(&schema, &arguments, &mut request.headers);
         }
-        let result = connection.link.request(request).await?;
+        let result = connection.link.request(request).await.map_err(|fault| match fault {
+            // The server has had the first round, so the call as a whole has been sent.
+            Fault::ConnectionGone | Fault::SessionGone | Fault::NotSent(_) if round > 0 => {
+                Fault::Lost("it could not be given the answer to its question".into())
+            }
+            fault => fault,
+        })?;
         let Some((questions, state)) = heavy::run(result.len(), || wanted_input(&result)) else { return Ok(result) };
         let mut answers = Map::new();
         for (key, question) in questions {

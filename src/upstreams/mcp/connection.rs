@@ -57,7 +57,8 @@ impl Connection {
             let mut new = Self::start(server, target, lifetime, relays_questions)?;
             match new.discover(DISCOVERY_TIME).await {
                 Ok(about) if lists_modern_revision(&about, "supportedVersions") => return Ok(new.adopt(&about)),
-                Err(Fault::NotSent(failure)) => return Err(failure),
+                // A server that wants a login for this may still shake hands without one.
+                Err(Fault::NotSent(failure)) if failure.advice.is_none() => return Err(failure),
                 _ => {}
             }
         }

@@ -145,9 +145,13 @@ pub fn number(json: &str) -> Option<u64> {
 /// Turns text that looks like the remains of a reply into a failure. Nothing in it is trusted, so it has no id.
 pub fn unreadable(text: &str, fault: Fault) -> Option<Message> {
     const ENVELOPE_BYTES: usize = 64;
+    /// A line that is cut off before this cannot show what it is.
+    const SHORTEST_KEY_END: usize = r#"{"jsonrpc"#.len();
     let (head, tail) = cellhost_frames::text::ends(text.trim(), ENVELOPE_BYTES, ENVELOPE_BYTES);
-    let opens_an_object = head.strip_prefix('{').is_some_and(|rest| rest.trim_start().starts_with('"'));
+    let has_key_of_a_reply = ["\"jsonrpc", "\"id\"", "\"result", "\"error\""].iter().any(|key| head.contains(key));
+    let opens_a_reply =
+        head.starts_with('{') && (has_key_of_a_reply || (head.starts_with("{\"") && head.len() < SHORTEST_KEY_END));
     let has_an_envelope = text.trim_end().ends_with('}') && [head, tail].iter().any(|end| end.contains("jsonrpc\""));
-    let may_be_a_reply = (opens_an_object || has_an_envelope) && !head.contains("\"method\"");
+    let may_be_a_reply = (opens_a_reply || has_an_envelope) && !head.contains("\"method\"");
     may_be_a_reply.then_some(Message::Reply { id: None, outcome: Err(fault) })
 }

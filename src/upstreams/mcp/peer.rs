@@ -160,7 +160,7 @@ impl Peer {
     async fn start(&self) -> State {
         let server = &self.view.server;
         let started = self.in_time(async {
-            let reservation = self.connections.reserve(&self.view).await?;
+            let reservation = self.connections.reserve(&self.view, Instant::now()).await?;
             let connection =
                 Connection::open(server, &self.target()?, &self.lifetime, self.config.relays_questions).await?;
             self.list_tools(&connection).await.map(|()| (Arc::new(connection), reservation))

@@ -8,7 +8,6 @@ use std::{
 
 use anyhow::{Context, ensure};
 use parking_lot::Mutex;
-use tokio::sync::OnceCell;
 
 use super::{
     discovery::Provider,
@@ -29,7 +28,8 @@ pub struct Login {
     /// The caller's own, and then the operator's if the entry shares it. A service has none.
     files: Vec<LoginFile>,
     of_service: Mutex<StoredLogin>,
-    provider_of_service: OnceCell<Provider>,
+    /// Kept only while it gives tokens, since it may be a guess from a time when metadata was missing.
+    provider_of_service: Mutex<Option<Provider>>,
     /// Held during a renewal. It has the latest failure.
     renewal: Arc<tokio::sync::Mutex<Option<(Instant, Unavailable)>>>,
 }
@@ -44,7 +44,7 @@ impl Login {
             files: files.collect(),
             site,
             of_service: Mutex::default(),
-            provider_of_service: OnceCell::new(),
+            provider_of_service: Mutex::default(),
             renewal: Arc::default(),
         })
     }
@@ -149,7 +149,11 @@ impl Login {
 
     async fn get_service_token(&self) -> anyhow::Result<String> {
         let options = &self.site.options;
-        let provider = self.provider_of_service.get_or_try_init(|| self.site.find_provider()).await?;
+        let known = self.provider_of_service.lock().take();
+        let provider = match known {
+            Some(provider) => provider,
+            None => self.site.find_provider().await?,
+        };
         let (mut asked, wanted, secret_in_body) = {
             let login = self.of_service.lock();
             (login.granted_scopes.clone(), login.wanted_scopes.clone(), login.secret_in_body)
@@ -179,6 +183,7 @@ impl Login {
         login.take_tokens(tokens);
         login.granted_scopes = asked;
         login.secret_in_body = endpoint.secret_in_body;
+        *self.provider_of_service.lock() = Some(provider);
         Ok(token)
     }
 

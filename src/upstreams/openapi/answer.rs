@@ -13,22 +13,10 @@ use url::Url;
 use crate::upstreams::secrets::Secrets;
 
 const QUOTED_BYTES: usize = 600;
-/// A header with one of these in its name may hold a cookie or a credential. "token" alone will not do, since pages
-/// have tokens too.
-const HIDDEN_HEADERS: [&str; 12] = [
-    "cookie",
-    "authorization",
-    "authentication-info",
-    "api-key",
-    "apikey",
-    "secret",
-    "access-token",
-    "auth-token",
-    "refresh-token",
-    "security-token",
-    "session",
-    "subject-token",
-];
+/// A header with one of the first words in its name may hold a cookie or a credential, unless it has one of the second.
+const OF_CREDENTIALS: [&str; 9] =
+    ["cookie", "authorization", "authentication-info", "api-key", "apikey", "secret", "session", "token", "jwt"];
+const OF_PAGES_AND_LIMITS: [&str; 7] = ["page", "next", "cursor", "continuation", "sync", "limit", "expir"];
 
 /// All of an answer but its body.
 pub struct Answer {
@@ -95,7 +83,8 @@ impl Answer {
         let mut visible = Map::new();
         for name in self.headers.keys() {
             let dashed = name.as_str().replace('_', "-");
-            if !HIDDEN_HEADERS.iter().any(|word| dashed.contains(word)) {
+            let has = |words: &[&str]| words.iter().any(|word| dashed.contains(word));
+            if !has(&OF_CREDENTIALS) || has(&OF_PAGES_AND_LIMITS) {
                 let values = self.headers.get_all(name).iter().map(|value| String::from_utf8_lossy(value.as_bytes()));
                 visible.insert(name.to_string(), self.secrets.hide(&values.collect::<Vec<_>>().join(", ")).into());
             }

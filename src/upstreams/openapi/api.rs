@@ -1,6 +1,9 @@
 //! An API as one caller with one set of credentials sees it.
 
-use std::sync::{Arc, OnceLock, Weak};
+use std::{
+    sync::{Arc, OnceLock, Weak},
+    time::Instant,
+};
 
 use cellhost_frames::{CallError, CallResult, Delivery, Limit, MIB};
 use cellhost_sandbox::Allowance;
@@ -90,6 +93,7 @@ impl ApiUpstream {
     }
 
     async fn web(&self, api: &Api) -> Result<Arc<Web>, Unavailable> {
+        let asked = Instant::now();
         let mut known = self.web.lock().await;
         if let Some((pooled, web)) = known.as_ref().and_then(|pooled| Some((pooled, pooled.get()?))) {
             pooled.note_call(false);
@@ -98,7 +102,7 @@ impl ApiUpstream {
         let View { server, caller, .. } = &self.view;
         let login = self.login.get_or_init(|| Login::new(server, api.site.clone(), &self.config.login_folder, caller));
         let web = Arc::new(Web::new(&api.site.url, self.view.filled()?, Some(login.clone())));
-        *known = Some(self.connections.reserve(&self.view).await?.fill(&web));
+        *known = Some(self.connections.reserve(&self.view, asked).await?.fill(&web));
         Ok(web)
     }
 
@@ -152,7 +156,7 @@ impl ApiUpstream {
     /// Returns the answer and its body as JSON. The deadline begins when the request leaves the host.
     async fn fetch(&self, api: &Api, request: &Request, payer: &Allowance) -> Result<(Answer, String), CallError> {
         let (server, time) = (self.name(), self.config.call_time(&self.view.spec));
-        let timer = CallTimer::new(time);
+        let mut timer = CallTimer::new(time);
         let limit = Limit::McpCall(time);
         let mut retries_left = if request.method.is_safe() { MOST_RETRIES } else { 0 };
         loop {
@@ -169,6 +173,7 @@ impl ApiUpstream {
             if let Some(pause) = answer.retry_after().filter(|pause| retries_left > 0 && *pause < timer.time_left()) {
                 drop((response, slots));
                 tokio::time::sleep(pause).await;
+                timer = CallTimer::new(timer.time_left());
                 retries_left -= 1;
                 continue;
             }

@@ -44,8 +44,9 @@ pub enum Payload {
 impl Body {
     /// Reads a `requestBody`, and returns the schema of the script's value too.
     pub fn read(document: &Document<'_>, described: &Value, is_swagger: bool) -> Option<(Self, Value)> {
-        let (media_type, media) =
-            described["content"].as_object()?.iter().min_by_key(|(kind, _)| Media::named(kind))?;
+        // Of the types that are sent as they are, the first that is listed is taken.
+        let rank = |kind: &str| Media::named(kind).min(Media::JsonLines);
+        let (media_type, media) = described["content"].as_object()?.iter().min_by_key(|(kind, _)| rank(kind))?;
         let mut schema = media.get("schema").cloned().unwrap_or_else(|| json!({}));
         let format = match Media::named(media_type) {
             Media::JsonLines => Format::JsonLines,
@@ -160,6 +161,10 @@ fn mark_files(document: &Document<'_>, schema: &mut Value, encodings: &Value) {
         let part = PartSpec::read(document, field, &encodings[name]);
         if is_unmarked && (name == "file" || part.may_be_file) {
             field["format"] = "binary".into();
+            has_changed = true;
+        } else if is_unmarked && part.has_type() {
+            // Text of a given type, such as CSV, is a file only if the script passes it as one.
+            *field = json!({ "anyOf": [field.take(), { "format": "binary" }] });
             has_changed = true;
         }
     }

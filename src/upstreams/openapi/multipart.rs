@@ -46,7 +46,7 @@ impl PartSpec {
         // It may list several types, and one may hold `*`.
         let listed: Vec<_> =
             encoding["contentType"].as_str().or(of_schema).into_iter().flat_map(|list| list.split(',')).collect();
-        let is_of_a_file = |name: &&str| !Media::named(name).is_json() && !name.trim().starts_with("text/plain");
+        let is_of_a_file = |name: &&str| !Media::named(name).is_text();
         let is_text = |branch: &Value| branch["type"] == "string" && !is_file(branch);
         let is_structured = all.iter().any(|branch| branch["type"] == "object" || branch["properties"].is_object());
         let has_files_type = listed.iter().any(is_of_a_file) && !is_structured && all.iter().all(is_raw);
@@ -57,6 +57,10 @@ impl PartSpec {
             may_be_text: has_file_branch && is_choice && all.iter().any(is_text),
             media_type: listed.iter().find(|name| !name.contains('*')).and_then(|name| name.trim().parse().ok()),
         }
+    }
+
+    pub fn has_type(&self) -> bool {
+        self.media_type.is_some()
     }
 
     pub fn field(&self, name: &str, value: &Value) -> Result<Field, String> {
@@ -70,7 +74,8 @@ impl PartSpec {
             field.media_type = media_type.or(self.media_type.clone()).or(Some(HeaderValue::from_static(BYTES)));
             field.bytes = bytes;
         } else {
-            let described = self.media_type.clone().filter(|_| !self.may_be_file);
+            let described =
+                self.media_type.clone().filter(|kind| kind.to_str().is_ok_and(|kind| Media::named(kind).is_text()));
             let is_json = |kind: &HeaderValue| kind.to_str().is_ok_and(|kind| Media::named(kind).is_json());
             field.media_type = if value.is_object() || value.is_array() {
                 described.filter(is_json).or(Some(HeaderValue::from_static("application/json")))

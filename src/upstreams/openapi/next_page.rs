@@ -20,6 +20,9 @@ use super::{
     request::{Request, parse_input},
 };
 
+const MOST_MARKS: usize = 64;
+const POSITIONS: [&str; 10] =
+    ["page", "offset", "cursor", "after", "before", "start", "skip", "since", "marker", "token"];
 const OUT_OF_REACH: &str = "has a next page, but the operation's parameters cannot ask for it. The script has seen only a \
                             part of the items: narrow the query.";
 
@@ -29,6 +32,7 @@ pub fn describe(head: &mut HttpHead, operation: &Operation, input: Option<&str>,
     let Some(link) = next_link(answer) else { return };
     let next = input_for(operation, input, sent, &link);
     let request = next.as_deref().and_then(|next| Request::of(operation, Some(next)).ok());
+    let request = request.filter(|request| leads_as_far(&request.url, sent, &link));
     head.next_page = request.map(|request| marks_of(&request.url)).unwrap_or_default();
     head.next_page.retain(|mark| !head.page.contains(mark));
     if !head.next_page.is_empty() {
@@ -38,9 +42,23 @@ pub fn describe(head: &mut HttpHead, operation: &Operation, input: Option<&str>,
     }
 }
 
+/// Whether `next` goes where the link does. If the link has a new parameter that the operation lacks, that may be the
+/// cursor, so one that the operation has must name a position too. GitHub gives both `page` and `after`.
+fn leads_as_far(next: &Url, sent: &Url, link: &Url) -> bool {
+    let has = |url: &Url, pair: &(Cow<'_, str>, Cow<'_, str>)| url.query_pairs().any(|own| own == *pair);
+    let is_position = |name: &str| {
+        let name = name.to_lowercase();
+        POSITIONS.iter().any(|word| name.contains(word)) && !name.contains("size") && !name.starts_with("per")
+    };
+    let new: Vec<_> = link.query_pairs().take(MOST_MARKS).filter(|pair| !has(sent, pair)).collect();
+    let is_carried = |name: &str| next.query_pairs().any(|(own, _)| own == name);
+    next.path() != sent.path()
+        || new.iter().all(|(name, _)| is_carried(name))
+        || new.iter().any(|(name, _)| is_carried(name) && is_position(name))
+}
+
 /// One for the path, and one for each parameter on that path. They are digests, because a URL may hold a key.
 fn marks_of(url: &Url) -> Vec<u64> {
-    const MOST_MARKS: usize = 64;
     let mark = |parameter: &str| {
         let digest = Sha256::new_with_prefix(url.path()).chain_update("?").chain_update(parameter).finalize();
         // A Number holds 53 bits, and a turn's results pass through Codex.

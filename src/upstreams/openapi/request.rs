@@ -2,7 +2,7 @@
 
 use hyper::{
     Method,
-    header::{ACCEPT, COOKIE, HeaderMap, HeaderName, HeaderValue},
+    header::{ACCEPT, ACCEPT_ENCODING, COOKIE, HeaderMap, HeaderName, HeaderValue, RANGE},
 };
 use serde_json::{Map, Value};
 use url::Url;
@@ -89,6 +89,10 @@ impl Request {
                 .and_then(|kind| format!("{kind}, */*;q=0.5").parse::<HeaderValue>().ok())
                 .map(|kinds| (ACCEPT, kinds)),
         );
+        // A range would be one of the packed bytes.
+        if headers.contains_key(RANGE) {
+            headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+        }
         if payload.is_none() && matches!(operation.method.as_str(), "POST" | "PUT" | "PATCH") {
             headers.insert(hyper::header::CONTENT_LENGTH, 0.into());
         }
