@@ -122,6 +122,24 @@ async fn a_response_is_the_same_when_it_is_replayed_or_reused() {
     assert_eq!(api.count("GET"), 2);
 }
 
+/// Its rows expire in a hundred years. A run has read a page and has paused, and Ann's script has read one and failed.
+#[tokio::test]
+async fn the_answers_in_a_stored_ledger_keep_their_heads() {
+    let files = Files::new();
+    let (api, entry) = github_entry(&files).await;
+    let ledger = files.write("ledger", include_bytes!("../fixtures/ledger-v4-answers.sqlite"));
+    let servers = listing(&files, &json!({ "gh": entry }));
+    let server = Server::start(&["--mcp-config", &servers, "--ask=writes", "--ledger", &ledger]).await;
+    let client = server.client().await;
+    let paused = client.get_run("r").await.unwrap();
+    let finished = client.resume(Resume::of_run("r").approve(&calls(&paused)[0].invocation_id)).await.unwrap();
+    assert_eq!(finished.outcome.text(), r#"["9",2]"#);
+    let ann = client.session().session_id("ann").mcp_server("gh").open().await.unwrap();
+    let source = "reuseFinishedCalls(); (await tools.gh__get_issues({}, { response: true })).next.page";
+    assert_has(said(&ann, source).await, "2\n[Note: 1 of 2");
+    assert_eq!(api.count("GET"), 0);
+}
+
 fn gzipped(bytes: &[u8]) -> Vec<u8> {
     let mut encoder = GzEncoder::new(Vec::new(), Compression::fast());
     encoder.write_all(bytes).unwrap();
