@@ -148,6 +148,14 @@ async fn api() {
         printed.len() / 4
     );
 
+    for (name, options) in [("a plain call", "{}"), ("a call for the whole response", "{ response: true }")] {
+        let source = format!(
+            "for (let n = 0; n < 200; n++) await tools.gh__issues_get({{ owner: 'o', repo: 'r', issue_number: n }}, {options}); 1"
+        );
+        let cost = cpu_of(&server, 20, async || assert_eq!(said(&session, &source).await, "1")).await;
+        println!("{name}, one of 200 in a row: {:.3} ms of CPU", cost / 200.0);
+    }
+
     let plain = client.session().open().await.unwrap();
     let mut costs = Vec::new();
     for session in [&plain, &session] {

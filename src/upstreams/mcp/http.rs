@@ -1,18 +1,10 @@
 //! The streamable HTTP transport.
 
-use std::{
-    io,
-    sync::{
-        Arc,
-        atomic::{AtomicUsize, Ordering::Relaxed},
-    },
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use cellhost_frames::{Limit, text::abridge};
 use cellhost_sandbox::{Allowance, Charge};
-use futures_util::StreamExt;
 use hyper::{
     HeaderMap,
     header::{ACCEPT, CONTENT_TYPE, HeaderValue},
@@ -20,12 +12,12 @@ use hyper::{
 use parking_lot::Mutex;
 use reqwest::{Method, Response};
 use tokio::sync::Semaphore;
-use tokio_util::io::StreamReader;
 use url::Url;
 
 use super::{
+    events::{Events, Position},
     exchange::Exchange,
-    lines::{Line, MESSAGE_BYTES, MESSAGE_LIMIT, next_line},
+    lines::{MESSAGE_BYTES, MESSAGE_LIMIT},
     message::{self, Fault, Message, WITHOUT_HANDSHAKE},
 };
 use crate::{
@@ -59,33 +51,16 @@ pub struct Http {
     turns: Semaphore,
 }
 
-/// How far a stream of events has been read.
-#[derive(Default)]
-pub struct Position {
-    last_event: Option<HeaderValue>,
-    pub retry: Option<Duration>,
-    has_reply: bool,
-}
-
-impl Position {
-    /// Says whether there was one.
-    pub fn forget_last_event(&mut self) -> bool {
-        self.last_event.take().is_some()
-    }
-}
-
 /// Who gets the messages of one response, and is charged for each while it arrives.
 struct Recipient<'a> {
     exchange: &'a Exchange,
     request: Option<u64>,
     charge: Charge,
-    /// The bytes of an event stream that have come since its last message.
-    pending_bytes: AtomicUsize,
 }
 
 impl<'a> Recipient<'a> {
     fn new(exchange: &'a Exchange, request: Option<u64>, payer: &Allowance) -> Self {
-        Self { exchange, request, charge: payer.charge(0), pending_bytes: 0.into() }
+        Self { exchange, request, charge: payer.charge(0) }
     }
 
     fn admit(&self, bytes: usize) -> Result<(), Limit> {
@@ -128,24 +103,24 @@ impl Http {
         if let Some(session) = response.headers().get(SESSION) {
             self.headers.lock().entry(SESSION).or_insert(session.clone());
         }
-        let mut position = Position::default();
         if !is_event_stream(response.headers()) {
             let body = read_body(response, |bytes| to.admit(bytes)).await.map_err(|error| match error {
                 BodyError::TooLarge(limit) => Fault::TooLarge(limit),
                 BodyError::Broken(cause) => Fault::Lost(cause),
             })?;
-            self.deliver(&body, &secrets, &to, &mut position).await;
-            return position
-                .has_reply
-                .then_some(())
-                .ok_or(Fault::Damaged("its answer is empty, or is not a JSON-RPC reply"));
+            let has_reply = self.deliver(&body, &secrets, &to).await;
+            return if has_reply {
+                Ok(())
+            } else {
+                Err(Fault::Damaged("its answer is empty, or is not a JSON-RPC reply"))
+            };
         }
+        let mut position = Position::default();
         loop {
             let read = self.read_events(response, &secrets, &to, &mut position).await;
             // A server that numbers its events may end the stream early, and expects to be asked for the rest.
             match read {
-                _ if position.has_reply => return Ok(()),
-                Err(Fault::TooLarge(_)) => return read,
+                Ok(true) | Err(Fault::TooLarge(_)) => return read.map(drop),
                 _ if position.last_event.is_none() => {
                     return read.and(Err(Fault::Damaged("it ended its answer without a reply")));
                 }
@@ -166,7 +141,9 @@ impl Http {
     ) -> Result<(), Fault> {
         let (response, secrets) = self.open_stream(position).await?;
         opened();
-        self.read_events(response, &secrets, &Recipient::new(exchange, None, &Allowance::default()), position).await
+        self.read_events(response, &secrets, &Recipient::new(exchange, None, &Allowance::default()), position)
+            .await
+            .map(drop)
     }
 
     pub async fn end_session(&self) {
@@ -227,92 +204,34 @@ impl Http {
         })
     }
 
+    /// Reads until the recipient's request has its reply, or the stream ends. Says whether it has.
     async fn read_events(
         &self,
         response: Response,
         secrets: &Secrets,
         to: &Recipient<'_>,
         position: &mut Position,
-    ) -> Result<(), Fault> {
-        let mut was_return = false;
-        let chunks = response.bytes_stream().map(|chunk| {
-            let chunk = chunk.map_err(io::Error::other)?;
-            let bytes = to.pending_bytes.fetch_add(chunk.len(), Relaxed) + chunk.len();
-            to.admit(bytes).map_err(|limit| io::Error::other(Oversized(limit)))?;
-            Ok::<_, io::Error>(with_line_feeds(chunk, &mut was_return))
-        });
-        let fault = |error: io::Error| match error.downcast() {
-            Ok(Oversized(limit)) => Fault::TooLarge(limit),
-            Err(_) => Fault::Lost("the connection broke".into()),
-        };
-        let (mut reader, mut data) = (StreamReader::new(chunks), Vec::new());
-        // An event counts as read only once it is whole, or a resumed stream would skip it.
-        let mut event_id = position.last_event.clone();
-        while !(position.has_reply && to.request.is_some()) {
-            let line = match next_line(&mut reader).await.map_err(fault)? {
-                Some(Line::Whole(line)) if data.len() + line.len() <= MESSAGE_BYTES => line,
-                Some(_) => return Err(Fault::TooLarge(MESSAGE_LIMIT)),
-                None => {
-                    // The last event may lack its blank line. If it was cut off and has an id, it can be asked for again.
-                    if position.last_event.is_none() || is_whole(&data) {
-                        self.deliver(&data, secrets, to, position).await;
-                    }
-                    break;
-                }
-            };
-            let line = line.strip_prefix("\u{FEFF}".as_bytes()).unwrap_or(&line).trim_ascii_end();
-            if line.is_empty() {
-                self.deliver(&std::mem::take(&mut data), secrets, to, position).await;
-                position.last_event.clone_from(&event_id);
-            } else if let Some(piece) = line.strip_prefix(b"data:") {
-                // Some servers send no blank line after an event, and keep the stream open.
-                if data.is_empty() && is_whole(piece) {
-                    self.deliver(piece, secrets, to, position).await;
-                    position.last_event.clone_from(&event_id);
-                } else {
-                    data.extend_from_slice(piece);
-                    data.push(b'\n');
-                }
-            } else if let Some(id) = line.strip_prefix(b"id:") {
-                event_id = HeaderValue::from_bytes(id.trim_ascii()).ok().filter(|id| !id.is_empty());
-            } else if let Some(millis) = line.strip_prefix(b"retry:") {
-                position.retry = String::from_utf8_lossy(millis)
-                    .trim()
-                    .parse::<u32>()
-                    .ok()
-                    .map(|millis| Duration::from_millis(millis.into()));
+    ) -> Result<bool, Fault> {
+        let mut events = Events::new(response, position, |bytes| to.admit(bytes));
+        while let Some(data) = events.next().await? {
+            if self.deliver(&data, secrets, to).await && to.request.is_some() {
+                return Ok(true);
             }
         }
-        Ok(())
+        Ok(false)
     }
 
-    async fn deliver(&self, bytes: &[u8], secrets: &Secrets, to: &Recipient<'_>, position: &mut Position) {
+    /// Says whether there was a reply among the messages.
+    async fn deliver(&self, bytes: &[u8], secrets: &Secrets, to: &Recipient<'_>) -> bool {
+        let mut has_reply = false;
         for message in heavy::run(bytes.len(), || message::read(bytes, secrets)) {
-            position.has_reply |= matches!(message, Message::Reply { .. });
+            has_reply |= matches!(message, Message::Reply { .. });
             if let Some(answer) = to.exchange.receive(message, to.request) {
                 // If this fails, so will the request that the server is working on.
                 _ = self.tell(answer.to_string()).await;
             }
         }
-        to.pending_bytes.store(0, Relaxed);
         to.charge.set(0);
+        has_reply
     }
 }
-
-/// A line of an event stream may also end in CR or in CRLF.
-fn with_line_feeds(chunk: Bytes, was_return: &mut bool) -> Bytes {
-    if !*was_return && memchr::memchr(b'\r', &chunk).is_none() {
-        return chunk;
-    }
-    let kept = chunk.iter().filter(|&&byte| !(std::mem::replace(was_return, byte == b'\r') && byte == b'\n'));
-    kept.map(|&byte| if byte == b'\r' { b'\n' } else { byte }).collect()
-}
-
-fn is_whole(data: &[u8]) -> bool {
-    let is_json = || serde_json::from_slice::<serde::de::IgnoredAny>(data).is_ok();
-    data.trim_ascii_end().ends_with(b"}") && heavy::run(data.len(), is_json)
-}
-
-#[derive(Debug, thiserror::Error)]
-#[error("an event passes {0}")]
-struct Oversized(Limit);

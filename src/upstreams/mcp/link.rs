@@ -9,8 +9,9 @@ use tokio::{sync::oneshot, time::Instant};
 use tokio_util::sync::CancellationToken;
 
 use super::{
+    events::Position,
     exchange::{Awaited, Exchange, User, refusal},
-    http::{Http, Position},
+    http::Http,
     message::Fault,
     process::Pipes,
     stdio::{Input, read_output},
@@ -221,7 +222,7 @@ impl Link {
                 .await;
             match listened {
                 // A server may have forgotten the event, and still know the session.
-                Err(Fault::Status { status: 400..=499, .. }) if position.forget_last_event() => {}
+                Err(Fault::Status { status: 400..=499, .. }) if position.last_event.take().is_some() => {}
                 Err(Fault::SessionGone | Fault::Status { status: 400, .. }) if was_open => return,
                 Err(Fault::SessionGone | Fault::Status { status: 400..409 | 501, .. }) => return pending().await,
                 _ => _ = tokio::join!(pauses.wait(began), tokio::time::sleep(position.retry.unwrap_or_default())),

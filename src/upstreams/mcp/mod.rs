@@ -4,6 +4,7 @@
 
 mod call;
 mod connection;
+mod events;
 mod exchange;
 mod headers;
 mod http;
@@ -15,6 +16,7 @@ mod peer;
 mod process;
 mod result;
 mod stdio;
+mod tool_list;
 
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 

@@ -2,7 +2,7 @@
 //! connection has been closed for want of use.
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::HashSet,
     sync::{
         Arc, Weak,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -20,9 +20,9 @@ use super::{
     Lifetime,
     call::call_tool,
     connection::{Connection, Target},
-    listing::Listing,
     message::Fault,
     result,
+    tool_list::ToolList,
 };
 use crate::{
     plumbing::{clock::sleep_until, heavy, loose_json::Members},
@@ -36,14 +36,11 @@ use crate::{
     },
 };
 
-/// The least time between a failed start and the next, and between two listings that no change has asked for.
+/// The least time between a failed start and the next.
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 const RETRY_WAIT: Duration = Duration::from_millis(200);
-const RELISTING_WAIT: Duration = Duration::from_millis(500);
 const MOST_WARNINGS: usize = 32;
 const INVALID_REQUEST: i64 = -32600;
-/// How long the list from a closed connection is offered, unless the server has given it a shorter life.
-const LIST_LIFETIME: Duration = Duration::from_secs(60 * 60);
 
 pub struct Peer {
     view: View,
@@ -53,9 +50,8 @@ pub struct Peer {
     /// For a server on the web. It outlasts connections, so that they share a token.
     login: Option<Arc<Login>>,
     prefers_handshake: AtomicBool,
-    listed: watch::Sender<Arc<Listed>>,
+    tools: ToolList,
     state: watch::Sender<State>,
-    freshness: watch::Sender<Freshness>,
     warned: Mutex<HashSet<String>>,
     /// Whether the latest connection could hold state. The loss of any other costs a script nothing, and is not counted.
     was_stateful: AtomicBool,
@@ -73,16 +69,6 @@ enum State {
     Failed(Instant, Unavailable),
 }
 
-#[derive(Clone, Copy, Default)]
-struct Freshness {
-    /// How many of the connection's changes the list has taken in.
-    changes: u64,
-    fetched: Option<Instant>,
-    expires: Option<Instant>,
-    /// The server allows no caching, so the list is fetched again when it is used and not by the clock.
-    expires_at_once: bool,
-}
-
 impl Peer {
     pub(in crate::upstreams) fn new(
         view: View,
@@ -90,10 +76,6 @@ impl Peer {
         connections: Arc<Connections>,
         lifetime: Lifetime,
     ) -> Arc<Self> {
-        let listed = match view.missing_credential() {
-            Some(name) => Listed::default().after_failure(&view.server, &Unavailable::for_want_of(name)),
-            None => Listed::starting(&view.server),
-        };
         let login = match &view.spec.kind {
             Kind::Http(url, access) => {
                 let site = Site::of_mcp_server(url, access.oauth.clone());
@@ -102,7 +84,7 @@ impl Peer {
             _ => None,
         };
         Arc::new_cyclic(|this| Self {
-            listed: watch::Sender::new(Arc::new(listed)),
+            tools: ToolList::new(&view),
             prefers_handshake: view.spec.prefers_handshake.into(),
             view,
             config,
@@ -110,7 +92,6 @@ impl Peer {
             lifetime,
             login,
             state: watch::Sender::new(State::Down),
-            freshness: watch::Sender::default(),
             warned: Mutex::default(),
             was_stateful: false.into(),
             latest_connection: Mutex::new(ConnectionId { upstream: uuid::Uuid::new_v4(), number: 0 }),
@@ -123,19 +104,26 @@ impl Peer {
         if let Some(name) = self.view.missing_credential() {
             return Err(Unavailable::for_want_of(name));
         }
-        self.start_unless_up();
-        let mut state = self.state.subscribe();
-        let patience =
-            if let State::Starting { retry } = *state.borrow() { retry.filter(|_| !is_needed) } else { None };
-        let settled = tokio::select! {
-            biased;
-            settled = state.wait_for(|state| !matches!(state, State::Starting { .. })) => settled,
-            () = sleep_until(patience) => return Err(Unavailable::default()),
-        };
-        match settled.as_deref() {
-            Ok(State::Up(pooled)) => pooled.get().ok_or_else(|| Unavailable::because("its connection was closed")),
-            Ok(State::Failed(_, failure)) => Err(failure.clone()),
-            _ => Err(Unavailable::default()),
+        loop {
+            self.start_unless_up();
+            let mut state = self.state.subscribe();
+            let patience =
+                if let State::Starting { retry } = *state.borrow() { retry.filter(|_| !is_needed) } else { None };
+            let settled = tokio::select! {
+                biased;
+                settled = state.wait_for(|state| !matches!(state, State::Starting { .. })) => settled,
+                () = sleep_until(patience) => return Err(Unavailable::default()),
+            };
+            match settled.as_deref() {
+                // Another's new connection may have taken its place this very moment.
+                Ok(State::Up(pooled)) => {
+                    if let Some(connection) = pooled.get() {
+                        return Ok(connection);
+                    }
+                }
+                Ok(State::Failed(_, failure)) => return Err(failure.clone()),
+                _ => return Err(Unavailable::default()),
+            }
         }
     }
 
@@ -181,8 +169,7 @@ impl Peer {
             }
             Some(Err(failure)) => {
                 warn!(server, "cannot connect to an MCP server: {}", failure.cause);
-                let listed = self.listed.borrow().after_failure(server, &failure);
-                listed.publish(&self.listed);
+                self.tools.note_failure(server, &failure);
                 State::Failed(Instant::now(), failure)
             }
             None => State::Failed(Instant::now(), Unavailable::with_advice("the host is shutting down".into())),
@@ -208,45 +195,13 @@ impl Peer {
     }
 
     async fn list_tools(&self, connection: &Connection) -> Result<(), Unavailable> {
-        let changes = *connection.link.exchange.changes.borrow();
-        let listing = Listing::fetch(connection).await;
-        let lifetime = listing.as_ref().map_or(Some(10 * RETRY_AFTER), |listing| listing.lifetime);
-        let expires = lifetime.and_then(|lifetime| Instant::now().checked_add(lifetime.max(RETRY_AFTER)));
-        let listed = listing.map(|Listing { mut tools, oddities, .. }| {
-            // Of two tools with one script name, the first gets it. A new order must not hand the name to the other.
-            let earlier = self.listed.borrow().all.clone();
-            let places: HashMap<_, _> = earlier.iter().map(|listed| &listed.tool.name).zip(0..).collect();
-            tools.sort_by_cached_key(|listed| places.get(&listed.tool.name).copied().unwrap_or(usize::MAX));
-            oddities.into_iter().for_each(|oddity| self.warn_once(oddity));
-            self.view.narrow(tools.into(), connection.instructions.clone()).publish(&self.listed);
-        });
-        self.freshness.send_replace(Freshness {
-            changes,
-            fetched: Some(Instant::now()),
-            expires,
-            expires_at_once: lifetime.is_some_and(|lifetime| lifetime.is_zero()),
-        });
-        listed
+        self.tools.fetch(connection, &self.view, |oddity| self.warn_once(oddity)).await
     }
 
     /// Whether the connection has been closed for want of use, and has left a list that still holds.
     fn rests(&self) -> bool {
-        let list = *self.freshness.borrow();
-        let has_expired = !list.expires_at_once && list.expires.is_some_and(|expires| expires <= Instant::now());
-        matches!(&*self.state.borrow(), State::Up(pooled) if pooled.get().is_none())
-            && list.fetched.is_some_and(|fetched| fetched.elapsed() < LIST_LIFETIME)
-            && !has_expired
-    }
-
-    /// Waits a moment for the changes that the server has announced to show in the list.
-    async fn catch_up(&self, connection: &Connection) {
-        let announced = *connection.link.exchange.changes.borrow();
-        if self.freshness.borrow().changes < announced {
-            _ = timeout(RELISTING_WAIT, async {
-                self.freshness.subscribe().wait_for(|list| list.changes >= announced).await.is_ok()
-            })
-            .await;
-        }
+        let is_closed = matches!(&*self.state.borrow(), State::Up(pooled) if pooled.get().is_none());
+        is_closed && self.tools.freshness().holds_without_connection()
     }
 
     async fn send(&self, call: UpstreamCall<'_>) -> Result<String, Fault> {
@@ -256,7 +211,7 @@ impl Peer {
             if let State::Up(pooled) = &*self.state.borrow() {
                 pooled.note_call(!connection.is_stateless());
             }
-            let tools = self.listed.borrow().all.clone();
+            let tools = self.tools.listed.borrow().all.clone();
             let schemas = tools
                 .iter()
                 .find(|listed| connection.is_modern && listed.tool.name == call.tool)
@@ -281,7 +236,7 @@ impl Peer {
             }
             match &result {
                 // If the call changed the server's tools, the cell that follows this one should find them.
-                Ok(_) => self.catch_up(&connection).await,
+                Ok(_) => self.tools.catch_up(&connection).await,
                 Err(Fault::Error { .. } | Fault::TimedOut) => {}
                 Err(fault) => self.warn_once(format!("a call failed: {}", Unavailable::from(fault.clone()).cause)),
             }
@@ -318,11 +273,8 @@ async fn keep_list_fresh(
     mut changes: watch::Receiver<u64>,
 ) -> Option<()> {
     loop {
-        let list = *peer.upgrade()?.freshness.borrow();
-        tokio::select! {
-            is_open = async { changes.wait_for(|count| *count > list.changes).await.is_ok() } => is_open.then_some(())?,
-            () = sleep_until(list.expires.filter(|_| !list.expires_at_once)) => {}
-        }
+        let freshness = peer.upgrade()?.tools.freshness();
+        freshness.end(&mut changes).await?;
         let (peer, connection) =
             peer.upgrade().zip(connection.upgrade().filter(|connection| connection.is_usable()))?;
         if let Err(failure) = peer.in_time(peer.list_tools(&connection)).await {
@@ -345,7 +297,7 @@ impl Upstream for Peer {
             }
             let connection = self.connection(is_needed).await?;
             self.refresh();
-            self.catch_up(&connection).await;
+            self.tools.catch_up(&connection).await;
             Ok(())
         })
     }
@@ -359,15 +311,14 @@ impl Upstream for Peer {
             State::Failed(..) => None,
             State::Down | State::Starting { .. } => return,
         };
-        let Some(connection) = connection else { return self.start_unless_up() };
-        self.freshness.send_if_modified(|list| {
-            let is_due = list.expires_at_once && list.expires.take_if(|expires| *expires <= Instant::now()).is_some();
-            is_due.then(|| connection.link.exchange.note_change()).is_some()
-        });
+        match connection {
+            Some(connection) => self.tools.note_use(&connection),
+            None => self.start_unless_up(),
+        }
     }
 
     fn listed(&self) -> watch::Receiver<Arc<Listed>> {
-        self.listed.subscribe()
+        self.tools.listed.subscribe()
     }
 
     fn connection_id(&self) -> Option<ConnectionId> {
