@@ -6,7 +6,7 @@ use std::{
     sync::Arc,
 };
 
-use cellhost_catalog::{Definition, Tool};
+use cellhost_catalog::{Catalog, Definition, Tool};
 use parking_lot::Mutex;
 use serde::Deserialize;
 use tracing::warn;
@@ -138,18 +138,33 @@ impl Rules {
         rules
     }
 
-    /// The rules that deny or ask, and whose patterns match none of these servers' tools. `None` stands for the tools
-    /// of a server that could not be listed.
-    pub fn guarding_nothing<'a>(&'a self, servers: &'a [(String, Option<Arc<[Definition]>>)]) -> Vec<&'a Rule> {
-        let may_match = |rule: &Rule| {
-            servers.iter().any(|(server, tools)| match tools {
-                Some(tools) => tools.iter().any(|listed| rule.tools.matches(&Spellings::of(&listed.tool), || false)),
-                None => rule.tools.may_reach(server),
-            })
+    /// Says of each rule that denies or asks, and that names what none of these servers has, why it guards nothing.
+    /// `None` stands for the tools of a server that could not be listed.
+    pub fn find_idle_guards(&self, servers: &[(String, Option<Arc<[Definition]>>)]) -> Vec<String> {
+        let problem_of = |rule: &Rule| {
+            if servers.iter().any(|(server, tools)| tools.is_none() && rule.tools.may_reach(server)) {
+                return None;
+            }
+            let all = servers.iter().filter_map(|(_, tools)| tools.as_deref()).flatten();
+            let matched: Vec<_> =
+                all.filter(|one| rule.tools.matches(&Spellings::of(&one.tool), || false)).cloned().collect();
+            if matched.is_empty() {
+                let names_a_tool = matches!(&rule.tools, Pattern::Names(names) if names != "*");
+                return names_a_tool.then(|| format!("{:?} matches no tool", rule.tools.to_string()));
+            }
+            let mentions = &rule.when.as_ref()?.mentions;
+            let is_matched = |name: &str| matched.iter().any(|one| Spellings::of(&one.tool).listed() == name);
+            if let Some(name) = mentions.tools.iter().find(|name| !is_matched(name)) {
+                return Some(format!("tool is never {name:?}; it is SERVER/TOOL, as the server lists it"));
+            }
+            let matched = Catalog::new(matched);
+            let path = mentions.fields.iter().find(|path| !matched.may_take(path))?;
+            Some(format!("none of its tools declares input.{}", path.join(".")))
         };
-        let names_a_tool = |rule: &Rule| matches!(&rule.tools, Pattern::Names(names) if names != "*");
-        let rules = self.all().map(|(_, rule)| rule);
-        rules.filter(|rule| rule.then != Effect::Allow && names_a_tool(rule) && !may_match(rule)).collect()
+        let guards = self.all().map(|(_, rule)| rule).filter(|rule| rule.then != Effect::Allow);
+        guards
+            .filter_map(|rule| Some(format!("the rule {:?} guards nothing: {}", rule.name, problem_of(rule)?)))
+            .collect()
     }
 
     /// Begins to watch for patterns that match no tool of these servers.

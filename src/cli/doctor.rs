@@ -128,13 +128,17 @@ async fn print_servers(
         let toolbox = host.toolbox(&Caller::default(), &Credentials::default(), std::slice::from_ref(&name))?;
         let Some(upstream) = toolbox.as_ref().and_then(|toolbox| toolbox.upstreams().next()) else { continue };
         let mut tools = None;
-        match (upstream.connect(true).await, upstream.view().missing_credential()) {
+        let tried = match upstream.connect(true).await {
+            Ok(()) => upstream.try_login().await,
+            failure => failure,
+        };
+        match (tried, upstream.view().missing_credential()) {
             (Ok(()), _) => {
                 let (guard, listed) = (&upstream.view().spec.guard, upstream.listed().borrow().clone());
                 print_fates(&name, guard, &listed.offered, granted, rules);
                 for pattern in guard.unmatched(&listed.all) {
                     complain(format!(
-                        "{name}: its entry names the tool {pattern:?}, and the server lists no such tool"
+                        "{name}: its config names the tool {pattern:?}, and the server lists no such tool"
                     ));
                 }
                 tools = Some(listed.all.clone());
@@ -149,9 +153,7 @@ async fn print_servers(
         }
         servers.push((name, tools));
     }
-    for rule in rules.guarding_nothing(&servers) {
-        complain(format!("the rule {:?} guards nothing: {:?} matches no tool", rule.name, rule.tools.to_string()));
-    }
+    rules.find_idle_guards(&servers).into_iter().for_each(complain);
     Ok(problems == 0)
 }
 

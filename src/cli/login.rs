@@ -57,8 +57,14 @@ pub async fn main(args: Args, file: ConfigFile) -> anyhow::Result<ExitCode> {
             accepted = listener.accept() => drop(tokio::spawn(greet(accepted?.0, origin.clone(), addresses.clone()))),
         }
     };
-    flow.finish(address.trim()).await.context("finishing the login")?;
+    let will_lapse = flow.finish(address.trim()).await.context("finishing the login")?;
     eprintln!("Logged in to {name}. The tokens are in {}.", flow.file.path().display());
+    if will_lapse {
+        eprintln!(
+            "The provider gave no refresh token, so this login cannot be renewed. Most give one for the scope \
+             offline_access: add that to the entry's oauth.scopes, or name the provider in oauth.issuer."
+        );
+    }
     Ok(ExitCode::SUCCESS)
 }
 

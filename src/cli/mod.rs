@@ -67,7 +67,7 @@ enum Command {
     Run(Box<run::Args>),
     /// Serve MCP on standard input and output, with other MCP servers behind one exec tool
     Mcp(Box<mcp::Args>),
-    /// Log in to an MCP server that uses OAuth
+    /// Log in to an MCP server or an API that uses OAuth
     Login(Box<login::Args>),
     /// Ask the agent of a running server, and print its answer as it comes
     Ask(Box<ask::Args>),

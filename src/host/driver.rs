@@ -173,8 +173,9 @@ impl<O> Driver<O> {
         if has_restarted {
             let server = call.tool.namespace.as_deref().unwrap_or_default();
             let note = format!(
-                "The server {server:?} had restarted before the call to {}. What earlier calls had set up in it, such \
-                 as a login or a chosen database, may be gone: check that this call did what you meant.",
+                "The server {server:?} had restarted, or its idle connection had been closed, before the call to {}. \
+                 What earlier calls had set up in it, such as a login or a chosen database, may be gone: \
+                 check that this call did what you meant.",
                 call.tool.name
             );
             self.session.add_note(call.execution.cell, &note);

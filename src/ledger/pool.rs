@@ -65,7 +65,7 @@ impl Pool {
         let pool =
             PoolOptions::new().max_connections(1).test_before_acquire(false).idle_timeout(None).max_lifetime(None);
         // So a wait is usual under load, and not worth a warning for each request.
-        let pool = pool.acquire_slow_threshold(LOCK_TIME);
+        let pool = pool.acquire_slow_threshold(crate::plumbing::clock::FOREVER);
         Self::Sqlite(pool.connect_lazy_with(options.disable_statement_logging()))
     }
 

@@ -8,19 +8,23 @@ use std::{
 
 use cellhost_frames::Limit;
 use parking_lot::Mutex;
+use tracing::warn;
 use uuid::Uuid;
 
 use super::{upstream::Unavailable, view::View};
+use crate::plumbing::last_warning::LastWarning;
 
 /// How long a new connection waits while all the others are busy, and how often it looks again.
 const ROOM_WAIT: Duration = Duration::from_secs(5);
 const ROOM_POLL: Duration = Duration::from_millis(20);
+const WARNING_PERIOD: Duration = Duration::from_secs(10 * 60);
 /// A connection stays open this long, so that whoever asked for it can begin to use it.
 const SHORTEST_LIFE: Duration = Duration::from_millis(100);
 
 pub struct Connections {
     most: usize,
     open: Mutex<HashMap<Uuid, Open>>,
+    last_warning: LastWarning,
 }
 
 struct Open {
@@ -47,7 +51,7 @@ pub struct Pooled<T> {
 
 impl Connections {
     pub fn new(most: usize) -> Arc<Self> {
-        Arc::new(Self { most, open: Mutex::default() })
+        Arc::new(Self { most, open: Mutex::default(), last_warning: LastWarning::default() })
     }
 
     /// `began` is when the wait for the connection began.
@@ -71,10 +75,12 @@ impl Connections {
         // A caller can make up any number of credentials, and must not take every connection with them.
         let is_own = |open: &Open| caller.is_some() && open.credentials_of.as_deref() == caller;
         let share = self.most.div_ceil(2);
-        if table.values().filter(|open| is_own(open)).count() >= share && !close_one(&mut table, is_own, is_patient) {
+        if table.values().filter(|open| is_own(open)).count() >= share
+            && !self.close_one(&mut table, is_own, is_patient)
+        {
             return Err(Limit::CallerConnections(share));
         }
-        if table.len() >= self.most && !close_one(&mut table, |_| true, is_patient) {
+        if table.len() >= self.most && !self.close_one(&mut table, |_| true, is_patient) {
             return Err(Limit::McpConnections(self.most));
         }
         let id = Uuid::new_v4();
@@ -82,15 +88,23 @@ impl Connections {
         table.insert(id, Open { credentials_of, connection: None, last_used: Instant::now(), may_hold_state: false });
         Ok(id)
     }
-}
 
-/// Closes the idle connection whose loss costs least, and says whether it has. If `is_patient`, no state is given up
-/// while a connection without any may soon be idle.
-fn close_one(table: &mut HashMap<Uuid, Open>, among: impl Fn(&Open) -> bool, is_patient: bool) -> bool {
-    let spares_state = is_patient && table.values().any(|open| among(open) && !open.may_hold_state);
-    let idle = table.iter().filter(|(_, open)| among(open) && open.is_idle() && !(spares_state && open.may_hold_state));
-    let cheapest = idle.min_by_key(|(_, open)| (open.may_hold_state, open.last_used)).map(|(id, _)| *id);
-    cheapest.is_some_and(|id| table.remove(&id).is_some())
+    /// Closes the idle connection whose loss costs least, and says whether it has. If `is_patient`, no state is given up
+    /// while a connection without any may soon be idle.
+    fn close_one(&self, table: &mut HashMap<Uuid, Open>, among: impl Fn(&Open) -> bool, is_patient: bool) -> bool {
+        let spares_state = is_patient && table.values().any(|open| among(open) && !open.may_hold_state);
+        let idle =
+            table.iter().filter(|(_, open)| among(open) && open.is_idle() && !(spares_state && open.may_hold_state));
+        let cheapest = idle.min_by_key(|(_, open)| (open.may_hold_state, open.last_used)).map(|(id, _)| *id);
+        let Some(closed) = cheapest.and_then(|id| table.remove(&id)) else { return false };
+        if closed.may_hold_state && self.last_warning.is_due("closing", WARNING_PERIOD) {
+            let limit = Limit::McpConnections(self.most);
+            warn!(
+                "idle MCP connections are being closed, with their servers' state, to keep within {limit}; raise --max-mcp-connections"
+            );
+        }
+        true
+    }
 }
 
 impl Open {

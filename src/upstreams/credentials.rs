@@ -91,6 +91,12 @@ pub struct Filled {
     pub identity: Option<[u8; 32]>,
 }
 
+impl Filled {
+    pub fn is_empty(&self) -> bool {
+        self.headers.is_empty() && self.query.is_empty()
+    }
+}
+
 impl Templates {
     /// Fails with the name of a credential that is missing.
     pub fn fill(&self, credentials: &Credentials) -> Result<Filled, String> {

@@ -27,6 +27,11 @@ pub trait Upstream: Send + Sync {
     /// closed will do, and an attempt after a failure is started but not waited for, since it may hang each time.
     fn connect(&self, is_needed: bool) -> BoxFuture<'_, Result<(), Unavailable>>;
 
+    /// For an upstream that lists its tools without a login: whether its login or its client gives a token.
+    fn try_login(&self) -> BoxFuture<'_, Result<(), Unavailable>> {
+        Box::pin(async { Ok(()) })
+    }
+
     /// In the background, tries a failed upstream again, or renews a list that is out of date.
     fn refresh(&self);
 

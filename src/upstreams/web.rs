@@ -6,7 +6,7 @@ use cellhost_frames::Limit;
 use cellhost_sandbox::Charge;
 use hyper::header::{AUTHORIZATION, COOKIE, LOCATION};
 use reqwest::{Client, Method, RequestBuilder, Response, StatusCode, redirect::Policy};
-use url::{Origin, Url, form_urlencoded};
+use url::{Url, form_urlencoded};
 
 use super::{
     call_timer::CallTimer,
@@ -24,8 +24,8 @@ const MOST_REDIRECTS: usize = 5;
 pub struct Web {
     for_loopback: OnceLock<Result<Client, Unavailable>>,
     for_others: OnceLock<Result<Client, Unavailable>>,
-    /// Only requests to this origin get the entry's headers, its credentials and the token.
-    origin: Origin,
+    /// The entry's URL. Only requests to its origin get the entry's headers, its credentials and the token.
+    home: Url,
     filled: Filled,
     login: Option<Arc<Login>>,
 }
@@ -34,8 +34,8 @@ pub struct WebReply {
     pub response: Response,
     /// They must be removed from the response.
     pub secrets: Secrets,
-    /// What to do, if the server wants a scope that the login lacks.
-    pub scope_advice: Option<String>,
+    /// What to do, if the server wants a login, or a scope that the login lacks.
+    pub advice: Option<String>,
 }
 
 pub enum WebError {
@@ -57,7 +57,7 @@ impl From<WebError> for Unavailable {
 impl Web {
     pub fn new(url: &Url, filled: Filled, login: Option<Arc<Login>>) -> Self {
         let login = login.filter(|_| !filled.headers.contains_key(AUTHORIZATION));
-        Self { for_loopback: OnceLock::new(), for_others: OnceLock::new(), origin: url.origin(), filled, login }
+        Self { for_loopback: OnceLock::new(), for_others: OnceLock::new(), home: url.clone(), filled, login }
     }
 
     /// Sends a request again only if the server has said that it did not carry it out. `complete` adds the headers
@@ -69,7 +69,7 @@ impl Web {
         timer: &CallTimer,
         complete: impl Fn(RequestBuilder) -> RequestBuilder,
     ) -> Result<WebReply, WebError> {
-        let login = self.login.as_ref().filter(|_| url.origin() == self.origin);
+        let login = self.login.as_ref().filter(|_| url.origin() == self.home.origin());
         let token_after = async |rejected: Option<&str>| match login {
             Some(login) => login.token(rejected).await.map_err(WebError::NotSent),
             None => Ok(None),
@@ -77,29 +77,40 @@ impl Web {
         let mut token = token_after(None).await?;
         let mut secrets = self.filled.secrets.clone();
         let mut url = url.clone();
-        let (mut redirects, mut has_renewed, mut has_widened) = (0, false, false);
+        let mut redirects = 0;
+        let (mut has_renewed, mut has_widened) = (false, false);
+        // A server may close a connection just as it is used again. A read can simply be repeated.
+        let mut may_repeat = method.is_safe();
         loop {
             secrets.extend(token.as_deref());
-            let response = self.send_once(method, &url, token.as_deref(), timer, &complete).await?;
-            let mut scope_advice = None;
-            if let Some(target) = redirect_of(method, &url, &response).filter(|_| redirects < MOST_REDIRECTS) {
+            let response = match self.send_once(method, &url, token.as_deref(), timer, &complete).await {
+                Err(WebError::Broken(_)) if std::mem::take(&mut may_repeat) => continue,
+                sent => sent?,
+            };
+            if let Some(target) =
+                redirect_of(method, &url, &response, &self.home).filter(|_| redirects < MOST_REDIRECTS)
+            {
                 url = target;
                 redirects += 1;
                 continue;
             }
-            if let Some(login) = login.filter(|login| token.is_some() || login.is_expected()) {
-                if response.status() == StatusCode::UNAUTHORIZED {
+            let mut advice = None;
+            match (login, response.status(), missing_scopes(&response)) {
+                (Some(login), StatusCode::UNAUTHORIZED, _) if token.is_none() && !login.is_expected() => {
+                    advice = login.suggestion().filter(|_| self.filled.is_empty());
+                }
+                (Some(login), StatusCode::UNAUTHORIZED, _) => {
                     timer.reset();
                     if token.is_none() || has_renewed {
-                        return Err(WebError::NotSent(login.needed()));
+                        return Err(WebError::NotSent(if has_renewed { login.refused() } else { login.needed() }));
                     }
                     has_renewed = true;
                     token = token_after(token.as_deref()).await?;
                     continue;
                 }
-                if let Some(scopes) = missing_scopes(&response) {
+                (Some(login), _, Some(scopes)) if token.is_some() => {
                     timer.reset();
-                    scope_advice = Some(login.want_scopes(scopes).await);
+                    advice = Some(login.want_scopes(scopes).await);
                     let wider = token_after(None).await?;
                     if wider != token && !has_widened {
                         has_widened = true;
@@ -108,8 +119,17 @@ impl Web {
                     }
                     timer.start();
                 }
+                _ => {}
             }
-            return Ok(WebReply { response, secrets, scope_advice });
+            return Ok(WebReply { response, secrets, advice });
+        }
+    }
+
+    /// Gets the token that a request would have.
+    pub async fn try_login(&self) -> Result<(), Unavailable> {
+        match &self.login {
+            Some(login) => login.token(None).await.map(drop),
+            None => Ok(()),
         }
     }
 
@@ -128,7 +148,7 @@ impl Web {
             request = request.bearer_auth(token);
         }
         let mut request = request.build().map_err(not_sent)?;
-        if url.origin() == self.origin {
+        if url.origin() == self.home.origin() {
             let own_cookies = request.headers_mut().remove(COOKIE);
             request.headers_mut().extend(self.filled.headers.clone());
             if let Some(cookies) = own_cookies {
@@ -151,19 +171,24 @@ impl Web {
 
 /// Where the same request is to be sent next. Most redirects would turn a write into a GET that seems to succeed, so a
 /// write follows only those that keep its method.
-fn redirect_of(method: &Method, url: &Url, response: &Response) -> Option<Url> {
+fn redirect_of(method: &Method, url: &Url, response: &Response, home: &Url) -> Option<Url> {
     match response.status().as_u16() {
-        307 | 308 => location_near(url, response.headers()),
-        301..=303 if method.is_safe() => location_near(url, response.headers()),
+        307 | 308 => location_near(url, response.headers(), home),
+        301..=303 if method.is_safe() => location_near(url, response.headers(), home),
         _ => None,
     }
 }
 
-/// The `Location` of an answer from `url`, if it has the same origin.
-pub fn location_near(url: &Url, headers: &hyper::HeaderMap) -> Option<Url> {
+/// The `Location` of an answer from `url`, if it has the same origin. It keeps the query of the entry's URL, `home`.
+pub fn location_near(url: &Url, headers: &hyper::HeaderMap, home: &Url) -> Option<Url> {
     let mut target = url.join(str::from_utf8(headers.get(LOCATION)?.as_bytes()).ok()?).ok()?;
     target.set_username(url.username()).ok()?;
     target.set_password(url.password()).ok()?;
+    for (name, value) in home.query_pairs() {
+        if target.origin() == home.origin() && target.query_pairs().all(|(own, _)| own != name) {
+            target.query_pairs_mut().append_pair(&name, &value);
+        }
+    }
     (target.origin() == url.origin()).then_some(target)
 }
 

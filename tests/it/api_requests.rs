@@ -104,6 +104,7 @@ async fn each_part_and_each_body_gets_the_type_that_is_described() {
         ("meta: { a: 1 }", "name=\"meta\"\r\ncontent-type: application/ld+json\r\n\r\n{\"a\":1}\r"),
         ("sheet: { data: 'aGk=', name: 'a.csv' }", "filename=\"a.csv\"\r\ncontent-type: text/csv\r\n\r\nhi\r"),
         ("sheet: 'hi'", "name=\"sheet\"\r\ncontent-type: text/csv\r\n\r\nhi\r"),
+        ("photo: { text: 'test', name: 'a.txt' }", "filename=\"a.txt\"\r\ncontent-type: image/png\r\n\r\ntest\r"),
         ("scan: { data: 'aGk=' }", "filename=\"scan\"\r\ncontent-type: application/pdf\r\n\r\nhi\r"),
         ("maybe: 'hi'", "filename=\"maybe\""),
         ("either: { data: 'aGk=' }", "filename=\"either\""),
@@ -149,7 +150,7 @@ async fn a_key_in_the_query_is_a_credential_and_no_proxy_gets_a_call_to_loopback
         server.client().await.session().mcp_server("a").credential("shop", "top&se*cret").open().await.unwrap();
     let source =
         "const { headers, body } = await tools.a__get_old({}, { response: true }); headers['x-self'] + ', ' + body";
-    assert_eq!(said(&session, source).await, "GET /new?key=[redacted], GET /new?key=[redacted] [redacted]");
+    assert_eq!(said(&session, source).await, "GET /new?v=1&key=[redacted], GET /new?v=1&key=[redacted] [redacted]");
     assert_eq!(api.seen.lock()[0].line, "GET /old?v=1&key=top%26se*cret");
     assert_has(said(&open(&server.client().await).await, "await tools.a__get_old()").await, "needs the credential");
     assert_eq!(proxy.count(""), 0);

@@ -77,6 +77,29 @@ async fn time_in_the_hosts_queue_is_not_the_servers_silence() {
     assert_eq!((silent.count("POST /pay"), calls), (20, 70));
 }
 
+#[tokio::test]
+async fn only_a_read_is_repeated_when_its_connection_breaks() {
+    let (listener, files) = (tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap(), Files::new());
+    let description = json!({ "openapi": "3.1.0", "paths": { "/": { "get": {}, "post": {} } } }).to_string();
+    let entry = json!({ "openapi": files.write("api.json", description), "url": format!("http://{}", listener.local_addr().unwrap()) });
+    let server = Server::start(&["--mcp-config", &listing(&files, &json!({ "a": entry }))]).await;
+    let session = open(&server.client().await).await;
+    let mut methods = String::new();
+    let hanging_up = async {
+        loop {
+            methods
+                .push(tokio::io::AsyncReadExt::read_u8(&mut listener.accept().await.unwrap().0).await.unwrap().into());
+        }
+    };
+    tokio::select! {
+        told = said(&session, "for (const call of [tools.a__get, tools.a__post]) await call().catch(e => text(e.delivery))") => {
+            assert_eq!(told, "unknown\nunknown");
+        }
+        _ = hanging_up => {}
+    }
+    assert_eq!(methods, "GGP");
+}
+
 /// An entry whose server writes the id of one of its processes to a file.
 fn with_pid_file(fake: &FakeMcp, files: &Files, bridge: impl Fn(&str) -> String) -> String {
     let mut entry = fake.stdio();

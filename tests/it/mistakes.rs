@@ -142,10 +142,36 @@ async fn the_doctor_fails_for_a_guard_that_matches_no_tool() {
         ("disabledTools", ["echo"], "--ask=fak/*", Some("guards nothing")),
     ] {
         let mut entry = fake.stdio();
-        entry[key] = serde_json::json!(names);
-        let servers = crate::mcp::listing(&files, &serde_json::json!({ "fake": entry }));
+        entry[key] = json!(names);
+        let servers = crate::mcp::listing(&files, &json!({ "fake": entry }));
         let (status, report, _) = finish(cellhost().args(["doctor", flag, "--mcp-config", &servers]), "").await;
         assert_eq!(status, i32::from(complaint.is_some()), "{report}");
         assert_has(report, complaint.unwrap_or("fake/whoami: allow"));
+    }
+}
+
+#[tokio::test]
+async fn the_doctor_fails_for_a_permission_or_a_condition_that_names_what_no_tool_has() {
+    let files = Files::new();
+    let body = json!({ "content": { "application/json": { "schema": { "$ref": "#/$defs/Payment" } } } });
+    let description = json!({
+        "openapi": "3.1.0", "paths": { "/pay": { "post": { "requestBody": body } } },
+        "$defs": { "Payment": { "properties": { "amount": {} } } },
+    });
+    let entry = json!({ "openapi": files.write("api.json", description.to_string()), "url": "http://127.0.0.1:1" });
+    let servers = crate::mcp::listing(&files, &json!({ "a": entry }));
+    for (when, denied, complaint) in [
+        ("input.body.amount.cents > 1 && tool == 'a/post_pay' && 'force' in input", "Bash", None),
+        ("has(input.body.amout)", "mcp__other__x", Some("declares input.body.amout")),
+        ("has(input.amount)", "Bash", Some("declares input.amount")),
+        ("tool == 'a__post_pay'", "Bash", Some("tool is never")),
+        ("true", "mcp__a__post_py", Some("names the tool \"post_py\"")),
+    ] {
+        let config = files.write("c.toml", format!("[[rules]]\ntools = 'a/*'\nwhen = \"{when}\"\nthen = 'deny'"));
+        let permissions = files.write("settings.json", json!({ "permissions": { "deny": [denied] } }).to_string());
+        let flags = ["doctor", "--config", &config, "--mcp-config", &servers, "--mcp-config", &permissions];
+        let (status, report, _) = finish(cellhost().args(flags), "").await;
+        assert_eq!(status, i32::from(complaint.is_some()), "{report}");
+        assert_has(report, complaint.unwrap_or("a: 1 tools"));
     }
 }

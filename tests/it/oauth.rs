@@ -157,6 +157,9 @@ async fn the_logins_of_every_version_are_renewed() {
         login["token_received_at"] = 1.into();
         std::fs::write(login_file(&files), login.to_string()).unwrap();
 
+        // Version 1 knew no scopes in a file's name.
+        let scopes = login["version"].is_null().then_some("read");
+        listing(&files, &json!({ "crm": { "url": format!("{}/mcp", crm.origin), "scopes": scopes } }));
         let server = Server::start(&flags).await;
         assert_eq!(
             said(&open(&server.client().await).await, "(await tools.crm__me()).structuredContent[0]").await,

@@ -180,7 +180,8 @@ async fn an_apis_description_or_its_entry_names_its_provider() {
         (&flows, json!({}), "all me|||".to_owned()),
         (&flows, service(json!({ "audience": "shop" })), "|all|shop|".into()),
         (&json!({ "type": "openIdConnect", "openIdConnectUrl": about }), json!({}), "all me|||".into()),
-        (&json!({}), service(json!({ "issuer": provider.origin })), format!("|||{}/", api.origin)),
+        (&json!({}), service(json!({ "issuer": provider.origin })), "|||".into()),
+        (&json!({}), service(json!({ "token_url": token })), format!("|||{}/", api.origin)),
         (&json!({}), service(json!({ "token_url": token, "resource": false, "scopes": "a b" })), "|a b||".into()),
         (&json!({}), json!({ "token_url": token, "authorization_url": login, "resource": "urn:x" }), "|||urn:x".into()),
     ] {
@@ -204,6 +205,37 @@ async fn an_apis_description_or_its_entry_names_its_provider() {
         );
         assert_eq!(api.last().header("authorization"), format!("Bearer {expected}"));
         assert_eq!(provider.count("POST /token") - before, 2, "first with Basic, and then in the body");
+    }
+}
+
+#[tokio::test]
+async fn entries_with_one_url_and_other_scopes_have_other_logins() {
+    let api =
+        FakeWeb::start(|seen| json_response(if seen.header("authorization").is_empty() { 401 } else { 200 }, "7"));
+    let (api, provider, files) = (api.await, provider().await, Files::new());
+    let entry = |scopes: &str| {
+        let mut entry = api_entry(&files, &api, json!({ "paths": { "/me": { "get": {} } } }));
+        entry["oauth"] = json!({ "issuer": provider.origin, "client_id": "c", "client_secret": "s", "scopes": scopes });
+        entry
+    };
+    let servers =
+        listing(&files, &json!({ "crm": entry("read write"), "same": entry("write read"), "less": entry("read") }));
+    let flags = ["--mcp-config", &servers, "--login-folder", &files.path("logins")];
+    log_in(&flags, "ann").await;
+    let server = Server::start(&flags).await;
+    let session = open(&server.client().await).await;
+    assert_eq!(said(&session, "await tools.crm__get_me() + await tools.same__get_me()").await, "14");
+    assert_has(said(&session, "await tools.less__get_me()").await, "run `cellhost login less`");
+}
+
+#[tokio::test]
+async fn the_doctor_tries_an_apis_client() {
+    let (api, provider, files) = (FakeWeb::start(|_| json_response(404, "{}")).await, provider().await, Files::new());
+    for (secret, expected) in [("s", "crm: 0 tools"), ("wrong", "HTTP 400 Bad Request invalid_client")] {
+        let mut entry = api_entry(&files, &api, json!({}));
+        entry["oauth"] = json!({ "grant": "client_credentials", "issuer": provider.origin, "client_id": "c", "client_secret": secret });
+        let servers = listing(&files, &json!({ "crm": entry }));
+        assert_has(finish(cellhost().args(["doctor", "--mcp-config", &servers]), "").await.1, expected);
     }
 }
 

@@ -5,6 +5,7 @@ use std::{collections::HashMap, sync::Arc};
 use cellhost_frames::{Answer, Listing, Marks, Schemas};
 
 use crate::{
+    place::Schema,
     pool::PoolUses,
     tool::{Definition, Tool, identifier},
 };
@@ -90,6 +91,19 @@ impl Catalog {
     /// A caller's own tools come first.
     pub fn has_callers_tools(&self) -> bool {
         self.tools.first().is_some_and(|tool| tool.route == crate::Route::Caller)
+    }
+
+    /// Whether some tool's input may have this field, as far as its schema says. `path` leads from the top to the field.
+    pub fn may_take(&self, path: &[String]) -> bool {
+        (0..self.tools.len()).any(|index| {
+            let schema = Schema::parse(self.whole_schemas(index).as_ref().map_or("", |schemas| &schemas.input));
+            let mut place = schema.root();
+            path.iter().all(|key| {
+                let may_have = place.declares(key) || place.takes_any_key();
+                place = place.member(key);
+                may_have
+            })
+        })
     }
 
     pub fn has_operations(&self) -> bool {

@@ -17,5 +17,8 @@ export function withGet(headers) {
 
 /** @type {(status: number, headers: Record<string, unknown>, body: unknown, next: unknown) => object} */
 export function responseOf(status, headers, body, next) {
-  return { status, headers: withGet(headers), body, next };
+  const response = { status, headers: withGet(headers), body, next };
+  // A failure throws, but models test this as they would after `fetch`.
+  defineHidden(response, { ok: true });
+  return response;
 }

@@ -2,7 +2,7 @@
 
 use cel::{
     Context, IdedExpr, Value,
-    common::ast::{CallExpr, EntryExpr, Expr, LiteralValue},
+    common::ast::{CallExpr, EntryExpr, Expr, LiteralValue, operators},
 };
 
 use super::re2;
@@ -30,11 +30,21 @@ pub struct Checker<'a> {
     context: &'a Context<'a, 'a>,
     /// The variables of the loops around the present place, each with the list that it walks through.
     loops: Vec<(&'a str, Option<&'a IdedExpr>)>,
+    pub mentions: Mentions,
+}
+
+/// What a condition expects of the tools that it is for.
+#[derive(Debug, Default)]
+pub struct Mentions {
+    /// Such as `["body", "amount"]`, for `input.body.amount`.
+    pub fields: Vec<Vec<String>>,
+    /// The texts that `tool` is compared with.
+    pub tools: Vec<String>,
 }
 
 impl<'a> Checker<'a> {
     pub fn new(context: &'a Context<'a, 'a>) -> Self {
-        Self { context, loops: Vec::new() }
+        Self { context, loops: Vec::new(), mentions: Mentions::default() }
     }
 
     /// Returns whether the expression is a constant.
@@ -42,7 +52,10 @@ impl<'a> Checker<'a> {
         match &node.expr {
             Expr::Ident(name) => self.check_name(name),
             Expr::Call(call) => self.check_call(node, call),
-            Expr::Select(select) => self.check(&select.operand),
+            Expr::Select(select) => {
+                self.mentions.fields.extend(self.path_in_input(node));
+                self.check(&select.operand)
+            }
             Expr::List(list) => self.check_all(&list.elements),
             Expr::Map(map) => self.check_all(map.entries.iter().flat_map(|entry| match &entry.expr {
                 EntryExpr::MapEntry(entry) => vec![&entry.key, &entry.value],
@@ -66,6 +79,18 @@ impl<'a> Checker<'a> {
         nodes.into_iter().try_fold(true, |are_constant, node| Ok(self.check(node)? && are_constant))
     }
 
+    fn path_in_input(&self, node: &IdedExpr) -> Option<Vec<String>> {
+        match &node.expr {
+            Expr::Select(select) => Some([self.path_in_input(&select.operand)?, vec![select.field.clone()]].concat()),
+            _ => self.is_variable(node, "input").then(Vec::new),
+        }
+    }
+
+    fn is_variable(&self, node: &IdedExpr, variable: &str) -> bool {
+        matches!(&node.expr, Expr::Ident(name) if name == variable)
+            && self.loops.iter().all(|(bound, _)| *bound != variable)
+    }
+
     fn check_name(&self, name: &str) -> Result<bool, String> {
         if VARIABLES.contains(&name) || self.loops.iter().any(|(bound, _)| *bound == name) {
             Ok(false)
@@ -87,9 +112,17 @@ impl<'a> Checker<'a> {
         if let Some(zone) = call.args.first().filter(|_| PARTS_OF_A_TIME.contains(&name)) {
             self.texts_of(zone).iter().try_for_each(|zone| self.check_zone(zone))?;
         }
+        if let (operators::EQUALS | operators::NOT_EQUALS, [left, right]) = (name, &*call.args) {
+            for (one, other) in [(left, right), (right, left)] {
+                if self.is_variable(one, "tool") {
+                    self.mentions.tools.extend(self.texts_of(other));
+                }
+            }
+        }
         let is_constant = self.check_all(call.target.as_deref().into_iter().chain(&call.args))?;
         if is_constant && let Err(error) = self.context.resolve(node) {
-            return Err(format!("a part of it always fails: {error}"));
+            let hint = if name == "timestamp" { "; write a time as 2027-01-31T09:00:00Z" } else { "" };
+            return Err(format!("a part of it always fails: {error}{hint}"));
         }
         Ok(is_constant)
     }

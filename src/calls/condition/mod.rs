@@ -5,6 +5,7 @@ mod deadline;
 mod re2;
 mod times;
 mod tree;
+mod types;
 
 use std::{
     collections::HashMap,
@@ -17,7 +18,10 @@ use std::{
 use cel::{Context, Env, ExecutionError, IdedExpr, Value};
 use serde::de::{self, Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 
-use self::{check::Checker, deadline::Clock};
+use self::{
+    check::{Checker, Mentions},
+    deadline::Clock,
+};
 
 /// How long a condition may hold a runtime thread, and how long it may take in all.
 const SHORT_TIME: Duration = Duration::from_millis(1);
@@ -32,11 +36,15 @@ static STANDARD: LazyLock<Arc<Env>> = LazyLock::new(|| {
 });
 
 #[derive(Debug)]
-pub struct Condition(IdedExpr, String);
+pub struct Condition {
+    expression: IdedExpr,
+    text: String,
+    pub mentions: Mentions,
+}
 
 impl fmt::Display for Condition {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.1)
+        f.write_str(&self.text)
     }
 }
 
@@ -60,11 +68,13 @@ impl Facts {
 impl Condition {
     /// The error says why it cannot be evaluated, in words that hold no tool data.
     pub fn holds(&self, Facts(context): &Facts) -> Result<bool, &'static str> {
-        let within = |time| deadline::within(time, || context.resolve(&self.0));
+        let within = |time| deadline::within(time, || context.resolve(&self.expression));
         match within(SHORT_TIME).or_else(|| tokio::task::block_in_place(|| within(LONGEST_TIME))) {
             Some(Ok(Value::Bool(holds))) => Ok(holds),
             Some(Err(ExecutionError::NoSuchKey(_))) => Err("a field is missing; test for it with has()"),
-            Some(Err(ExecutionError::FunctionError { .. })) => Err("a function cannot take one of the input's values"),
+            Some(Err(ExecutionError::FunctionError { .. })) => {
+                Err("a value is not the time, duration, number or pattern that a function needs")
+            }
             Some(_) => Err("a value has a type that does not fit; to mix whole numbers and fractions, use double()"),
             None => Err("it passed its time limit of 1 s"),
         }
@@ -75,16 +85,19 @@ impl FromStr for Condition {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let program = STANDARD.compile(text).map_err(|errors| format!("it is not CEL: {errors}"))?;
+        let program = STANDARD.compile(text).map_err(|errors| {
+            let hint = if text.contains('\\') { r#" (write a pattern with backslashes as r"\d+")"# } else { "" };
+            format!("it is not CEL{hint}: {errors}")
+        })?;
         let context = Context::with_env(STANDARD.clone());
         let mut expression = program.expression().clone();
         times::correct(&mut expression);
-        Checker::new(&context).check(&expression)?;
-        if context.resolve(&expression).is_ok_and(|value| !matches!(value, Value::Bool(_))) {
-            return Err("it is neither true nor false".into());
-        }
+        let mut checker = Checker::new(&context);
+        checker.check(&expression)?;
+        let mentions = checker.mentions;
+        types::check(expression.clone(), &context)?;
         deadline::watch_loops(&mut expression, false);
-        Ok(Self(expression, text.into()))
+        Ok(Self { expression, text: text.into(), mentions })
     }
 }
 
@@ -187,9 +200,32 @@ mod tests {
             ("duration(input.d) < duration('1 day')", "always fails"),
             ("duration(input.d) < duration('1h 30m')", "write it as 1h30m"),
             ("timestamp(input.at).getHours('Mars/Base') > 8", "no time zone"),
+            ("timestamp(input.at).getHours('UTC')", "neither true nor false"),
+            ("timestamp(input.at).getHours > 17", "write getHours()"),
+            ("input.n > 1 && caller.name == 'x'", "only a map has a field"),
+            ("timestamp(input.at) > '2027-01-01T00:00:00Z'", "never fit"),
+            ("input.all.all(x, duration(x) < 60)", "never fit"),
+            (r"input.to.matches('\d+')", "backslashes"),
         ] {
             let problem = mistake.parse::<Condition>().unwrap_err();
             assert!(problem.contains(words), "{mistake}: {problem}");
+        }
+    }
+
+    #[test]
+    fn a_condition_that_can_work_is_loaded() {
+        for text in [
+            "input.a || !input.b && -input.n < input.m[0]",
+            "input.a && true || false && input.b",
+            "(input.a ? input.b : caller) == 'ann' && caller in input.owners && input.to in ['a', tool]",
+            "{'ann': {'most': 5}}[caller].most > input.n && int(caller) > 1",
+            "input.rows.filter(row, row.n > 1).map(row, row.n).exists(n, n % 2 == 0 && size(caller) > n)",
+            "input.users.all(caller, caller.name != '') && input.steps.exists_one(tool, tool.id == 1)",
+            "type(input.n) == int && has(input.a.b) && string(input.n) + tool != '' && input.x != null",
+            "timestamp(input.end) - timestamp(input.start) < duration(input.most) + duration('1h')",
+            "[1, 2.5].exists(n, n > input.n) && timestamp(input.at).getHours(input.zone) in [9, 10]",
+        ] {
+            assert_eq!(text.parse::<Condition>().err(), None, "{text}");
         }
     }
 

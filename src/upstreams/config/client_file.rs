@@ -42,18 +42,27 @@ pub fn read_client_files(paths: &[PathBuf], entries: &mut Vec<Entry>) -> anyhow:
             if file.disabled_servers.contains(&entry.name) || (is_meant && !is_allowed) {
                 entry.value = json!({ "disabled": true });
             }
-            let plain_name = entry.name.replace(|c: char| !c.is_ascii_alphanumeric() && c != '-', "_");
             let of_server = |tools: &[String], takes_bare_names: bool| -> Vec<String> {
                 let own = tools.iter().filter_map(|tool| {
-                    let named = without_server(tool, &entry.name).or(without_server(tool, &plain_name));
+                    let named = without_server(tool, &entry.name);
                     named.or(takes_bare_names.then_some(tool))
                 });
                 own.map(String::from).collect()
             };
             entry.lists.denied.extend(of_server(&file.tools.denied, is_meant));
             entry.lists.asked.extend(of_server(&file.tools.asked, is_meant));
+            entry
+                .lists
+                .expected
+                .extend([&file.tools.denied, &file.tools.asked].map(|tools| of_server(tools, false)).concat());
             // A bare name, such as `Write`, approves one of the client's own tools, and not a server's namesake.
             entry.lists.approved.extend(of_server(&file.tools.approved, false));
+        }
+        // It may be meant for a server that only the client has, so this is no error.
+        for tool in file.tools.denied.iter().chain(&file.tools.asked).filter(|tool| tool.starts_with("mcp__")) {
+            if entries.iter().all(|entry| without_server(tool, &entry.name).is_none()) {
+                tracing::warn!("{}: {tool:?} has no effect: no such server is listed", path.display());
+            }
         }
     }
     Ok(())
@@ -84,8 +93,12 @@ fn read_client_file(file: &Path) -> anyhow::Result<ClientFile> {
 
     let lists: Vec<_> = found(&LISTS).into_iter().filter_map(Value::as_object).collect();
     let (disabled_servers, allowed_servers) = (names(&DISABLED_SERVERS), names(&ALLOWED_SERVERS));
-    let tools =
-        FileLists { denied: names(&DISABLED_TOOLS), asked: names(&ASKED_TOOLS), approved: names(&APPROVED_TOOLS) };
+    let tools = FileLists {
+        denied: names(&DISABLED_TOOLS),
+        asked: names(&ASKED_TOOLS),
+        approved: names(&APPROVED_TOOLS),
+        expected: Vec::new(),
+    };
     let guards =
         [&DISABLED_SERVERS[..], &ALLOWED_SERVERS, &DISABLED_TOOLS, &APPROVED_TOOLS, &["/permissions"]].concat();
     ensure!(
@@ -113,7 +126,10 @@ fn read_client_file(file: &Path) -> anyhow::Result<ClientFile> {
 
 /// Clients put the server's name before a tool's in several ways.
 fn without_server<'a>(tool: &'a str, server: &str) -> Option<&'a str> {
-    let prefixes = [format!("mcp__{server}__"), format!("mcp_{server}_"), format!("{server}__")];
-    let whole = (tool == format!("mcp__{server}") || tool == "mcp__*").then_some("*");
-    whole.or_else(|| prefixes.iter().find_map(|prefix| tool.strip_prefix(prefix)))
+    let plain_name = server.replace(|c: char| !c.is_ascii_alphanumeric() && c != '-', "_");
+    [server, &plain_name].into_iter().find_map(|server| {
+        let prefixes = [format!("mcp__{server}__"), format!("mcp_{server}_"), format!("{server}__")];
+        let whole = (tool == format!("mcp__{server}") || tool == "mcp__*").then_some("*");
+        whole.or_else(|| prefixes.iter().find_map(|prefix| tool.strip_prefix(prefix)))
+    })
 }

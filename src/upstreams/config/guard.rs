@@ -13,12 +13,14 @@ const DENYING: [&str; 4] = ["disabledTools", "excludeTools", "blockedTools", "de
 const ALLOWING: [&str; 4] = ["enabledTools", "includeTools", "allowedTools", "tools"];
 const APPROVING: [&str; 2] = ["alwaysAllow", "autoApprove"];
 
-/// The names of tools that a file lists outside its servers' entries. They need not match a tool of each server.
+/// The names of tools that a file lists outside its servers' entries. A bare name need not match a tool of each server.
 #[derive(Clone, Default)]
 pub struct FileLists {
     pub denied: Vec<String>,
     pub asked: Vec<String>,
     pub approved: Vec<String>,
+    /// Those of `denied` and `asked` that were written with this server's name.
+    pub expected: Vec<String>,
 }
 
 /// What a client's file says about approvals for a tool.
@@ -117,12 +119,13 @@ impl Guard {
     pub fn unmatched<'a>(&'a self, listed: &'a [Definition]) -> impl Iterator<Item = &'a String> {
         let asked = self.choices.iter().filter(|(_, choice)| *choice != ClientChoice::Approve);
         let named = self.denied.iter().chain(self.allowed.iter().flatten()).chain(asked.map(|(pattern, _)| pattern));
+        let named = named.chain(&self.of_file.expected);
         named.filter(|pattern| *pattern != "*" && !listed.iter().any(|listed| names_tool(pattern, &listed.tool.name)))
     }
 
     pub fn warn_if_idle(&self, server: &str, listed: &[Definition]) {
         for pattern in self.unmatched(listed) {
-            warn!(server, "its entry names the tool {pattern:?}, which has no effect: the server lists no such tool");
+            warn!(server, "its config names the tool {pattern:?}, which has no effect: the server lists no such tool");
         }
     }
 }

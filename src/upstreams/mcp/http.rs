@@ -175,11 +175,11 @@ impl Http {
         headers.extend(own_headers);
         let sent =
             self.web.send(&method, &self.url, timer, |request| request.headers(headers.clone()).body(body.clone()));
-        let WebReply { response, secrets, scope_advice } = sent.await.map_err(|error| match error {
+        let WebReply { response, secrets, advice } = sent.await.map_err(|error| match error {
             WebError::NotSent(failure) => Fault::NotSent(failure),
             WebError::Broken(cause) => Fault::Lost(cause),
         })?;
-        if let Some(advice) = scope_advice {
+        if let Some(advice) = advice {
             return Err(Fault::NotSent(Unavailable::with_advice(advice)));
         }
         let status = match response.status().as_u16() {

@@ -36,8 +36,10 @@ impl Site {
         let options = &self.options;
         let is_spelled_out = options.token_url.is_some() && (options.is_service || options.authorization_url.is_some());
         let mut provider = match (&options.issuer, &self.scheme) {
-            _ if is_spelled_out => self.named_provider(AuthorizationMetadata::default()),
-            (Some(issuer), _) if !self.is_mcp_server => self.named_provider(self.metadata_of_issuer(issuer).await?),
+            _ if is_spelled_out => Provider { resource: Some(self.url.to_string()), ..Provider::default() },
+            (Some(issuer), _) if !self.is_mcp_server => {
+                Provider { metadata: self.metadata_of_issuer(issuer).await?, ..Provider::default() }
+            }
             (None, Some(scheme)) if !scheme.is_in_doubt => self.described_provider(scheme).await?,
             (None, Some(scheme)) => match self.ask_the_server(false).await {
                 Ok(provider) => provider,
@@ -63,10 +65,6 @@ impl Site {
     /// The provider that a login file of version 1 has its tokens from.
     pub(super) async fn provider_as_in_version_1(&self) -> anyhow::Result<Provider> {
         self.ask_the_server(true).await
-    }
-
-    fn named_provider(&self, metadata: AuthorizationMetadata) -> Provider {
-        Provider { metadata, resource: Some(self.url.to_string()), ..Provider::default() }
     }
 
     /// A description knows nothing of `resource`, so its provider is not sent one.

@@ -42,7 +42,7 @@ impl LoginFlow {
             metadata.code_challenge_methods_supported.as_ref().is_none_or(|all| all.contains(&"S256".into()));
         ensure!(takes_pkce, "its provider does not offer PKCE with S256");
 
-        let file = LoginFile::of(folder, &site.url, caller);
+        let file = LoginFile::of(folder, &site.url, caller, &site.options.scopes);
         let scopes = scopes_to_ask_for(&site, &provider, file.read()?);
         let scope = scopes.join(" ");
         let client = match &site.options.client_id {
@@ -72,7 +72,7 @@ impl LoginFlow {
             // Some providers insist on one. The host reads no ID token, so there is nothing to check it in.
             parameters.push(("nonce", nonce.secret()));
         }
-        if scopes.iter().any(|scope| scope == OFFLINE) && provider.offers_scope("openid") {
+        if scopes.iter().any(|scope| scope == OFFLINE) {
             // OpenID Connect gives no refresh token without it.
             parameters.push(("prompt", "consent"));
         }
@@ -94,8 +94,9 @@ impl LoginFlow {
         self.page.as_str()
     }
 
-    /// Takes the address to which the browser was sent back, and saves the tokens.
-    pub async fn finish(&self, address: &str) -> anyhow::Result<()> {
+    /// Takes the address to which the browser was sent back, and saves the tokens. Returns whether they will
+    /// expire with no way to renew them.
+    pub async fn finish(&self, address: &str) -> anyhow::Result<bool> {
         let code = self.code_in(&Url::parse(address)?)?;
         let mut login = self.login.clone();
         let mut endpoint = TokenEndpoint {
@@ -112,10 +113,13 @@ impl LoginFlow {
             ("code_verifier", self.verifier.secret()),
         ];
         parameters.extend(self.site.target_parameters(self.provider.resource.as_deref()));
-        login.take_tokens(endpoint.request(&parameters).await?);
+        let tokens = endpoint.request(&parameters).await?;
+        let will_lapse = tokens.expires_in.is_some() && tokens.refresh_token.is_none();
+        login.take_tokens(tokens);
         login.secret_in_body = endpoint.secret_in_body;
         let _lock = self.file.lock().await?;
-        self.file.write(&login)
+        self.file.write(&login)?;
+        Ok(will_lapse)
     }
 
     fn code_in(&self, address: &Url) -> anyhow::Result<String> {

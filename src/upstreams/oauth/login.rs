@@ -1,7 +1,7 @@
 //! The token for one caller's requests to one server, and its renewal.
 
 use std::{
-    path::Path,
+    path::{Path, PathBuf},
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -25,8 +25,7 @@ pub struct Login {
     server: String,
     caller: String,
     site: Site,
-    /// The caller's own, and then the operator's if the entry shares it. A service has none.
-    files: Vec<LoginFile>,
+    folder: PathBuf,
     of_service: Mutex<StoredLogin>,
     /// Kept only while it gives tokens, since it may be a guess from a time when metadata was missing.
     provider_of_service: Mutex<Option<Provider>>,
@@ -36,12 +35,10 @@ pub struct Login {
 
 impl Login {
     pub fn new(server: &str, site: Site, folder: &Path, caller: &str) -> Arc<Self> {
-        let owners = [caller].into_iter().chain(site.options.is_shared.then_some(""));
-        let files = owners.filter(|_| !site.options.is_service).map(|owner| LoginFile::of(folder, &site.url, owner));
         Arc::new(Self {
             server: server.into(),
             caller: caller.into(),
-            files: files.collect(),
+            folder: folder.into(),
             site,
             of_service: Mutex::default(),
             provider_of_service: Mutex::default(),
@@ -69,10 +66,22 @@ impl Login {
     }
 
     pub fn needed(&self) -> Unavailable {
-        if self.site.options.is_service {
-            return Unavailable::with_advice("it does not accept the host's client credentials".into());
-        }
         Unavailable::with_advice(format!("it needs a login, or its login has expired; {}", self.how_to_log_in()))
+    }
+
+    /// For a server that has turned down a token that the provider has just given.
+    pub fn refused(&self) -> Unavailable {
+        let check = "check the entry's oauth.resource, audience and scopes";
+        Unavailable::with_advice(if self.site.options.is_service {
+            format!("it does not accept a token for the host's client credentials; {check}")
+        } else {
+            format!("it does not accept a token that has just been renewed; {check}, or {}", self.how_to_log_in())
+        })
+    }
+
+    /// For an API whose entry says nothing of OAuth, and whose description does.
+    pub fn suggestion(&self) -> Option<String> {
+        self.site.scheme.is_some().then(|| format!("it takes OAuth; to log in, {}", self.how_to_log_in()))
     }
 
     /// Notes scopes that the server has missed, so that a service's next token or a user's next login has them.
@@ -97,7 +106,7 @@ impl Login {
     }
 
     fn how_to_log_in(&self) -> String {
-        let uses_shared = self.files.len() > 1 && !self.files[0].path().exists();
+        let uses_shared = self.site.options.is_shared && self.file_of(&self.caller).is_none();
         let mut command = format!("cellhost login {}", shell_word(&self.server));
         if !self.caller.is_empty() && !uses_shared {
             command += &format!(" --caller {}", shell_word(&self.caller));
@@ -105,8 +114,15 @@ impl Login {
         format!("run `{command}` on the host, with the host's --config or --mcp-config")
     }
 
-    fn file(&self) -> Option<&LoginFile> {
-        self.files.iter().find(|file| file.path().exists())
+    /// The caller's own, or else the operator's if the entry shares it. A service has none.
+    fn file(&self) -> Option<LoginFile> {
+        let options = &self.site.options;
+        let mut owners = [&*self.caller].into_iter().chain(options.is_shared.then_some(""));
+        owners.find_map(|owner| self.file_of(owner)).filter(|_| !options.is_service)
+    }
+
+    fn file_of(&self, owner: &str) -> Option<LoginFile> {
+        LoginFile::find(&self.folder, &self.site, owner)
     }
 
     /// A file is read each time, because the user may have logged in again, or another host may have renewed it.
@@ -114,7 +130,7 @@ impl Login {
         if self.site.options.is_service {
             return Ok(Some(self.of_service.lock().clone()));
         }
-        self.file().map_or(Ok(None), LoginFile::read).map_err(|error| self.explain(&error))
+        self.file().map_or(Ok(None), |file| file.read()).map_err(|error| self.explain(&error))
     }
 
     fn usable_token(&self, login: &StoredLogin, rejected: Option<&str>) -> Option<String> {
@@ -136,7 +152,7 @@ impl Login {
         // It has its own task, because a call that is cancelled must not lose a refresh token that is good only once.
         let renewal = tokio::spawn(async move {
             let renewed = match this.file() {
-                Some(file) => this.refresh(file, rejected.as_deref()).await,
+                Some(file) => this.refresh(&file, rejected.as_deref()).await,
                 None if this.site.options.is_service => this.get_service_token().await,
                 None => Err(LoginNeeded.into()),
             };
@@ -248,7 +264,8 @@ impl Login {
         if error.is::<LoginNeeded>() || (!is_service && error.downcast_ref().is_some_and(is_final)) {
             return self.needed();
         }
-        Unavailable::because(cellhost_frames::text::visible(&format!("{error:#}")))
+        let advice = Some("the host cannot get a token for it; the host's log has the cause".into());
+        Unavailable { advice, ..Unavailable::because(cellhost_frames::text::visible(&format!("{error:#}"))) }
     }
 }
 

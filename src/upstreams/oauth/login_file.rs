@@ -1,6 +1,7 @@
 //! The file that holds one login. Only its owner can read it. `docs/oauth.md` describes the format.
 
 use std::{
+    collections::BTreeSet,
     fs::{self, DirBuilder, File, OpenOptions},
     io::{self, Write},
     os::unix::fs::{DirBuilderExt, OpenOptionsExt},
@@ -15,7 +16,7 @@ use serde_json::Value;
 use sha2::{Digest, Sha256};
 use url::Url;
 
-use super::token_endpoint::Tokens;
+use super::{site::Site, token_endpoint::Tokens};
 
 const VERSION: u64 = 2;
 /// A token is renewed this long before it expires, or halfway through a shorter life.
@@ -41,6 +42,8 @@ pub struct StoredLogin {
     pub resource: Option<String>,
     /// Those that the server has missed since, for the next login.
     pub wanted_scopes: Vec<String>,
+    /// It began as version 1, when all the entries with its URL had one login, whatever their scopes.
+    pub serves_any_scopes: bool,
 }
 
 impl StoredLogin {
@@ -73,9 +76,24 @@ impl StoredLogin {
 pub struct LoginFile(PathBuf);
 
 impl LoginFile {
-    /// The name depends on the URL, so that a token never goes to another server that takes over an entry's name.
-    pub fn of(folder: &Path, url: &Url, caller: &str) -> Self {
-        Self(folder.join(format!("{}.json", hex::encode(&Sha256::digest(format!("{url} {caller}"))[..16]))))
+    /// The name depends on the URL, so that a token never goes to another server that takes over an entry's name. It
+    /// depends on the entry's scopes too, so that an entry for reading does not get the token of one for writing.
+    pub fn of(folder: &Path, url: &Url, caller: &str, scopes: &[String]) -> Self {
+        let mut hash = Sha256::new_with_prefix(format!("{url} {caller}"));
+        for scope in BTreeSet::from_iter(scopes) {
+            hash.update(format!("\n{scope}"));
+        }
+        Self(folder.join(format!("{}.json", hex::encode(&hash.finalize()[..16]))))
+    }
+
+    /// The file that has a caller's login to this site, if one has.
+    pub fn find(folder: &Path, site: &Site, caller: &str) -> Option<Self> {
+        let exact = Self::of(folder, &site.url, caller, &site.options.scopes);
+        if exact.0.exists() {
+            return Some(exact);
+        }
+        let shared = (!site.options.scopes.is_empty()).then(|| Self::of(folder, &site.url, caller, &[]))?;
+        matches!(shared.read(), Ok(Some(StoredLogin { serves_any_scopes: true, .. })) | Err(_)).then_some(shared)
     }
 
     pub fn path(&self) -> &Path {
@@ -92,7 +110,9 @@ impl LoginFile {
         let fields: Value = serde_json::from_slice(&bytes).unwrap_or_default();
         let version = fields["version"].as_u64().unwrap_or(1);
         ensure!(version <= VERSION, "{}: its version, {version}, is from a later release", self.failure());
-        Ok(Some(StoredLogin::deserialize(fields).unwrap_or_default()))
+        let mut login = StoredLogin::deserialize(fields).unwrap_or_default();
+        login.serves_any_scopes |= version == 1;
+        Ok(Some(login))
     }
 
     /// Hold the [lock](Self::lock) for this.

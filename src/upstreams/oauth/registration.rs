@@ -14,7 +14,10 @@ const SECRET_IN_BODY: &str = "client_secret_post";
 /// Returns a login that has only its client.
 pub async fn register(site: &Site, provider: &Provider, redirect: &str, scope: &str) -> anyhow::Result<StoredLogin> {
     let url = provider.metadata.registration_endpoint.as_deref().and_then(|url| Url::parse(url).ok());
-    let url = url.with_context(|| format!("its provider lets no client register itself; {ADVICE}"))?;
+    let url = url.with_context(|| match provider.metadata.issuer {
+        Some(_) => format!("its provider lets no client register itself; {ADVICE}"),
+        None => format!("its provider's metadata is not known; give the entry an oauth.issuer, or {ADVICE}"),
+    })?;
     // A program on a user's machine needs no secret, but some providers take no client without one.
     let methods = ["none", "client_secret_basic", SECRET_IN_BODY];
     let method = methods.into_iter().find(|method| provider.lists_auth_method(method)).unwrap_or("none");

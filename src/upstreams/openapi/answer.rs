@@ -25,7 +25,7 @@ pub struct Answer {
     /// Where it came from, after any redirects.
     pub url: Url,
     pub secrets: Secrets,
-    pub scope_advice: Option<String>,
+    pub advice: Option<String>,
 }
 
 impl Answer {
@@ -44,7 +44,7 @@ impl Answer {
 
     /// For an answer that has not succeeded. `body` is JSON.
     pub fn error(&self, server: &str, method: &Method, body: &str) -> CallError {
-        let explanation = match (self.location().filter(|_| self.status.is_redirection()), &self.scope_advice) {
+        let explanation = match (self.location().filter(|_| self.status.is_redirection()), &self.advice) {
             (Some(location), _) => format!(", a redirect to {location} that is not followed"),
             (None, Some(advice)) => format!(": {advice}"),
             (None, None) if body == "null" => String::new(),

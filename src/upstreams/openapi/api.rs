@@ -133,7 +133,7 @@ impl ApiUpstream {
 
     /// The write has succeeded, whatever becomes of the GET for its result.
     async fn result_of_write(&self, api: &Api, write: &Request, done: &Answer, payer: &Allowance) -> CallResult {
-        let fetched = match location_near(&done.url, &done.headers) {
+        let fetched = match location_near(&done.url, &done.headers, &api.site.url) {
             Some(url) => self.fetch(api, &write.for_result_at(url), payer).await.ok(),
             None => None,
         };
@@ -142,11 +142,13 @@ impl ApiUpstream {
                 answer.headers.extend(done.headers.get(LOCATION).map(|location| (LOCATION, location.clone())));
                 CallResult::Http(body, Box::new(answer.head()))
             }
-            _ => {
+            fetched => {
+                let cause =
+                    fetched.map(|(answer, _)| format!(" (HTTP {})", answer.status.as_u16())).unwrap_or_default();
                 let mut head = done.head();
                 let place = done.location().map(|location| format!(" at {location}")).unwrap_or_default();
                 head.remark = Some(format!(
-                    "has succeeded (HTTP 303), so do not repeat it. Its result{place} could not be read, and is null."
+                    "has succeeded (HTTP 303), so do not repeat it. Its result{place} could not be read{cause}, and is null."
                 ));
                 CallResult::Http("null".into(), Box::new(head))
             }
@@ -198,20 +200,17 @@ impl ApiUpstream {
                 None => builder,
             }
         });
-        let WebReply { mut response, secrets, scope_advice } = sent.await.map_err(|error| match error {
+        let WebReply { mut response, secrets, advice } = sent.await.map_err(|error| match error {
             WebError::NotSent(failure) => self.not_sent(&failure),
             WebError::Broken(cause) => unknown(format!("the call to {} failed: {cause}", self.name())),
         })?;
         let headers = std::mem::take(response.headers_mut());
-        Ok((
-            Answer { status: response.status(), headers, url: response.url().clone(), secrets, scope_advice },
-            response,
-        ))
+        Ok((Answer { status: response.status(), headers, url: response.url().clone(), secrets, advice }, response))
     }
 
     fn not_sent(&self, failure: &Unavailable) -> CallError {
         let server = self.name();
-        if failure.advice.is_none() {
+        if failure.advice.as_ref() != Some(&failure.cause) {
             tracing::warn!(server, "cannot reach an API: {}", failure.cause);
         }
         CallError::not_sent(format_args!("{server} is not available: {}", failure.for_callers()))
@@ -255,6 +254,15 @@ impl Upstream for ApiUpstream {
                 return Err(Unavailable::default());
             }
             self.api().await.map(drop)
+        })
+    }
+
+    fn try_login(&self) -> BoxFuture<'_, Result<(), Unavailable>> {
+        Box::pin(async move {
+            match self.view.missing_credential() {
+                Some(_) => Ok(()),
+                None => self.web(self.api().await?).await?.try_login().await,
+            }
         })
     }
 

@@ -22,6 +22,7 @@ pub struct PartSpec {
     pub may_be_file: bool,
     /// The field takes a file or some text, such as a URL. A string is then that text.
     may_be_text: bool,
+    may_be_object: bool,
     media_type: Option<HeaderValue>,
 }
 
@@ -54,6 +55,7 @@ impl PartSpec {
         let is_choice = all.iter().any(|branch| branch["anyOf"].is_array() || branch["oneOf"].is_array());
         Self {
             may_be_file: has_file_branch || has_files_type,
+            may_be_object: is_structured,
             may_be_text: has_file_branch && is_choice && all.iter().any(is_text),
             media_type: listed.iter().find(|name| !name.contains('*')).and_then(|name| name.trim().parse().ok()),
         }
@@ -65,7 +67,8 @@ impl PartSpec {
 
     pub fn field(&self, name: &str, value: &Value) -> Result<Field, String> {
         // OpenAPI 3.1 gives a file no schema at all.
-        let looks_like_file = value["data"].is_string() && (self.may_be_file || value["mimeType"].is_string());
+        let looks_like_file = (value["data"].is_string() && value["mimeType"].is_string())
+            || (self.may_be_file && (value["data"].is_string() || (value.is_object() && !self.may_be_object)));
         let is_file = looks_like_file || (self.may_be_file && !self.may_be_text && value.is_string());
         let mut field = Field { name: name.into(), file_name: None, media_type: None, bytes: Bytes::new() };
         if is_file {
@@ -93,13 +96,12 @@ impl PartSpec {
 }
 
 pub fn read_file(value: &Value) -> Result<(Option<HeaderValue>, Bytes), String> {
-    if let Value::String(text) = value {
-        return Ok((None, unmarked(text).to_owned().into()));
-    }
-    let bytes = value["data"]
-        .as_str()
-        .and_then(|data| STANDARD.decode(data).ok())
-        .ok_or("a file must be a string, or { data } with its bytes in base64")?;
+    let bytes = match (value.as_str().or(value["text"].as_str()), value["data"].as_str()) {
+        (Some(text), None) => Some(unmarked(text).into()),
+        (None, Some(data)) => STANDARD.decode(data).ok(),
+        _ => None,
+    };
+    let bytes: Vec<u8> = bytes.ok_or("a file must be a string, { text }, or { data } with its bytes in base64")?;
     let media_type =
         value["mimeType"].as_str().map(str::parse).transpose().map_err(|_| "mimeType must be one line of text")?;
     Ok((media_type, bytes.into()))

@@ -33,8 +33,8 @@ pub struct Converter<'a, 'd> {
 /// How a script writes or reads bytes. A string stands for its UTF-8.
 pub fn file_schema() -> Value {
     let text = json!({ "type": "string" });
-    let fields = json!({ "data": { "type": "string", "description": "In base64" }, "mimeType": text, "name": text });
-    json!({ "anyOf": [text, { "type": "object", "properties": fields, "required": ["data"] }] })
+    let fields = json!({ "data": { "type": "string", "description": "In base64" }, "text": text, "mimeType": text, "name": text });
+    json!({ "anyOf": [text, { "type": "object", "properties": fields }] })
 }
 
 pub fn is_file(schema: &Value) -> bool {

@@ -39,6 +39,15 @@ pub fn see_plain(tool: usize, value: &Value<'_>) -> Result<()> {
     keep(tool, value, None)
 }
 
+/// The script gets the latest plain result as the `body` of a response.
+pub fn see_response(tool: usize) {
+    cell::with(|cell| {
+        if let Some(latest) = cell.latest_results.get_mut(&tool) {
+            latest.shape = format!("{{status, headers, body: {}, next}}", latest.shape);
+        }
+    });
+}
+
 pub fn see_mcp(tool: usize, value: &Value<'_>, json_bytes: usize) -> Result<()> {
     let Some(result) = value.as_object().filter(|_| cell::rules().catch_slips()) else {
         return keep(tool, value, None);

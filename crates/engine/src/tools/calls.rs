@@ -153,7 +153,9 @@ fn value_of<'js>(
             let HttpHead { status, headers, next, .. } = *head;
             slips::see_json(&headers);
             let next = next.map(|json| ctx.json_parse(json)).transpose()?;
-            roots::prelude(ctx, "responseOf")?.call((status, ctx.json_parse(headers)?, body, next))
+            let response = roots::prelude(ctx, "responseOf")?.call((status, ctx.json_parse(headers)?, body, next))?;
+            results::see_response(tool);
+            Ok(response)
         }
         CallResult::McpJson(json) => {
             slips::see_json(&json);

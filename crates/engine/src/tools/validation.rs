@@ -94,7 +94,7 @@ fn examine_oddity(tool: usize, Oddity { path, kind, shown }: &Oddity) -> Result<
         OddKind::Lost => Err(format!("{path} is {shown}, which JSON would turn into null")),
         OddKind::Bytes => Err(format!(
             "{path} is {shown}, and the schema does not ask for base64 there. Convert it, with `[...bytes]`, \
-             `bytes.toBase64()` or a TextDecoder"
+             `bytes.toBase64()` or a TextDecoder. An API takes a file as `{{ data: bytes }}`"
         )),
         OddKind::Long if is_milliseconds_as_nanoseconds(shown) => Ok(None),
         OddKind::Long => {
