@@ -100,7 +100,8 @@ impl Connections {
         if closed.may_hold_state && self.last_warning.is_due("closing", WARNING_PERIOD) {
             let limit = Limit::McpConnections(self.most);
             warn!(
-                "idle MCP connections are being closed, with their servers' state, to keep within {limit}; raise --max-mcp-connections"
+                "idle MCP connections are being closed, with their servers' state, to keep within {limit}; \
+                 raise --max-mcp-connections"
             );
         }
         true

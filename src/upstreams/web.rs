@@ -79,14 +79,9 @@ impl Web {
         let mut url = url.clone();
         let mut redirects = 0;
         let (mut has_renewed, mut has_widened) = (false, false);
-        // A server may close a connection just as it is used again. A read can simply be repeated.
-        let mut may_repeat = method.is_safe();
         loop {
             secrets.extend(token.as_deref());
-            let response = match self.send_once(method, &url, token.as_deref(), timer, &complete).await {
-                Err(WebError::Broken(_)) if std::mem::take(&mut may_repeat) => continue,
-                sent => sent?,
-            };
+            let response = self.send_once(method, &url, token.as_deref(), timer, &complete).await?;
             if let Some(target) =
                 redirect_of(method, &url, &response, &self.home).filter(|_| redirects < MOST_REDIRECTS)
             {

@@ -81,6 +81,7 @@ async fn each_part_and_each_body_gets_the_type_that_is_described() {
     let (text, file) = (json!({ "type": "string" }), json!({ "type": "string", "format": "binary" }));
     let fields = json!({
         "photo": file, "meta": { "type": "object" }, "sheet": { "type": "string", "contentMediaType": "text/csv" },
+        "page": { "type": "string", "contentMediaType": "text/html" },
         "scan": { "contentMediaType": "application/pdf" }, "maybe": { "anyOf": [file, { "type": "null" }] },
         "either": { "anyOf": [file, text] }, "many": { "anyOf": [{ "type": "array", "items": file }, { "type": "null" }] },
     });
@@ -103,7 +104,8 @@ async fn each_part_and_each_body_gets_the_type_that_is_described() {
         ("photo: { data: 'aGk=', mimeType: 'image/gif' }", "content-type: image/gif\r\n\r\nhi\r"),
         ("meta: { a: 1 }", "name=\"meta\"\r\ncontent-type: application/ld+json\r\n\r\n{\"a\":1}\r"),
         ("sheet: { data: 'aGk=', name: 'a.csv' }", "filename=\"a.csv\"\r\ncontent-type: text/csv\r\n\r\nhi\r"),
-        ("sheet: 'hi'", "name=\"sheet\"\r\ncontent-type: text/csv\r\n\r\nhi\r"),
+        ("page: 'hi'", "name=\"page\"\r\ncontent-type: text/html\r\n\r\nhi\r"),
+        ("sheet: 'hi'", "filename=\"sheet\"\r\ncontent-type: text/csv\r\n\r\nhi\r"),
         ("photo: { text: 'test', name: 'a.txt' }", "filename=\"a.txt\"\r\ncontent-type: image/png\r\n\r\ntest\r"),
         ("scan: { data: 'aGk=' }", "filename=\"scan\"\r\ncontent-type: application/pdf\r\n\r\nhi\r"),
         ("maybe: 'hi'", "filename=\"maybe\""),

@@ -78,7 +78,7 @@ async fn time_in_the_hosts_queue_is_not_the_servers_silence() {
 }
 
 #[tokio::test]
-async fn only_a_read_is_repeated_when_its_connection_breaks() {
+async fn no_call_is_repeated_when_its_connection_breaks() {
     let (listener, files) = (tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap(), Files::new());
     let description = json!({ "openapi": "3.1.0", "paths": { "/": { "get": {}, "post": {} } } }).to_string();
     let entry = json!({ "openapi": files.write("api.json", description), "url": format!("http://{}", listener.local_addr().unwrap()) });
@@ -97,7 +97,7 @@ async fn only_a_read_is_repeated_when_its_connection_breaks() {
         }
         _ = hanging_up => {}
     }
-    assert_eq!(methods, "GGP");
+    assert_eq!(methods, "GP");
 }
 
 /// An entry whose server writes the id of one of its processes to a file.

@@ -97,3 +97,13 @@ async fn a_call_whose_second_round_cannot_be_sent_is_unknown_and_is_not_repeated
     );
     assert_eq!(web.seen.lock().iter().filter(|seen| seen.body.contains("tools/call")).count(), 2);
 }
+
+#[tokio::test]
+async fn a_server_without_a_handshake_that_wants_a_login_says_so() {
+    let web =
+        FakeWeb::start(|seen| json_response(if seen.body.contains("initialize") { 400 } else { 401 }, "{}")).await;
+    let files = Files::new();
+    let servers = listing(&files, &json!({ "m": { "url": web.origin } }));
+    let server = Server::start(&["--mcp-config", &servers, "--login-folder", &files.path("logins")]).await;
+    assert_has(server.client().await.session().mcp_server("m").open().await.unwrap_err(), "run `cellhost login m`");
+}

@@ -42,9 +42,10 @@ pub struct Condition {
     pub mentions: Mentions,
 }
 
+/// On one line.
 impl fmt::Display for Condition {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.text)
+        f.write_str(&self.text.lines().map(str::trim).collect::<Vec<_>>().join(" "))
     }
 }
 

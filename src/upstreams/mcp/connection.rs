@@ -76,7 +76,11 @@ impl Connection {
         };
         drop(old);
         let mut new = Self::start(server, target, lifetime, relays_questions)?;
-        let about = new.discover(FOREVER).await.map_err(|_| refusal)?;
+        let about = new.discover(FOREVER).await.map_err(|fault| match fault {
+            // A login that is missing tells more than a refused handshake.
+            Fault::NotSent(_) => fault,
+            _ => refusal,
+        })?;
         Ok(new.adopt(&about))
     }
 
@@ -143,7 +147,11 @@ impl Connection {
     }
 
     async fn shake_hands(&mut self) -> Result<(), Fault> {
-        let params = json!({ "protocolVersion": WITH_HANDSHAKE, "capabilities": self.capabilities, "clientInfo": client_info() });
+        let params = json!({
+            "protocolVersion": WITH_HANDSHAKE,
+            "capabilities": self.capabilities,
+            "clientInfo": client_info(),
+        });
         let result = self.link.request(Request::new("initialize", &params)).await?;
         let version = self.learn(&result).get::<String>("protocolVersion");
         self.set_version(version.as_deref().unwrap_or(WITH_HANDSHAKE));

@@ -167,7 +167,9 @@ impl ApiUpstream {
             let (answer, response) = tokio::select! {
                 biased;
                 begun = self.begin(&web, request, &timer) => begun?,
-                () = timer.run_out() => return Err(unknown(format!("the call was cancelled: {server} did not answer within {limit}"))),
+                () = timer.run_out() => {
+                    return Err(unknown(format!("the call was cancelled: {server} did not answer within {limit}")));
+                }
             };
             if is_done_elsewhere(request, &answer) {
                 return Ok((answer, "null".into()));

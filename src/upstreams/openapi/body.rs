@@ -163,7 +163,7 @@ fn mark_files(document: &Document<'_>, schema: &mut Value, encodings: &Value) {
             field["format"] = "binary".into();
             has_changed = true;
         } else if is_unmarked && part.has_type() {
-            // Text of a given type, such as CSV, is a file only if the script passes it as one.
+            // Text of a given type, such as HTML, is a file only if the script passes it as one.
             *field = json!({ "anyOf": [field.take(), { "format": "binary" }] });
             has_changed = true;
         }

@@ -50,7 +50,12 @@ impl PartSpec {
         let is_of_a_file = |name: &&str| !Media::named(name).is_text();
         let is_text = |branch: &Value| branch["type"] == "string" && !is_file(branch);
         let is_structured = all.iter().any(|branch| branch["type"] == "object" || branch["properties"].is_object());
-        let has_files_type = listed.iter().any(is_of_a_file) && !is_structured && all.iter().all(is_raw);
+        // Of the texts, these are what a form's own fields hold.
+        let is_prose =
+            |name: &str| ["text/plain", "text/html", "text/markdown"].iter().any(|one| name.starts_with(one));
+        let is_document = of_schema.is_some_and(|name| Media::named(name) == Media::Text && !is_prose(name));
+        let has_files_type =
+            (is_document || listed.iter().any(is_of_a_file)) && !is_structured && all.iter().all(is_raw);
         let has_file_branch = all.iter().any(is_file);
         let is_choice = all.iter().any(|branch| branch["anyOf"].is_array() || branch["oneOf"].is_array());
         Self {

@@ -33,12 +33,13 @@ pub struct Converter<'a, 'd> {
 /// How a script writes or reads bytes. A string stands for its UTF-8.
 pub fn file_schema() -> Value {
     let text = json!({ "type": "string" });
-    let fields = json!({ "data": { "type": "string", "description": "In base64" }, "text": text, "mimeType": text, "name": text });
+    let data = json!({ "type": "string", "description": "In base64" });
+    let fields = json!({ "data": data, "text": text, "mimeType": text, "name": text });
     json!({ "anyOf": [text, { "type": "object", "properties": fields }] })
 }
 
 pub fn is_file(schema: &Value) -> bool {
-    let is_of_bytes = |name| !Media::named(name).is_text();
+    let is_of_bytes = |name| Media::named(name) == Media::Binary;
     schema["format"] == "binary"
         || schema["type"] == "file"
         || (schema["contentMediaType"].as_str().is_some_and(is_of_bytes)
