@@ -1,5 +1,6 @@
 //! A turn of an agent, with handlers for its tool calls and approvals.
 
+mod answers;
 mod conversation;
 mod directory;
 mod events;
@@ -174,7 +175,7 @@ impl Turn {
         let Some(tools) = &self.tools else { return };
         let (tool, token) =
             (tools.get(&(call.namespace.clone(), call.name.clone())).cloned(), CancellationToken::new());
-        let (TurnControl { mut service, turn_id }, id) = (self.control(), call.invocation_id.clone());
+        let (TurnControl { service, turn_id }, id) = (self.control(), call.invocation_id.clone());
         self.open_calls.insert(id.clone(), token.clone().drop_guard());
         self.handlers.spawn(async move {
             let result = match &tool {
@@ -184,14 +185,15 @@ impl Turn {
                 },
                 None => tool_result(id.clone(), Err(ToolFailure::not_sent("the caller has no handler for this tool"))),
             };
-            let request = |result| pb::CompleteToolCallRequest { turn_id: turn_id.clone(), result: Some(result) };
-            if let Err(status) = service.complete_tool_call(request(result)).await {
-                let failure = tool_result(
-                    id.clone(),
-                    Err(ToolFailure::unknown(format!("the tool's result cannot be sent: {}", status.message()))),
-                );
+            let complete = |result: &pb::ToolResult| {
+                let request = pb::CompleteToolCallRequest { turn_id: turn_id.clone(), result: Some(result.clone()) };
+                let mut service = service.clone();
+                async move { service.complete_tool_call(request).await }
+            };
+            if let Err(refusal) = answers::deliver(|| complete(&result)).await {
+                let failure = ToolFailure::unknown(format!("the tool's result cannot be sent: {refusal}"));
                 // The error can be ignored: if the host is gone, the event stream reports that.
-                _ = service.complete_tool_call(request(failure)).await;
+                _ = complete(&tool_result(id.clone(), Err(failure))).await;
             }
             id
         });
@@ -201,7 +203,7 @@ impl Turn {
         if self.tools.is_none() {
             return;
         }
-        let (TurnControl { mut service, turn_id }, handler) = (self.control(), self.on_approval.clone());
+        let (TurnControl { service, turn_id }, handler) = (self.control(), self.on_approval.clone());
         let command = (request.kind() == pb::ApprovalKind::Command).then(|| request.command.clone());
         let pb::ApprovalRequest { approval_id, reason, json, tool, input_json, undeclared_keys, .. } = request;
         let approval =
@@ -215,7 +217,7 @@ impl Turn {
                 rest_of_conversation: consent == Consent::RestOfConversation,
             };
             // If this answer is lost, the host declines the approval when its deadline passes.
-            _ = service.resolve_approval(request).await;
+            _ = answers::deliver(|| async { service.clone().resolve_approval(request.clone()).await }).await;
             approval_id
         });
     }
