@@ -32,6 +32,10 @@ pub fn tls(needs_roots: bool, own_cas: Option<&str>) -> anyhow::Result<ClientCon
     Ok(builder.with_safe_default_protocol_versions()?.with_root_certificates(roots).with_no_client_auth())
 }
 
+pub fn is_web(url: &Url) -> bool {
+    matches!(url.scheme(), "http" | "https")
+}
+
 /// Whether a URL is on this machine. A proxy would take that for its own, so no request to it goes through one.
 pub fn is_loopback(url: &Url) -> bool {
     match url.host() {

@@ -89,10 +89,7 @@ impl Drop for Exporter {
 }
 
 pub fn trace_endpoint(text: &str) -> anyhow::Result<Url> {
-    Url::parse(text)
-        .ok()
-        .filter(|url| matches!(url.scheme(), "http" | "https"))
-        .context("this is not a URL that starts with http:// or https://")
+    Url::parse(text).ok().filter(http_client::is_web).context("this is not a URL that starts with http:// or https://")
 }
 
 /// An empty variable counts as unset.

@@ -14,7 +14,7 @@ use tonic::Code;
 use crate::support::{
     Server, assert_has, assert_refused, cellhost,
     codex::Codex,
-    eventually, finish, soon,
+    eventually, finish, free_port, soon,
     turns::{prompt, result_of, script},
     v1,
 };
@@ -243,7 +243,7 @@ async fn an_attached_turn_is_rejoined_after_a_drop() {
 #[ignore = "needs Codex"]
 async fn an_attached_app_server_gets_its_token() {
     let codex = Codex::set_up().await;
-    let url = format!("ws://{}", std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap());
+    let url = format!("ws://127.0.0.1:{}", free_port());
     let [theirs, ours] = ["theirs", "ours"].map(|name| codex.home.path().join(name).to_str().unwrap().to_owned());
     std::fs::write(&theirs, "open-sesame").unwrap();
     std::fs::write(&ours, "\u{FEFF}open-sesame\r\n\r\n").unwrap();

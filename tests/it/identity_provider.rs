@@ -13,7 +13,7 @@ use tokio::{
 use crate::{
     mcp::{listing, open},
     oauth::login_file,
-    support::{Files, Server, assert_has, cellhost, eventually, finish, said, soon, web::http_client},
+    support::{Files, Server, assert_has, cellhost, eventually, finish, free_port, said, soon, web::http_client},
 };
 
 const TABLES: &str = "/usr/share/dbconfig-common/data/glewlwyd/install/sqlite3";
@@ -23,10 +23,6 @@ struct Glewlwyd {
     /// Its one user is the admin.
     cookie: String,
     _process: Child,
-}
-
-fn free_port() -> u16 {
-    std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
 }
 
 impl Glewlwyd {

@@ -9,17 +9,13 @@ use crate::{
     mcp::{listing, open},
     oauth::{guarded_server, log_in},
     openapi::{PETS, pet_shop},
-    support::{BINARY, Files, Server, assert_has, eventually, finish, said, web::FakeWeb},
+    support::{BINARY, Files, Server, assert_has, eventually, finish, free_port, said, web::FakeWeb},
 };
 
 const SDKS: [(&str, &str); 2] = [("python", "py"), ("node", "mjs")];
 
 fn peer(name: &str) -> String {
     format!("{}/.ci/peers/{name}", env!("CARGO_MANIFEST_DIR"))
-}
-
-fn free_port() -> u16 {
-    std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
 }
 
 /// Runs a script with an official client, which accepts each question that does not have "no" in quotes.

@@ -16,7 +16,7 @@ use crate::{
     finished_calls::reuse_on_other_hosts_and_across_a_pause,
     imports::check_version_1_ledger,
     runs::{answer, calls, run_of},
-    support::{Files, Server, assert_has, cellhost, certificates::Authority, eventually, finish, soon},
+    support::{Files, Server, assert_has, cellhost, certificates::Authority, eventually, finish, free_port, soon},
 };
 
 pub struct Postgres {
@@ -29,7 +29,7 @@ pub struct Postgres {
 impl Postgres {
     pub async fn start(authority: &Authority) -> Self {
         let files = Files::new();
-        let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port().to_string();
+        let port = free_port().to_string();
         // PostgreSQL refuses to run as root, and in a user namespace it is not.
         let unprivileged = |program| {
             let mut command = Command::new("unshare");
@@ -155,7 +155,7 @@ async fn stale_connections_cost_no_request() {
 #[ignore = "needs PostgreSQL's initdb and postgres, and PgBouncer"]
 async fn hosts_work_behind_pgbouncer() {
     let (postgres, _) = started().await;
-    let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+    let port = free_port();
     let config = format!(
         "[databases]\npostgres = host=127.0.0.1 port={}\n[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}
 unix_socket_dir =\nauth_type = trust\nauth_file = {}\npool_mode = transaction\ndefault_pool_size = 3",

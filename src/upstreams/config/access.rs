@@ -6,13 +6,16 @@ use serde_json::Value;
 use url::{Url, form_urlencoded};
 
 use super::{fields::Fields, variables::Variables};
-use crate::upstreams::{
-    credentials::{PLACEHOLDER, Templates},
-    oauth::{OAuthOptions, Resource},
+use crate::{
+    plumbing::http_client::is_web,
+    upstreams::{
+        credentials::{PLACEHOLDER, Templates},
+        oauth::{OAuthOptions, Resource},
+    },
 };
 
 pub fn web_url(text: &str) -> Option<Url> {
-    Url::parse(text).ok().filter(|url| matches!(url.scheme(), "http" | "https"))
+    Url::parse(text).ok().filter(is_web)
 }
 
 pub fn without_credentials(text: String) -> anyhow::Result<String> {

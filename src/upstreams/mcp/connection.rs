@@ -12,7 +12,7 @@ use super::{
     exchange::Exchange,
     headers::header,
     http::Http,
-    link::{Backoff, Link, Request, Transport},
+    link::{Backoff, Link, Request, SUBSCRIPTION, Transport},
     message::{Fault, WITH_HANDSHAKE, WITHOUT_HANDSHAKE},
     process::Process,
 };
@@ -189,7 +189,7 @@ impl Connection {
             .is_none_or(|offered| offered.object("tools").is_some_and(|tools| tools.get("listChanged") == Some(true)));
         if announces_changes {
             let wanted = json!({ "notifications": { "toolsListChanged": true } });
-            let subscribing = subscribe(self.link.clone(), self.request("subscriptions/listen", &wanted));
+            let subscribing = subscribe(self.link.clone(), self.request(SUBSCRIPTION, &wanted));
             tokio::spawn(self.closed.token().clone().run_until_cancelled_owned(subscribing));
         }
         self

@@ -24,7 +24,7 @@ use crate::{
 const NOTICE_TIME: Duration = Duration::from_secs(5);
 /// How long the replies that a server wrote before it exited have to be read.
 const LAST_REPLIES_TIME: Duration = Duration::from_millis(100);
-const SUBSCRIPTION: &str = "subscriptions/listen";
+pub const SUBSCRIPTION: &str = "subscriptions/listen";
 
 pub enum Transport {
     Stdio(Input),

@@ -14,6 +14,7 @@ use super::{
     site::Site,
     token_endpoint::TokenEndpoint,
 };
+use crate::plumbing::http_client::is_web;
 
 const OFFLINE: &str = "offline_access";
 
@@ -35,9 +36,7 @@ impl LoginFlow {
         let provider = site.find_provider().await?;
         let metadata = &provider.metadata;
         let page = Url::parse(&metadata.authorization_endpoint).ok();
-        let mut page = page
-            .filter(|page| matches!(page.scheme(), "http" | "https"))
-            .context("its provider has no page for logins")?;
+        let mut page = page.filter(is_web).context("its provider has no page for logins")?;
         let takes_pkce =
             metadata.code_challenge_methods_supported.as_ref().is_none_or(|all| all.contains(&"S256".into()));
         ensure!(takes_pkce, "its provider does not offer PKCE with S256");

@@ -117,8 +117,11 @@ impl Login {
     /// The caller's own, or else the operator's if the entry shares it. A service has none.
     fn file(&self) -> Option<LoginFile> {
         let options = &self.site.options;
+        if options.is_service {
+            return None;
+        }
         let mut owners = [&*self.caller].into_iter().chain(options.is_shared.then_some(""));
-        owners.find_map(|owner| self.file_of(owner)).filter(|_| !options.is_service)
+        owners.find_map(|owner| self.file_of(owner))
     }
 
     fn file_of(&self, owner: &str) -> Option<LoginFile> {

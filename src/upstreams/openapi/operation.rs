@@ -12,6 +12,7 @@ use super::{
     parameter::{Encoding, Parameter, Place, Shape, Style, object_keys},
     schemas::{branches, is_file, is_plain},
 };
+use crate::plumbing::http_client::is_web;
 use crate::upstreams::credentials::Templates;
 
 /// The host or the connection sets these, whatever a description says.
@@ -63,7 +64,7 @@ pub fn server_in(servers: &Value, base: Option<&Url>) -> Option<Url> {
         url.replace(&format!("{{{name}}}"), &super::parameter::text_of(&variable["default"]))
     };
     let url = variables.fold(servers[0]["url"].as_str()?.into(), fill);
-    Url::options().base_url(base).parse(&url).ok().filter(|url| matches!(url.scheme(), "http" | "https"))
+    Url::options().base_url(base).parse(&url).ok().filter(is_web)
 }
 
 impl Reader<'_, '_> {

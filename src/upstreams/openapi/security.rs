@@ -6,7 +6,7 @@ use serde_json::Value;
 use url::Url;
 
 use super::operation::Reader;
-use crate::upstreams::oauth::SecurityScheme;
+use crate::{plumbing::http_client::is_web, upstreams::oauth::SecurityScheme};
 
 /// `needs` has the `security` of each operation that is offered. Of several schemes that fit the grant, the one that
 /// most operations name is taken.
@@ -35,7 +35,7 @@ fn scopes_in<'a>(need: &'a Value, scheme: &str) -> Option<BTreeSet<&'a str>> {
 fn addresses_in(reader: &Reader<'_, '_>, scheme: &Value, is_service: bool) -> Option<SecurityScheme> {
     let url = |text: &Value| {
         let url = reader.replaced.unwrap_or(reader.server).join(text.as_str().filter(|text| !text.is_empty())?).ok()?;
-        matches!(url.scheme(), "http" | "https").then(|| reader.moved(url))
+        is_web(&url).then(|| reader.moved(url))
     };
     let mut found = SecurityScheme::default();
     match scheme["type"].as_str()? {

@@ -200,3 +200,7 @@ pub fn bearing<T>(token: &str, message: T) -> tonic::Request<T> {
 pub fn run_request(source: &str) -> v1::RunRequest {
     v1::RunRequest { source: Some(source.into()), ..Default::default() }
 }
+
+pub fn free_port() -> u16 {
+    std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
+}
