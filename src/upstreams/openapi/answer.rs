@@ -16,7 +16,20 @@ const QUOTED_BYTES: usize = 600;
 /// A header with one of the first words in its name may hold a cookie or a credential, unless it has one of the second.
 const OF_CREDENTIALS: [&str; 9] =
     ["cookie", "authorization", "authentication-info", "api-key", "apikey", "secret", "session", "token", "jwt"];
-const OF_PAGES_AND_LIMITS: [&str; 7] = ["page", "next", "cursor", "continuation", "sync", "limit", "expir"];
+/// Each starts a word and is spelt out, since `next`, `page` or `sync` alone is also in the names of products.
+const OF_PAGES_AND_LIMITS: [&str; 11] = [
+    "-page-token",
+    "-pagetoken",
+    "-nextpagetoken",
+    "-next-token",
+    "-nexttoken",
+    "-cursor-token",
+    "-continuation",
+    "-sync-token",
+    "-limit",
+    "-ratelimit",
+    "-expir",
+];
 
 /// All of an answer but its body.
 pub struct Answer {
@@ -81,13 +94,9 @@ impl Answer {
     /// A JSON object, with names in lower case.
     fn visible_headers(&self) -> String {
         let mut visible = Map::new();
-        for name in self.headers.keys() {
-            let dashed = name.as_str().replace('_', "-");
-            let has = |words: &[&str]| words.iter().any(|word| dashed.contains(word));
-            if !has(&OF_CREDENTIALS) || has(&OF_PAGES_AND_LIMITS) {
-                let values = self.headers.get_all(name).iter().map(|value| String::from_utf8_lossy(value.as_bytes()));
-                visible.insert(name.to_string(), self.secrets.hide(&values.collect::<Vec<_>>().join(", ")).into());
-            }
+        for name in self.headers.keys().filter(|name| !may_hold_credential(name.as_str())) {
+            let values = self.headers.get_all(name).iter().map(|value| String::from_utf8_lossy(value.as_bytes()));
+            visible.insert(name.to_string(), self.secrets.hide(&values.collect::<Vec<_>>().join(", ")).into());
         }
         Value::Object(visible).to_string()
     }
@@ -99,5 +108,28 @@ impl Answer {
         let until_date =
             || Some(httpdate::parse_http_date(text).ok()?.duration_since(SystemTime::now()).unwrap_or_default());
         text.parse().ok().map(Duration::from_secs).or_else(until_date)
+    }
+}
+
+fn may_hold_credential(header: &str) -> bool {
+    let dashed = format!("-{}", header.replace('_', "-"));
+    let has = |words: &[&str]| words.iter().any(|word| dashed.contains(word));
+    has(&OF_CREDENTIALS) && !has(&OF_PAGES_AND_LIMITS)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::may_hold_credential;
+
+    #[test]
+    fn a_token_is_shown_only_if_it_is_of_a_page_or_a_limit() {
+        let hidden = "x-nextauth-session-token x-next-auth-token x-async-token x-pagerduty-token x-page-access-token
+            x-nextcloud-token x-sync-api-key x-cursor-api-key x-unlimited-token set-cookie x_auth_token";
+        let shown = "x-next-page-token next_page_token x-nextpagetoken x-amzn-nexttoken next-token sync-token
+            x-ms-continuation-token x-cursor-token x-ratelimit-remaining-tokens x-rate-limit-tokens
+            github-authentication-token-expiration link etag";
+        let leaked: Vec<_> = hidden.split_whitespace().filter(|name| !may_hold_credential(name)).collect();
+        let lost: Vec<_> = shown.split_whitespace().filter(|name| may_hold_credential(name)).collect();
+        assert_eq!((leaked, lost), (vec![], vec![]));
     }
 }
