@@ -6,6 +6,7 @@ use tonic::Code;
 use crate::support::{
     Server, assert_has, eventually,
     fake::Fake,
+    soon,
     turns::{Events, prompt},
     v1::{self, run_turn_response::Event},
 };
@@ -328,7 +329,7 @@ async fn a_steer_counts_only_once_its_message_appears() {
     let steer = async || {
         let request =
             v1::SteerTurnRequest { turn_id: events.turn_id.clone(), prompt: "more".into(), images: Vec::new() };
-        agents.clone().steer_turn(request).await.unwrap().into_inner().delivered
+        soon(agents.clone().steer_turn(request)).await.unwrap().into_inner().delivered
     };
     let codex = async {
         let first = rig.fake.expect("turn/steer").await;

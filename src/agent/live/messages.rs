@@ -34,8 +34,9 @@ pub async fn deliver(log: &TurnLog, message: Message) -> Reply {
         Message::Steer { id, input } => {
             let (bytes, (reply, replied)) = (input.bytes(), oneshot::channel());
             return match log.steers.try_send(Steer { id, input: log.memory.hold(input, bytes), reply }) {
+                Ok(()) => replied.await.unwrap_or(Reply::NotDelivered),
                 Err(TrySendError::Full(_)) => Reply::TooManySteers,
-                _ => replied.await.unwrap_or(Reply::NotDelivered),
+                Err(TrySendError::Closed(_)) => Reply::NotDelivered,
             };
         }
         Message::Interrupt => log.stop.cancel(),
@@ -50,4 +51,21 @@ pub async fn deliver(log: &TurnLog, message: Message) -> Reply {
         Message::Release(holder) => log.release(holder),
     }
     Reply::Done
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::*;
+    use crate::admission::Caller;
+
+    #[test]
+    fn a_steer_for_a_turn_that_has_just_ended_is_answered_at_once() {
+        let (log, steers) = TurnLog::new(Uuid::new_v4(), "serial".into(), &Caller::default());
+        log.begin(false);
+        drop(steers);
+        let steer = Message::Steer { id: Uuid::new_v4(), input: Input::new("more".into(), Vec::new()).unwrap() };
+        assert!(matches!(deliver(&log, steer).now_or_never(), Some(Reply::NotDelivered)));
+    }
 }
