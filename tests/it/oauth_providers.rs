@@ -12,7 +12,7 @@ use crate::{
     mcp::{listing, open},
     oauth::{log_in, login_file},
     support::{
-        Files, Server, assert_has, cellhost, finish, said,
+        BINARY, Files, Server, assert_has, cellhost, finish, said,
         web::{FakeWeb, Seen, api_entry, json_response, response},
     },
 };
@@ -276,5 +276,38 @@ async fn a_provider_at_a_private_address_must_be_named() {
         crate::api_requests::behind_proxy(&mut doctor, &proxy).args(["doctor", "--mcp-config", &servers]);
         assert_has(finish(&mut doctor, "").await.1, expected);
         assert_eq!(proxy.count("GET http://10.0.0.2") > 0, expected == "crm: 1 tools");
+    }
+}
+
+/// The host gets an `/etc/hosts` of its own, in which a company's names are on loopback.
+#[tokio::test]
+#[ignore = "needs bubblewrap"]
+async fn a_name_that_the_operator_wrote_may_resolve_to_a_private_address() {
+    let web = FakeWeb::start(|seen| match seen.route() {
+        "GET /.well-known/oauth-protected-resource" => {
+            let provider = seen.origin().replace("shop.", "login.");
+            json_response(200, json!({ "resource": seen.origin(), "authorization_servers": [provider] }))
+        }
+        "GET /.well-known/oauth-authorization-server" => metadata(seen),
+        "POST /token" => json_response(200, json!({ "access_token": "a token" })),
+        "POST /" if !seen.header("authorization").is_empty() => mcp_reply(seen),
+        _ => json_response(401, "{}"),
+    });
+    let (web, files) = (web.await, Files::new());
+    let hosts = files.write("hosts", "127.0.0.1 crm.corp.test shop.corp.test login.corp.test\n");
+    let url_of = |name| web.origin.replace("127.0.0.1", &format!("{name}.corp.test"));
+    for (name, issuer, expected) in [
+        ("crm", None, "crm: 1 tools"),
+        ("shop", None, "name it in the entry's oauth.issuer"),
+        ("shop", Some(url_of("login")), "crm: 1 tools"),
+    ] {
+        let oauth = json!({ "grant": "client_credentials", "client_id": "c", "client_secret": "s", "issuer": issuer });
+        let servers = listing(&files, &json!({ "crm": { "url": url_of(name), "oauth": oauth } }));
+        let mut doctor = tokio::process::Command::new("bwrap");
+        doctor.args(["--dev-bind", "/", "/", "--ro-bind", &hosts, "/etc/hosts", "--unshare-user", "--die-with-parent"]);
+        doctor.args([BINARY, "doctor", "--mcp-config", &servers]).env("no_proxy", "*").env("NO_PROXY", "*");
+        assert_has(finish(&mut doctor, "").await.1, expected);
+        let has_reached_provider = web.seen.lock().iter().any(|seen| seen.header("host").starts_with("login."));
+        assert_eq!(has_reached_provider, issuer.is_some());
     }
 }
