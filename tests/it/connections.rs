@@ -109,3 +109,46 @@ async fn answers_that_arrive_at_once_stay_within_their_callers_quota() {
     let growth = server.mebibytes("VmHWM") - before;
     assert!(growth < 64, "{growth} MiB");
 }
+
+#[tokio::test]
+async fn replies_of_mcp_servers_stay_within_their_callers_quota() {
+    let (fake, files) = (FakeMcp::start().await, Files::new());
+    fake.script(|request| {
+        let text = "x".repeat(request["params"]["arguments"]["n"].as_u64()? as usize);
+        let id = &request["id"];
+        Some(
+            format!(r#"{{"jsonrpc":"2.0","id":{id},"result":{{"content":[{{"type":"text","text":"{text}"}}]}}}}"#)
+                .into(),
+        )
+    });
+    files.write("tokens", "ann a");
+    let config = files.write("c.toml", "token_file = 'tokens'\nallow_mcp = ['*']\ncallers.ann.max_memory = '48MiB'");
+    for entry in [fake.stdio(), fake.http()] {
+        let servers = listing(&files, &(0..8).map(|number| (format!("s{number}"), entry.clone())).collect());
+        let server = Server::start(&["--mcp-config", &servers, "--config", &config]).await;
+        let session = open(&server.client_with("a").await).await;
+        let before = server.mebibytes("VmHWM");
+        let source = "const call = (_, number) => tools[`s${number}__echo`]({ n: 30e6 }).catch(error => error.message);
+            [...new Set(await Promise.all(Array.from({ length: 8 }, call)))].join()";
+        assert_has(said(&session, source).await, "the result is larger than the caller's memory limit of 48 MiB");
+        let growth = server.mebibytes("VmHWM") - before;
+        assert!(growth < 64, "{entry}: {growth} MiB");
+        assert_eq!(said(&session, "(await tools.s0__echo({ n: 5e6 })).content[0].text.length").await, "5000000");
+    }
+}
+
+#[tokio::test]
+async fn an_indented_reply_with_a_line_that_is_too_long_fails_whole() {
+    let (fake, files) = (FakeMcp::start().await, Files::new());
+    fake.script(|request| {
+        let text = "x".repeat(request["params"]["arguments"]["n"].as_u64()? as usize);
+        let result =
+            format!("\"result\": {{\n  \"content\": [\n   {{\"type\": \"text\", \"text\": \"{text}\"}}\n  ]\n }}");
+        Some(format!("{{\n \"jsonrpc\": \"2.0\",\n \"id\": {},\n {result}\n}}", request["id"]).into())
+    });
+    let server = Server::start(&["--mcp-config", &listing(&files, &json!({ "fake": fake.stdio() }))]).await;
+    let session = open(&server.client().await).await;
+    let call = |size| format!("await tools.fake__echo({{ n: {size} }}).then(r => r.content.length, e => e.message)");
+    assert_has(said(&session, &call(65 << 20)).await, "limit of 64 MiB");
+    assert_eq!(said(&session, &call(1 << 20)).await, "1");
+}

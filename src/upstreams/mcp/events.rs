@@ -1,22 +1,15 @@
 //! Reads a stream of server-sent events, and keeps the place from which it can be resumed.
 
-use std::{
-    io,
-    sync::{
-        Arc,
-        atomic::{AtomicUsize, Ordering::Relaxed},
-    },
-    time::Duration,
-};
+use std::{io, time::Duration};
 
 use bytes::Bytes;
-use cellhost_frames::Limit;
+use cellhost_sandbox::Charge;
 use futures_util::{StreamExt, stream::BoxStream};
 use hyper::header::HeaderValue;
 use tokio_util::io::StreamReader;
 
 use super::{
-    lines::{Line, MESSAGE_BYTES, MESSAGE_LIMIT, next_line},
+    lines::{Line, admit_message, next_line},
     message::Fault,
 };
 use crate::plumbing::heavy;
@@ -31,44 +24,30 @@ pub struct Position {
 
 pub struct Events<'a> {
     reader: StreamReader<BoxStream<'a, io::Result<Bytes>>, Bytes>,
-    /// The bytes that have come since the last event.
-    pending_bytes: Arc<AtomicUsize>,
+    /// For the event that is being read.
+    charge: &'a Charge,
     position: &'a mut Position,
     /// It becomes the position only once its event is whole, or a resumed stream would skip that event.
     event_id: Option<HeaderValue>,
 }
 
-#[derive(Debug, thiserror::Error)]
-#[error("an event passes {0}")]
-struct Oversized(Limit);
-
 impl<'a> Events<'a> {
-    /// `admit` is given the size of an event as it grows.
-    pub fn new(
-        response: reqwest::Response,
-        position: &'a mut Position,
-        admit: impl Fn(usize) -> Result<(), Limit> + Send + 'a,
-    ) -> Self {
+    pub fn new(response: reqwest::Response, position: &'a mut Position, charge: &'a Charge) -> Self {
         let mut was_return = false;
-        let pending_bytes = Arc::<AtomicUsize>::default();
-        let counted = pending_bytes.clone();
-        let chunks = response.bytes_stream().map(move |chunk| {
-            let chunk = chunk.map_err(io::Error::other)?;
-            let bytes = counted.fetch_add(chunk.len(), Relaxed) + chunk.len();
-            admit(bytes).map_err(|limit| io::Error::other(Oversized(limit)))?;
-            Ok(with_line_feeds(chunk, &mut was_return))
-        });
+        let chunks = response.bytes_stream();
+        let chunks = chunks.map(move |chunk| Ok(with_line_feeds(chunk.map_err(io::Error::other)?, &mut was_return)));
         let event_id = position.last_event.clone();
-        Self { reader: StreamReader::new(chunks.boxed()), pending_bytes, position, event_id }
+        Self { reader: StreamReader::new(chunks.boxed()), charge, position, event_id }
     }
 
     /// The data of the next event, which may be empty. `None` at the end of the stream.
     pub async fn next(&mut self) -> Result<Option<Vec<u8>>, Fault> {
         let mut data = Vec::new();
         loop {
-            let line = match next_line(&mut self.reader).await.map_err(fault_of)? {
-                Some(Line::Whole(line)) if data.len() + line.len() <= MESSAGE_BYTES => line,
-                Some(_) => return Err(Fault::TooLarge(MESSAGE_LIMIT)),
+            let read = next_line(&mut self.reader, |bytes| admit_message(self.charge, data.len() + bytes)).await;
+            let line = match read.map_err(|_| Fault::Lost("the connection broke".into()))? {
+                Some(Line::Whole(line)) => line,
+                Some(Line::TooLong(_, limit)) => return Err(Fault::TooLarge(limit)),
                 // The last event may lack its blank line. If it was cut off, a stream with ids can give it again.
                 None => {
                     let counts = !data.is_empty() && (self.position.last_event.is_none() || is_whole(&data));
@@ -94,15 +73,7 @@ impl<'a> Events<'a> {
             }
         }
         self.position.last_event.clone_from(&self.event_id);
-        self.pending_bytes.store(0, Relaxed);
         Ok(Some(data))
-    }
-}
-
-fn fault_of(error: io::Error) -> Fault {
-    match error.downcast() {
-        Ok(Oversized(limit)) => Fault::TooLarge(limit),
-        Err(_) => Fault::Lost("the connection broke".into()),
     }
 }
 

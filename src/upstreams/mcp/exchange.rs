@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use cellhost_frames::text::abridge;
+use cellhost_sandbox::Allowance;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::sync::{mpsc, oneshot, watch};
@@ -23,6 +24,7 @@ struct Open {
     reply: oneshot::Sender<Result<String, Fault>>,
     questions: mpsc::Sender<(Value, Value)>,
     user: Option<User>,
+    payer: Allowance,
     /// It has been written to a stdio server, so a reply without an id may be its own.
     is_on_the_pipe: bool,
 }
@@ -55,7 +57,7 @@ pub struct Exchange {
 }
 
 impl Exchange {
-    pub fn open(&self, user: Option<User>) -> Result<Awaited, Fault> {
+    pub fn open(&self, user: Option<User>, payer: Allowance) -> Result<Awaited, Fault> {
         let ((replier, reply), (asker, questions)) = (oneshot::channel(), mpsc::channel(WAITING_QUESTIONS));
         let mut state = self.state.lock();
         if state.is_closed {
@@ -63,7 +65,7 @@ impl Exchange {
         }
         state.last_id += 1;
         let id = state.last_id;
-        state.open.insert(id, Open { reply: replier, questions: asker, user, is_on_the_pipe: false });
+        state.open.insert(id, Open { reply: replier, questions: asker, user, payer, is_on_the_pipe: false });
         Ok(Awaited { id, reply, questions })
     }
 
@@ -81,6 +83,13 @@ impl Exchange {
         if let Some(open) = self.state.lock().open.get_mut(&id) {
             open.is_on_the_pipe = true;
         }
+    }
+
+    /// Who pays for a message that does not say yet whose it is. All the calls of a connection have one caller.
+    pub fn payer(&self) -> Allowance {
+        let state = self.state.lock();
+        let mut payers = state.open.values().map(|open| &open.payer);
+        payers.find(|payer| payer.limit().is_some()).cloned().unwrap_or_default()
     }
 
     pub fn has_received(&self) -> bool {

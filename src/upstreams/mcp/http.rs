@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use cellhost_frames::{Limit, text::abridge};
+use cellhost_frames::text::abridge;
 use cellhost_sandbox::{Allowance, Charge};
 use hyper::{
     HeaderMap,
@@ -17,7 +17,7 @@ use url::Url;
 use super::{
     events::{Events, Position},
     exchange::Exchange,
-    lines::{MESSAGE_BYTES, MESSAGE_LIMIT},
+    lines::admit_message,
     message::{self, Fault, Message, WITHOUT_HANDSHAKE},
 };
 use crate::{
@@ -30,7 +30,7 @@ use crate::{
         call_timer::CallTimer,
         secrets::Secrets,
         upstream::Unavailable,
-        web::{Web, WebError, WebReply, charge_for_answer},
+        web::{Web, WebError, WebReply},
     },
 };
 
@@ -61,10 +61,6 @@ struct Recipient<'a> {
 impl<'a> Recipient<'a> {
     fn new(exchange: &'a Exchange, request: Option<u64>, payer: &Allowance) -> Self {
         Self { exchange, request, charge: payer.charge(0) }
-    }
-
-    fn admit(&self, bytes: usize) -> Result<(), Limit> {
-        if bytes <= MESSAGE_BYTES { charge_for_answer(&self.charge, bytes) } else { Err(MESSAGE_LIMIT) }
     }
 }
 
@@ -104,10 +100,11 @@ impl Http {
             self.headers.lock().entry(SESSION).or_insert(session.clone());
         }
         if !is_event_stream(response.headers()) {
-            let body = read_body(response, |bytes| to.admit(bytes)).await.map_err(|error| match error {
-                BodyError::TooLarge(limit) => Fault::TooLarge(limit),
-                BodyError::Broken(cause) => Fault::Lost(cause),
-            })?;
+            let body =
+                read_body(response, |bytes| admit_message(&to.charge, bytes)).await.map_err(|error| match error {
+                    BodyError::TooLarge(limit) => Fault::TooLarge(limit),
+                    BodyError::Broken(cause) => Fault::Lost(cause),
+                })?;
             let has_reply = self.deliver(&body, &secrets, &to).await;
             return if has_reply {
                 Ok(())
@@ -212,7 +209,7 @@ impl Http {
         to: &Recipient<'_>,
         position: &mut Position,
     ) -> Result<bool, Fault> {
-        let mut events = Events::new(response, position, |bytes| to.admit(bytes));
+        let mut events = Events::new(response, position, &to.charge);
         while let Some(data) = events.next().await? {
             if self.deliver(&data, secrets, to).await && to.request.is_some() {
                 return Ok(true);

@@ -45,7 +45,7 @@ pub struct Request {
     pub meta: serde_json::Map<String, Value>,
     pub headers: HeaderMap,
     pub user: Option<User>,
-    /// Charged for a reply over HTTP while it arrives.
+    /// Charged for the reply while it arrives.
     pub payer: Allowance,
     /// The time in the host's own queues does not count, nor the time that a user takes to answer a question.
     pub patience: Duration,
@@ -126,7 +126,7 @@ impl Link {
         self: &Arc<Self>,
         Request { method, members, mut meta, headers, user, payer, patience }: Request,
     ) -> Result<String, Fault> {
-        let Awaited { id, reply, mut questions } = self.exchange.open(user.clone())?;
+        let Awaited { id, reply, mut questions } = self.exchange.open(user.clone(), payer.clone())?;
         let timer = CallTimer::new(patience);
         let _cancellation = Cancellation { link: self, id, timer: (method == "tools/call").then_some(&timer) };
         meta.extend(user.is_some().then(|| ("progressToken".into(), id.into())));

@@ -13,7 +13,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     exchange::Exchange,
-    lines::{Line, MESSAGE_BYTES, MESSAGE_LIMIT, next_line},
+    lines::{Line, PIECE_BYTES, admit_message, next_line, skip_line},
     message::{self, Fault, Message},
 };
 use crate::{
@@ -104,21 +104,26 @@ impl Input {
 
 /// Hands each message to the exchange, until the output ends.
 pub async fn read_output(server: &str, output: ChildStdout, exchange: &Exchange, input: &Input) {
-    let mut reader = BufReader::with_capacity(64 << 10, output);
+    let mut reader = BufReader::with_capacity(PIECE_BYTES, output);
     let mut has_warned = false;
     // A message that is indented over many lines, against the rules.
     let mut indented = Vec::new();
     let read = |bytes: &[u8]| heavy::run(bytes.len(), || message::read(bytes, &Secrets::default()));
-    while let Ok(Some(line)) = next_line(&mut reader).await {
+    loop {
+        let mut charge = None;
+        let admit = |bytes| match indented.len() + bytes {
+            // To refuse a message fails every open call, so a small one is always taken.
+            ..=PIECE_BYTES => Ok(()),
+            bytes => admit_message(charge.get_or_insert_with(|| exchange.payer().charge(0)), bytes),
+        };
+        let Ok(Some(line)) = next_line(&mut reader, admit).await else { return };
         let messages = match line {
             Line::Whole(line) if line.trim_ascii_end() == b"{" => {
                 indented = line;
                 continue;
             }
             Line::Whole(line)
-                if !indented.is_empty()
-                    && indented.len() < MESSAGE_BYTES
-                    && line.first().is_some_and(|first| b" \t\"}".contains(first)) =>
+                if !indented.is_empty() && line.first().is_some_and(|first| b" \t\"}".contains(first)) =>
             {
                 indented.extend(&line);
                 if !line.starts_with(b"}") {
@@ -132,8 +137,13 @@ pub async fn read_output(server: &str, output: ChildStdout, exchange: &Exchange,
             }
             Line::Whole(line) if line.trim_ascii().is_empty() => continue,
             Line::Whole(line) => read(&line),
-            Line::TooLong(ends) => {
-                Vec::from_iter(message::unreadable(&String::from_utf8_lossy(&ends), Fault::TooLarge(MESSAGE_LIMIT)))
+            Line::TooLong(start, limit) => {
+                drop(charge);
+                let Ok(ends) = skip_line(&mut reader, start).await else { return };
+                // An indented message could be valid without this line, so all of it is given up.
+                let remains = [ends, std::mem::take(&mut indented)];
+                let failure_of = |text| message::unreadable(&String::from_utf8_lossy(text), Fault::TooLarge(limit));
+                Vec::from_iter(remains.iter().map(Vec::as_slice).find_map(failure_of))
             }
         };
         if messages.is_empty() && !std::mem::replace(&mut has_warned, true) {
