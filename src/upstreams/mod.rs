@@ -4,6 +4,7 @@ mod call_timer;
 pub mod config;
 mod connections;
 mod credentials;
+mod gzip;
 mod mcp;
 pub mod oauth;
 mod openapi;

@@ -11,6 +11,7 @@ use url::{Url, form_urlencoded};
 use super::{
     call_timer::CallTimer,
     credentials::Filled,
+    gzip,
     oauth::{Login, missing_scopes},
     secrets::Secrets,
     upstream::Unavailable,
@@ -151,8 +152,9 @@ impl Web {
             }
             set_parameters(request.url_mut(), &self.filled.query);
         }
+        gzip::ask_for(request.headers_mut());
         timer.start();
-        client.execute(request).await.map_err(|error| {
+        client.execute(request).await.map(gzip::unpack).map_err(|error| {
             if error.is_connect() { not_sent(error) } else { WebError::Broken(http_client::cause(&error)) }
         })
     }

@@ -167,6 +167,9 @@ async fn a_body_is_read_as_its_media_type_says() {
             _ if !seen.header("accept-encoding").contains("gzip") => response(406, &[], ""),
             Ok(n) if n < cases.len() => response(200, &[("content-type", cases[n].0), packed[0]], gzipped(cases[n].1)),
             Ok(204) => response(204, &packed, ""),
+            Ok(300) => response(200, &packed, [gzipped(b"[1,"), gzipped(b""), gzipped(b"2]")].concat()),
+            Ok(301) => response(200, &packed, &gzipped(b"[1,2]")[..20]),
+            Ok(302) => response(200, &[("content-encoding", "br")], &b"\x0b\x01\x80[1]\x03"[..]),
             _ => response(200, &packed, gzipped(&vec![b' '; 33 << 20])),
         }
     });
@@ -180,5 +183,9 @@ async fn a_body_is_read_as_its_media_type_says() {
         assert_eq!(told, *expected, "{media_type}");
     }
     assert_eq!(said(&session, "text(await tools.a__get({ n: 204 }))").await, "null");
+    assert_eq!(said(&session, "await tools.a__get({ n: 300 })").await, "[1,2]");
+    for broken in [301, 302] {
+        assert_has(said(&session, &format!("await tools.a__get({{ n: {broken} }})")).await, "cannot be unpacked");
+    }
     assert_has(said(&session, "await tools.a__get()").await, "API answer limit of 32 MiB");
 }
