@@ -130,10 +130,14 @@ async fn replies_of_mcp_servers_stay_within_their_callers_quota() {
         let before = server.mebibytes("VmHWM");
         let source = "const call = (_, number) => tools[`s${number}__echo`]({ n: 30e6 }).catch(error => error.message);
             [...new Set(await Promise.all(Array.from({ length: 8 }, call)))].join()";
-        assert_has(said(&session, source).await, "the result is larger than the caller's memory limit of 48 MiB");
+        assert_has(said(&session, source).await, "does not fit in the caller's memory limit of 48 MiB");
         let growth = server.mebibytes("VmHWM") - before;
         assert!(growth < 64, "{entry}: {growth} MiB");
-        assert_eq!(said(&session, "(await tools.s0__echo({ n: 5e6 })).content[0].text.length").await, "5000000");
+        // A result that the script has dropped takes no room from the next.
+        let source = "let sum = 0;
+            for (let call = 0; call < 12; call++) sum += (await tools.s0__echo({ n: 5e6 })).content[0].text.length;
+            sum";
+        assert_eq!(said(&session, source).await, "60000000");
     }
 }
 

@@ -41,12 +41,21 @@ function dataOf(tool, result) {
 export function defineData(tool, result, scriptParses) {
   if (scriptParses) for (const text of textsOf(result)) watchText(tool, text);
   if (Object.hasOwn(result, "data")) return;
-  /** @param {unknown} value */
-  const set = (value) => {
-    defineProperty(result, "data", { value, writable: true, enumerable: false, configurable: true });
-    return value;
-  };
-  defineProperty(result, "data", { get: () => set(dataOf(tool, result)), set, enumerable: false, configurable: true });
+  // A closure over `result` would make a cycle, and a result that the script has dropped would keep its memory.
+  defineProperty(result, "data", {
+    get() {
+      return setData.call(this, dataOf(tool, this));
+    },
+    set: setData,
+    enumerable: false,
+    configurable: true,
+  });
+}
+
+/** @type {(this: object, value: unknown) => unknown} */
+function setData(value) {
+  defineProperty(this, "data", { value, writable: true, enumerable: false, configurable: true });
+  return value;
 }
 
 /**

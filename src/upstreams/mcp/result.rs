@@ -64,7 +64,14 @@ pub fn of_fault(server: &str, fault: Fault, time_limit: Limit) -> CallError {
             }
         }
         Fault::Damaged(problem) => unknown(format!("the MCP server {server} gave no usable result: {problem}")),
-        Fault::TooLarge(limit) => unknown(format!("the result is larger than {limit} allows")),
+        // On stdio, the reply may be that of another call.
+        Fault::TooLarge(limit) => {
+            let is_shared = matches!(limit, Limit::CallerMemory(_));
+            let others = if is_shared { " beside its other calls and cells" } else { "" };
+            unknown(format!(
+                "a reply of the MCP server {server} does not fit in {limit}{others}, so this call has no result"
+            ))
+        }
         Fault::TooManyRounds(rounds) => {
             unknown(format!("the call was given up: the questions of {server} pass {}", Limit::McpRounds(rounds)))
         }
