@@ -109,6 +109,12 @@ impl<'a> Checker<'a> {
                 re2::prepare(&pattern).map_err(|problem| format!("{pattern:?} is no RE2 pattern: {problem}"))?;
             }
         }
+        if let Some(field) = call.target.as_deref().and_then(|target| self.path_in_input(target))
+            && PARTS_OF_A_TIME.contains(&name)
+        {
+            let field = [vec!["input".into()], field].concat().join(".");
+            return Err(format!("an input holds no times, only text; write timestamp({field}).{name}()"));
+        }
         if let Some(zone) = call.args.first().filter(|_| PARTS_OF_A_TIME.contains(&name)) {
             self.texts_of(zone).iter().try_for_each(|zone| self.check_zone(zone))?;
         }

@@ -203,6 +203,7 @@ mod tests {
             ("timestamp(input.at).getHours('Mars/Base') > 8", "no time zone"),
             ("timestamp(input.at).getHours('UTC')", "neither true nor false"),
             ("timestamp(input.at).getHours > 17", "write getHours()"),
+            ("input.body.at.getHours() > 5", "write timestamp(input.body.at).getHours()"),
             ("input.n > 1 && caller.name == 'x'", "only a map has a field"),
             ("timestamp(input.at) > '2027-01-01T00:00:00Z'", "never fit"),
             ("input.all.all(x, duration(x) < 60)", "never fit"),
